@@ -1,0 +1,13 @@
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Model, Result};
+
+/// A kind of model, as its configuration: what a `config.json` holds.
+pub trait Architecture: Serialize + DeserializeOwned {
+    /// The `model_type` in its `config.json`.
+    const MODEL_TYPE: &'static str;
+
+    /// Checks the configuration and declares the model. No weights are allocated.
+    fn build(&self) -> Result<Model>;
+}

@@ -1,0 +1,87 @@
+//! The one trait through which layers reach parameters and other ranks.
+
+use std::ops::Range;
+
+use burn::Tensor;
+use burn::tensor::Device;
+
+use crate::{Axis, Param, Result};
+
+/// This rank's place among the ranks that run the same tokens through the same part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peers {
+    /// Its number.
+    pub index: usize,
+    /// How many there are.
+    pub count: usize,
+}
+
+impl Peers {
+    /// This rank's equal part of `0..len`.
+    pub(crate) fn range_of(self, len: usize) -> Range<usize> {
+        len / self.count * self.index..len / self.count * (self.index + 1)
+    }
+}
+
+/// What this rank holds of an axis. Every peer holds all of an axis that is not cut.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// The entries.
+    pub entries: Range<usize>,
+    /// Its place among the peers that hold these same entries.
+    pub copy: Peers,
+}
+
+impl Share {
+    /// The held values of a dimension along `axis`.
+    pub fn values(&self, axis: Axis) -> Range<usize> {
+        self.entries.start * axis.width()..self.entries.end * axis.width()
+    }
+
+    /// Whether some entries of `axis` are elsewhere.
+    pub fn is_cut(&self, axis: Axis) -> bool {
+        self.entries.len() < axis.size()
+    }
+
+    /// Zeroes all copies but the first, so that a sum over peers counts each entry once.
+    pub fn once<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        // The first copy multiplies too: peers must record the same graph, or their backward passes differ in order.
+        if self.copy.count == 1 { x } else { x * f32::from(self.copy.index == 0) }
+    }
+}
+
+/// How a contribution to a gradient relates to those of the peers that hold the same values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// They all compute the same, complete one.
+    Complete,
+    /// Theirs must be added to it.
+    Partial,
+}
+
+/// Adds a contribution to a parameter's flat gradient, which is `None` before the first.
+pub type GradientJob = Box<dyn FnOnce(Option<Tensor<1>>) -> Tensor<1> + Send>;
+
+/// One rank's parameters and peers. All tensors are flat and untracked.
+pub trait Runtime: Send + Sync {
+    /// Where tensors live.
+    fn device(&self) -> Device;
+    /// This rank's place among its peers.
+    fn peers(&self) -> Peers;
+    /// What it holds of `axis`.
+    fn share(&self, axis: Axis) -> Share;
+
+    /// The sum of all peers' tensors.
+    fn sum(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+    /// This rank's equal part of that sum.
+    fn sum_and_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+    /// All peers' equally long tensors, joined in order.
+    fn gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+
+    /// The values of `param` that this rank computes with. Ask again in the backward pass instead of keeping them.
+    fn value(&self, param: &Param) -> Result<Tensor<1>>;
+    /// Whether `param` needs a gradient.
+    fn is_trainable(&self, param: &Param) -> bool;
+    /// Runs `job` on the gradient of `param`, now or later.
+    fn add_gradient(&self, param: &Param, extent: Extent, job: GradientJob);
+}

@@ -1,0 +1,36 @@
+use burn::Tensor;
+
+use crate::Result;
+use crate::ops::custom::{self, Op};
+
+/// What one call of one part recorded for its backward pass.
+pub struct Tape {
+    pub(crate) leaves: Vec<Tensor<3>>,
+    pub(crate) outputs: Vec<Tensor<3>>,
+    /// Loss terms, each with its weight in the global loss.
+    pub(crate) losses: Vec<(Tensor<1>, f32)>,
+}
+
+impl Tape {
+    /// Takes the gradient of each output, hands parameter gradients to the runtime, and returns the gradient of each
+    /// input if those were recorded.
+    pub fn backward(self, output_gradients: Vec<Tensor<3>>) -> Result<Vec<Tensor<3>>> {
+        // Burn starts from one tensor with a gradient of ones, so each output gets a node that supplies its own.
+        let seeds = self.outputs.into_iter().zip(output_gradients).filter(|(output, _)| output.is_tracked()).map(
+            |(output, gradient)| {
+                let (op, _) = Op::begin([output], None);
+                op.finish(Tensor::zeros([1, 1, 1], &gradient.device()), |_| Ok([Some(gradient)]))
+            },
+        );
+        let losses =
+            self.losses.into_iter().filter(|(sum, _)| sum.is_tracked()).map(|(sum, weight)| (sum * weight).unsqueeze());
+        let mut gradients = seeds.chain(losses).reduce(|a, b| a + b).map(custom::backward).transpose()?;
+        let gradient_of = |leaf: Tensor<3>| {
+            gradients
+                .as_mut()
+                .and_then(|gradients| leaf.grad_remove(gradients))
+                .unwrap_or_else(|| leaf.inner().zeros_like())
+        };
+        Ok(self.leaves.into_iter().map(gradient_of).collect())
+    }
+}

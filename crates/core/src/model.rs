@@ -1,0 +1,220 @@
+//! A model as a list of parts, from which pipeline stages, sharding units and recomputation follow.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use burn::Tensor;
+use burn::tensor::Int;
+
+use crate::scope::Declarations;
+use crate::{Context, Error, Logits, Param, Pattern, Result, Scope};
+
+/// The first part of a model.
+pub trait Embed: Send + Sync + 'static {
+    /// # Shapes
+    /// `[batch, seq]` to `[batch, seq, embed]`.
+    fn forward(&self, tokens: Tensor<2, Int>, ctx: &Context) -> Result<Tensor<3>>;
+
+    /// See [`Block::is_tokenwise`].
+    fn is_tokenwise(&self) -> bool {
+        false
+    }
+}
+
+/// One of the repeated parts of a model. Blocks of one model may differ in type.
+pub trait Block: Send + Sync + 'static {
+    /// # Shapes
+    /// `[batch, seq, embed]` to `[batch, seq, embed]`.
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
+
+    /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest works on any run of
+    /// positions. That lets the block use sequence parallelism and the generation cache.
+    fn is_tokenwise(&self) -> bool {
+        false
+    }
+}
+
+/// The last part of a model.
+pub trait Head: Send + Sync + 'static {
+    /// # Shapes
+    /// `[batch, seq, embed]` to logits over the vocabulary.
+    fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits>;
+
+    /// Each token's loss, `[batch, seq]`. The run's loss is their mean over the unmasked targets of the global batch.
+    fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
+        Ok(logits.cross_entropy(ctx)?.loss)
+    }
+
+    /// See [`Block::is_tokenwise`].
+    fn is_tokenwise(&self) -> bool {
+        false
+    }
+}
+
+pub(crate) enum Code {
+    Embed(Box<dyn Embed>),
+    Block(Box<dyn Block>),
+    Head(Box<dyn Head>),
+}
+
+/// The embedding, one block or the head.
+pub struct Part {
+    pub(crate) code: Code,
+    pub(crate) index: usize,
+    params: Vec<usize>,
+}
+
+impl Part {
+    /// The indices of the parameters that it declared, ascending.
+    pub fn params(&self) -> &[usize] {
+        &self.params
+    }
+
+    /// Whether tokens meet only in attention.
+    pub fn is_tokenwise(&self) -> bool {
+        match &self.code {
+            Code::Embed(embed) => embed.is_tokenwise(),
+            Code::Block(block) => block.is_tokenwise(),
+            Code::Head(head) => head.is_tokenwise(),
+        }
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.code {
+            Code::Embed(_) => f.write_str("the embedding"),
+            Code::Block(_) => write!(f, "block {}", self.index - 1),
+            Code::Head(_) => f.write_str("the head"),
+        }
+    }
+}
+
+/// How published weights may differ from the parameters' paths.
+#[derive(Clone, Debug, Default)]
+pub struct PublishedForms {
+    /// A start of paths that some files leave out.
+    pub optional_prefix: Option<String>,
+    /// Tensors that some files hold and that are no weights.
+    pub buffers: Vec<Pattern>,
+    /// Tensors that some files hold as a copy of a parameter, each with that parameter's path.
+    pub copies: Vec<(String, String)>,
+}
+
+/// A model's code and declarations. It holds no tensors, so it is cheap at any size and all ranks share one.
+pub struct Model {
+    vocab_size: usize,
+    max_positions: usize,
+    params: Vec<Param>,
+    parts: Vec<Part>,
+    published: PublishedForms,
+}
+
+impl Model {
+    /// The most blocks that a model can have.
+    pub const MOST_BLOCKS: usize = 4096;
+
+    /// Starts a model with its embedding. It will take token ids below `vocab_size`, up to `max_positions` at a time.
+    pub fn builder<E: Embed>(vocab_size: usize, max_positions: usize, embed: impl FnOnce(&Scope) -> E) -> ModelBuilder {
+        let published = PublishedForms::default();
+        let model = Self { vocab_size, max_positions, params: Vec::new(), parts: Vec::new(), published };
+        ModelBuilder { model, declarations: RefCell::default() }.part(|scope| Code::Embed(Box::new(embed(scope))))
+    }
+
+    /// The number of token ids.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// The longest sequence that it takes.
+    pub fn max_positions(&self) -> usize {
+        self.max_positions
+    }
+
+    /// Its parameters, in the order of declaration; a shared one appears once.
+    pub fn params(&self) -> &[Param] {
+        &self.params
+    }
+
+    /// The number of values in all its parameters.
+    pub fn param_count(&self) -> u64 {
+        self.params.iter().map(|param| param.count() as u64).sum()
+    }
+
+    /// The number of its blocks.
+    pub fn block_count(&self) -> usize {
+        self.parts.len() - 2
+    }
+
+    /// The embedding, the blocks and the head.
+    #[doc(hidden)]
+    pub fn parts(&self) -> &[Part] {
+        &self.parts
+    }
+
+    #[doc(hidden)]
+    pub fn published_forms(&self) -> &PublishedForms {
+        &self.published
+    }
+}
+
+/// A model that still lacks its head. Each part may use the parameters declared in its own closure.
+#[must_use]
+pub struct ModelBuilder {
+    model: Model,
+    declarations: RefCell<Declarations>,
+}
+
+impl ModelBuilder {
+    fn part(mut self, declare: impl FnOnce(&Scope) -> Code) -> Self {
+        let code = declare(&Scope::root(&self.declarations));
+        let params = std::mem::take(&mut self.declarations.get_mut().in_part).into_iter().collect();
+        self.model.parts.push(Part { code, index: self.model.parts.len(), params });
+        self
+    }
+
+    /// Adds a block.
+    pub fn block<B: Block>(self, block: impl FnOnce(&Scope) -> B) -> Self {
+        self.part(|scope| Code::Block(Box::new(block(scope))))
+    }
+
+    /// Adds `count` blocks of one type; the closure is given each one's number.
+    pub fn blocks<B: Block>(self, count: usize, mut block: impl FnMut(&Scope, usize) -> B) -> Self {
+        // One too many is enough for `head` to refuse.
+        (0..count.min(Model::MOST_BLOCKS + 1)).fold(self, |model, index| model.block(|scope| block(scope, index)))
+    }
+
+    /// Lets published files leave `prefix` off their tensors' names.
+    pub fn optional_prefix(mut self, prefix: &str) -> Self {
+        self.model.published.optional_prefix = Some(prefix.to_owned());
+        self
+    }
+
+    /// Lets published files hold tensors that match `pattern` and are no weights.
+    pub fn published_buffer(mut self, pattern: &str) -> Self {
+        self.model.published.buffers.push(pattern.into());
+        self
+    }
+
+    /// Lets published files hold `name` as a copy of the parameter at `path`, unless `name` is a parameter itself.
+    pub fn published_copy(mut self, name: &str, path: &str) -> Self {
+        self.model.published.copies.push((name.to_owned(), path.to_owned()));
+        self
+    }
+
+    /// Finishes the model with its head, and reports the first mistake in any declaration.
+    pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
+        let Self { model, declarations } = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let Declarations { params, mistake, .. } = declarations.into_inner();
+        if let Some(mistake) = mistake {
+            return Err(mistake);
+        }
+        if !(1..=Model::MOST_BLOCKS).contains(&model.block_count()) {
+            return Err(Error::Config(format!("a model must have 1 to {} blocks", Model::MOST_BLOCKS)));
+        }
+        if !(1..=1 << 24).contains(&model.vocab_size) || !(1..=1 << 24).contains(&model.max_positions) {
+            return Err(Error::Config("a model's vocabulary and its positions must each number 1 to 2^24".into()));
+        }
+        Ok(Model { params, ..model })
+    }
+}

@@ -1,0 +1,62 @@
+use burn::Tensor;
+use burn::tensor::Int;
+
+use crate::engine::Extent;
+use crate::ops::{self, exchange};
+use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope, Split};
+
+/// A table with a row per token or position. Used the other way round, it is a language model's output layer.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    weight: Param,
+}
+
+impl Embedding {
+    /// Declares `weight`, as `[rows, embed]`.
+    pub fn new(scope: &Scope, rows: Axis, embed: Axis, init: Init) -> Self {
+        Self { weight: scope.param("weight", &[rows, embed], init) }
+    }
+
+    /// The row of each id.
+    ///
+    /// # Shapes
+    /// `[batch, seq]` to `[batch, seq, embed]`.
+    pub fn forward(&self, ids: Tensor<2, Int>, ctx: &Context) -> Result<Tensor<3>> {
+        let [rows, embed] = [0, 1].map(|dim| self.weight.axes()[dim]);
+        let [share, embed_share] = [rows, embed].map(|axis| ctx.runtime().share(axis));
+        if !share.is_cut(rows) && !embed_share.is_cut(embed) {
+            return ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), ctx.extent());
+        }
+        if embed_share.is_cut(embed) {
+            let path = self.weight.path();
+            return Err(ctx.mistake(format!(
+                "the rows of `{path}` lie along {embed}, which the layout cuts; give them an axis of their own"
+            )));
+        }
+        // Any peer may hold the row of any position. Ids are below 2^24, so floats carry them exactly.
+        let ids = exchange::enter(ctx, ids.float().unsqueeze_dim(2))?.squeeze_dim(2).int();
+        let found = ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), Extent::Partial)?;
+        exchange::leave(ctx, share.once(found))
+    }
+
+    /// The product of `x` with every row.
+    ///
+    /// # Shapes
+    /// `[batch, seq, embed]` to logits along `rows`.
+    pub fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+        let [rows, embed] = [0, 1].map(|dim| self.weight.axes()[dim]);
+        super::linear::check_whole_input(ctx, &x, &self.weight, embed)?;
+        let tensor = ops::linear::linear(ctx, exchange::enter(ctx, x)?, &self.weight, false, Extent::Partial)?;
+        Ok(Split { tensor, axis: rows }.into())
+    }
+}
+
+impl Embed for Embedding {
+    fn forward(&self, tokens: Tensor<2, Int>, ctx: &Context) -> Result<Tensor<3>> {
+        Self::forward(self, tokens, ctx)
+    }
+
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
+}

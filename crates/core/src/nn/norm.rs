@@ -1,0 +1,69 @@
+use burn::Tensor;
+
+use crate::engine::Extent;
+use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
+
+/// Divides by the root mean square along an axis, and multiplies by the parameter `weight`.
+#[derive(Clone, Debug)]
+pub struct RmsNorm {
+    weight: Param,
+    eps: f32,
+}
+
+impl RmsNorm {
+    /// Declares `weight`, of ones.
+    pub fn new(scope: &Scope, axis: Axis, eps: f32) -> Self {
+        if !(eps > 0.0 && eps.is_finite()) {
+            scope.refuse(format!("a norm's epsilon of {eps} is impossible; give a small positive one, such as 1e-5"));
+        }
+        Self { weight: scope.param("weight", &[axis], Init::Constant(1.0)), eps }
+    }
+
+    /// # Shapes
+    /// `[batch, seq, axis]`, unchanged.
+    pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        self.normalize(x, false, ctx)
+    }
+
+    /// Normalizes each entry of `x` on its own, such as each head. The norm's axis must be as long as an entry.
+    pub fn forward_within(&self, x: Split, ctx: &Context) -> Result<Split> {
+        x.check_axis(x.axis.of_width(self.uncut_axis(ctx)?.values()), ctx)?;
+        x.apply(|x| ops::norm::norm(ctx, x, &self.weight, self.eps, false, Extent::Partial))
+    }
+
+    fn normalize(&self, x: Tensor<3>, centered: bool, ctx: &Context) -> Result<Tensor<3>> {
+        ops::check_features(ctx, &x, self.uncut_axis(ctx)?)?;
+        ops::norm::norm(ctx, x, &self.weight, self.eps, centered, ctx.extent())
+    }
+
+    fn uncut_axis(&self, ctx: &Context) -> Result<Axis> {
+        let axis = self.weight.axes()[0];
+        if ctx.runtime().share(axis).is_cut(axis) {
+            let path = self.weight.path();
+            return Err(ctx.mistake(format!(
+                "`{path}` takes a mean over {axis}, which the layout cuts; give it an axis of its own"
+            )));
+        }
+        Ok(axis)
+    }
+}
+
+/// Removes the mean and divides by the deviation along an axis, then applies the parameters `weight` and `bias`.
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    scaling: RmsNorm,
+    bias: Param,
+}
+
+impl LayerNorm {
+    /// Declares `weight`, of ones, and `bias`, of zeros.
+    pub fn new(scope: &Scope, axis: Axis, eps: f32) -> Self {
+        Self { scaling: RmsNorm::new(scope, axis, eps), bias: scope.param("bias", &[axis], Init::Constant(0.0)) }
+    }
+
+    /// # Shapes
+    /// `[batch, seq, axis]`, unchanged.
+    pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        ops::linear::add_bias(ctx, self.scaling.normalize(x, true, ctx)?, Some(&self.bias), ctx.extent())
+    }
+}

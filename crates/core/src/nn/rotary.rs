@@ -1,0 +1,45 @@
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::{Context, Result, Split, ops};
+
+/// Rotary positions, pairing value `i` of a head with value `i + head_dim / 2`, as transformers does.
+///
+/// Clones share one table of angles, so make one for the whole model.
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    frequencies: Arc<[f32]>,
+    /// For each position seen so far, the cosines and then the sines.
+    table: Arc<Mutex<Arc<[f32]>>>,
+}
+
+impl Rotary {
+    /// The usual frequencies, `theta^(-2i / head_dim)`.
+    pub fn frequencies(head_dim: usize, theta: f64) -> Vec<f32> {
+        (0..head_dim / 2).map(|pair| 1.0 / (theta as f32).powf(2.0 * pair as f32 / head_dim as f32)).collect()
+    }
+
+    /// Turns pair `i` by `frequencies[i]` radians per position.
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies: frequencies.into(), table: Arc::default() }
+    }
+
+    /// Rotates queries or keys, whose entries must be heads of two values per frequency.
+    pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
+        let (head_dim, positions) = (2 * self.frequencies.len(), ctx.all_positions());
+        x.check_axis(x.axis.of_width(head_dim), ctx)?;
+        let table = self.table(positions.iter().max().map_or(0, |&last| last as usize + 1));
+        x.apply(|x| Ok(ops::rope::rope(ctx, x, table, head_dim, positions)))
+    }
+
+    fn table(&self, positions: usize) -> Arc<[f32]> {
+        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        if table.len() < positions * 2 * self.frequencies.len() {
+            // The angle is rounded to f32 first, as transformers' is: at long distances that shows in the logits.
+            let angles =
+                |position: usize| self.frequencies.iter().map(move |frequency| f64::from(position as f32 * frequency));
+            let row = |position| angles(position).map(f64::cos).chain(angles(position).map(f64::sin));
+            *table = (0..positions.next_power_of_two()).flat_map(row).map(|value| value as f32).collect();
+        }
+        table.clone()
+    }
+}

@@ -1,0 +1,94 @@
+//! A node on Burn's tape whose backward pass is a closure over ordinary, untracked tensors.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use burn::Tensor;
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops};
+use burn::backend::{Autodiff, Flex};
+
+use crate::{Context, Error, Result};
+
+/// The gradient of each input; `None` is allowed only for one that [`Op::tracks`] denies.
+type InputGradients<const N: usize> = Result<[Option<Tensor<3>>; N]>;
+
+/// An operation between reading its inputs and recording its output.
+pub(crate) struct Op<const N: usize> {
+    /// `None` if no gradient will be needed.
+    parents: Option<[NodeGuard; N]>,
+    tracked: [bool; N],
+}
+
+fn node_of(tensor: Tensor<3>) -> NodeGuard {
+    let primitive = tensor.autodiff().try_into_primitive::<Autodiff<Flex>>();
+    primitive.expect("the engine runs on the CPU backend, without Burn's own checkpointing").into_parts().1
+}
+
+impl<const N: usize> Op<N> {
+    /// Returns the inputs untracked. `trains` is the context if the operation has a parameter to train, in which case
+    /// it is recorded even when no input is tracked.
+    pub(crate) fn begin(inputs: [Tensor<3>; N], trains: Option<&Context>) -> (Self, [Tensor<3>; N]) {
+        let tracked = inputs.each_ref().map(Tensor::is_tracked);
+        let parents = match trains.and_then(|ctx| ctx.anchor.as_ref()) {
+            _ if tracked.contains(&true) => Some(inputs.clone().map(node_of)),
+            Some(anchor) => Some(std::array::from_fn(|_| node_of(anchor.clone()))),
+            None => None,
+        };
+        (Self { parents, tracked }, inputs.map(Tensor::inner))
+    }
+
+    pub(crate) fn tracks(&self, input: usize) -> bool {
+        self.tracked[input]
+    }
+
+    pub(crate) fn finish(
+        self,
+        output: Tensor<3>,
+        backward: impl FnOnce(Tensor<3>) -> InputGradients<N> + Send + 'static,
+    ) -> Tensor<3> {
+        let Some(parents) = self.parents else { return output };
+        let node = Node { backward: Box::new(backward), tracked: self.tracked };
+        let output = output.try_into_primitive::<Flex>().expect("the engine runs on the CPU backend");
+        Tensor::from_primitive::<Autodiff<Flex>>(
+            node.prepare::<NoCheckpointing>(parents).compute_bound().stateless(output),
+        )
+    }
+}
+
+struct Node<const N: usize> {
+    backward: Box<dyn FnOnce(Tensor<3>) -> InputGradients<N> + Send>,
+    tracked: [bool; N],
+}
+
+impl<const N: usize> fmt::Debug for Node<N> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Node")
+    }
+}
+
+impl<const N: usize> Backward<Flex, N> for Node<N> {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = Tensor::from_primitive::<Flex>(grads.consume::<Flex>(&ops.node));
+        // Burn's backward pass cannot return an error, so one unwinds (without a panic message) to `backward` below.
+        let gradients = (self.backward)(gradient).unwrap_or_else(|error| resume_unwind(Box::new(error)));
+        for ((parent, gradient), tracked) in ops.parents.into_iter().zip(gradients).zip(self.tracked) {
+            if let (Some(parent), Some(gradient), true) = (parent, gradient, tracked) {
+                let gradient = gradient.try_into_primitive::<Flex>().expect("gradients are untracked CPU tensors");
+                grads.register::<Flex>(parent.id, gradient);
+            }
+        }
+    }
+}
+
+/// Burn's backward pass, with the errors of our own operations.
+pub(crate) fn backward(root: Tensor<3>) -> Result<burn::tensor::Gradients> {
+    catch_unwind(AssertUnwindSafe(|| root.backward())).map_err(|payload| match payload.downcast::<Error>() {
+        Ok(error) => *error,
+        Err(panic) => resume_unwind(panic),
+    })
+}

@@ -1,0 +1,64 @@
+//! The borders of a split region, as differentiable operations. Each one's backward pass is another one's forward.
+
+use burn::Tensor;
+
+use super::custom::Op;
+use super::flatten;
+use crate::engine::Runtime;
+use crate::{Context, Result};
+
+type Move = fn(&dyn Runtime, Tensor<3>) -> Result<Tensor<3>>;
+
+fn identity(_: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    Ok(x)
+}
+
+pub(crate) fn sum(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let shape = x.dims();
+    Ok(runtime.sum(flatten(x))?.reshape(shape))
+}
+
+/// Joins the peers' tensors along dimension 1.
+pub(crate) fn gather(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let ([batch, seq, width], peers) = (x.dims(), runtime.peers().count);
+    let by_peer = runtime.gather(flatten(x))?.reshape([peers, batch, seq * width]);
+    Ok(by_peer.swap_dims(0, 1).reshape([batch, peers * seq, width]))
+}
+
+fn sum_and_scatter(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let ([batch, seq, width], peers) = (x.dims(), runtime.peers().count);
+    let by_peer = x.reshape([batch, peers, seq / peers * width]).swap_dims(0, 1);
+    Ok(runtime.sum_and_scatter(flatten(by_peer))?.reshape([batch, seq / peers, width]))
+}
+
+fn own_part(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let own = runtime.peers().range_of(x.dims()[1]);
+    Ok(x.narrow(1, own.start, own.len()))
+}
+
+fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Result<Tensor<3>> {
+    let runtime = ctx.runtime().clone();
+    if runtime.peers().count == 1 {
+        return Ok(x);
+    }
+    let (op, [x]) = Op::begin([x], None);
+    Ok(op.finish(forward(&*runtime, x)?, move |gradient| Ok([Some(backward(&*runtime, gradient)?)])))
+}
+
+/// A whole tensor, at all positions, for peers that each use it in their own way.
+pub(crate) fn enter(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    if ctx.sequence_split { exchange(ctx, x, gather, sum_and_scatter) } else { exchange(ctx, x, identity, sum) }
+}
+
+/// The whole tensor that the peers' partial ones add up to.
+pub(crate) fn leave(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    if ctx.sequence_split { exchange(ctx, x, sum_and_scatter, gather) } else { exchange(ctx, x, sum, identity) }
+}
+
+pub(crate) fn divide_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    exchange(ctx, x, own_part, gather)
+}
+
+pub(crate) fn join_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    exchange(ctx, x, gather, own_part)
+}

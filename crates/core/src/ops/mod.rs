@@ -1,0 +1,54 @@
+//! Differentiable operations.
+//!
+//! A fused one has a portable definition in Burn operations, which runs on every backend and is the tests' oracle,
+//! and a path through the CPU kernels, taken when the context has them.
+
+pub(crate) mod activation;
+pub(crate) mod adamw;
+pub(crate) mod attention;
+pub(crate) mod custom;
+pub(crate) mod dropout;
+pub(crate) mod embedding;
+pub(crate) mod exchange;
+pub(crate) mod linear;
+pub(crate) mod loss;
+pub(crate) mod norm;
+pub(crate) mod param;
+pub(crate) mod rope;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use burn::Tensor;
+
+use crate::{Axis, Context, Result};
+
+/// Zeros of length `len` along `dim`, with `x` at `range`.
+pub fn place<const D: usize>(x: Tensor<D>, dim: usize, range: Range<usize>, len: usize) -> Tensor<D> {
+    if range.len() == len {
+        return x;
+    }
+    let mut shape = x.dims();
+    let mut ranges = shape.map(|len| 0..len);
+    (shape[dim], ranges[dim]) = (len, range);
+    Tensor::zeros(shape, &x.device()).slice_assign(ranges, x)
+}
+
+pub(crate) fn flatten<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    let len = x.shape().num_elements();
+    x.reshape([len])
+}
+
+pub(crate) fn check_features(ctx: &Context, x: &Tensor<3>, axis: Axis) -> Result<()> {
+    if x.dims()[2] == axis.values() {
+        return Ok(());
+    }
+    Err(ctx.mistake(format!("a tensor of shape {:?} was given where the last axis must be {axis}", x.dims())))
+}
+
+/// `array::try_map`, which is not stable yet.
+pub(crate) fn try_map<T, U, const N: usize>(items: [T; N], map: impl FnMut(T) -> Result<U>) -> Result<[U; N]> {
+    let mapped: Vec<U> = items.into_iter().map(map).collect::<Result<_>>()?;
+    Ok(mapped.try_into().unwrap_or_else(|_| unreachable!("mapping keeps the length")))
+}

@@ -1,0 +1,101 @@
+//! The interface between an optimizer and the engine that holds its tensors.
+
+use ashloom_kernels::Cpu;
+use burn::Tensor;
+
+use crate::{Param, Result, ops};
+
+/// A rule that turns gradients into new weights.
+///
+/// By default it is given any slice of a parameter, flat, and must treat each value on its own. The engine keeps,
+/// shards and saves the state that it declares.
+pub trait Optimizer: Send + Sync {
+    /// The state that `param` needs. It starts as zeros.
+    fn state(&self, param: &Param) -> Vec<StateSpec>;
+
+    /// Whether [`Optimizer::update`] must be given all of `param` at once, in row-major order.
+    fn needs_whole(&self, _param: &Param) -> bool {
+        false
+    }
+
+    /// Updates one parameter.
+    fn update(&self, update: Update) -> Result<Updated>;
+}
+
+/// One tensor of an optimizer's state for one parameter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StateSpec {
+    /// Its name in a checkpoint.
+    pub name: &'static str,
+    /// Its shape, if that is not the parameter's.
+    pub shape: Option<Vec<usize>>,
+}
+
+impl StateSpec {
+    /// One value for each of the parameter's, sharded as they are.
+    pub fn per_value(name: &'static str) -> Self {
+        Self { name, shape: None }
+    }
+
+    /// A tensor of any shape, held whole. The optimizer is then given whole parameters.
+    pub fn with_shape(name: &'static str, shape: &[usize]) -> Self {
+        Self { name, shape: Some(shape.to_vec()) }
+    }
+}
+
+/// A gradient whose clipping is still to be applied, so that a fused update can do it in passing.
+#[derive(Debug)]
+pub struct Gradient {
+    pub(crate) values: Tensor<1>,
+    pub(crate) scale: f32,
+    pub(crate) kernels: Option<Cpu>,
+}
+
+impl Gradient {
+    #[doc(hidden)]
+    pub fn new(values: Tensor<1>, scale: f32, kernels: Option<Cpu>) -> Self {
+        Self { values, scale, kernels }
+    }
+
+    /// The clipped gradient.
+    pub fn into_tensor(self) -> Tensor<1> {
+        if self.scale == 1.0 { self.values } else { self.values * self.scale }
+    }
+}
+
+/// All that one parameter's update needs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Update {
+    /// The parameter, with its path and axes.
+    pub param: Param,
+    /// Its values.
+    pub weight: Tensor<1>,
+    /// Their gradient.
+    pub gradient: Gradient,
+    /// The tensors of [`Optimizer::state`], flat and in that order.
+    pub state: Vec<Tensor<1>>,
+    /// The number of this update, from 1. Skipped steps are not counted.
+    pub count: u64,
+    /// The learning rate.
+    pub lr: f64,
+    /// The rate of decoupled weight decay: multiply the weight by `1 - lr * weight_decay`.
+    pub weight_decay: f64,
+}
+
+/// A parameter's new values and its new state, in the shapes they came in.
+pub type Updated = (Tensor<1>, Vec<Tensor<1>>);
+
+impl Update {
+    /// A first update with no state, learning rate or decay.
+    #[doc(hidden)]
+    pub fn new(param: Param, weight: Tensor<1>, gradient: Gradient) -> Self {
+        Self { param, weight, gradient, state: Vec::new(), count: 1, lr: 0.0, weight_decay: 0.0 }
+    }
+
+    /// AdamW as one fused pass. The state must be the first and the second moment.
+    pub fn adamw(self, betas: [f64; 2], eps: f64) -> Result<Updated> {
+        ops::adamw::adamw(self, betas, eps)
+    }
+}

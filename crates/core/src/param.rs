@@ -1,0 +1,108 @@
+use std::sync::Arc;
+
+use ashloom_kernels::Key;
+use burn::Tensor;
+
+use crate::{Axis, Context, Error, Result, ops};
+
+/// How a parameter's first values are drawn. Each depends on the seed, the path and its own index alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// Every value the same.
+    Constant(f32),
+    /// Normal around zero, with this standard deviation.
+    Normal(f32),
+    /// Uniform between this bound and its negative.
+    Uniform(f32),
+}
+
+/// Where a parameter lies within a larger published tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fused {
+    /// The published tensor's name.
+    pub tensor: String,
+    /// The dimension along which parameters are joined in it.
+    pub dim: usize,
+    /// Where this parameter starts along that dimension.
+    pub offset: usize,
+    /// That dimension's whole length.
+    pub total: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Declaration {
+    pub path: String,
+    pub axes: Vec<Axis>,
+    pub init: Init,
+    pub fused: Option<Fused>,
+}
+
+/// A handle to a parameter, from [`Scope::param`](crate::Scope::param). It is a declaration and holds no values.
+#[derive(Clone, Debug)]
+pub struct Param {
+    pub(crate) index: usize,
+    pub(crate) declaration: Arc<Declaration>,
+}
+
+impl Param {
+    /// Its path, which is also its name in a checkpoint.
+    pub fn path(&self) -> &str {
+        &self.declaration.path
+    }
+
+    /// The axis of each dimension.
+    pub fn axes(&self) -> &[Axis] {
+        &self.declaration.axes
+    }
+
+    /// Its whole shape.
+    pub fn shape(&self) -> Vec<usize> {
+        self.axes().iter().map(|axis| axis.values()).collect()
+    }
+
+    /// The number of its values.
+    pub fn count(&self) -> usize {
+        self.axes().iter().map(|axis| axis.values()).product()
+    }
+
+    /// Its whole value, for plain Burn operations, with leading dimensions of 1 to make `D`.
+    ///
+    /// Burn keeps what such operations need until the backward pass, so under ZeRO 3 recompute a block that reads a
+    /// large parameter this way. Layers have no such cost.
+    pub fn value<const D: usize>(&self, ctx: &Context) -> Result<Tensor<D>> {
+        let shape = padded_shape(self, &self.shape())?;
+        Ok(ops::param::whole(ctx, self)?.reshape(shape))
+    }
+
+    /// Its position among [`Model::params`](crate::Model::params).
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Where it lies in a published tensor of another name, if it does.
+    #[doc(hidden)]
+    pub fn fused(&self) -> Option<&Fused> {
+        self.declaration.fused.as_ref()
+    }
+
+    /// Its first value at each row-major index.
+    #[doc(hidden)]
+    pub fn initial_values(&self, seed: u64) -> impl Fn(usize) -> f32 + Sync + use<> {
+        let (key, init) = (Key::new(seed).named("init").named(self.path()), self.declaration.init);
+        move |index| match init {
+            Init::Constant(value) => value,
+            Init::Normal(deviation) => deviation * key.at(index as u64).normal(),
+            Init::Uniform(bound) => bound * (2.0 * key.at(index as u64).uniform() - 1.0) as f32,
+        }
+    }
+}
+
+pub(crate) fn padded_shape<const D: usize>(param: &Param, shape: &[usize]) -> Result<[usize; D]> {
+    let Some(leading) = D.checked_sub(shape.len()) else {
+        return Err(Error::Model(format!("`{}` has {} dimensions and was read with {D}", param.path(), shape.len())));
+    };
+    let mut padded = [1; D];
+    padded[leading..].copy_from_slice(shape);
+    Ok(padded)
+}

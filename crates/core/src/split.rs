@@ -1,0 +1,162 @@
+//! Values along an axis that a layout may cut.
+
+use burn::Tensor;
+
+use crate::engine::{Extent, Share};
+use crate::ops::{self, exchange};
+use crate::param::padded_shape;
+use crate::{Axis, Context, Param, Result};
+
+/// A `[batch, seq, axis]` value whose last axis a layout may cut, such as queries along `heads`.
+///
+/// It is no Burn tensor, because each rank may hold only some entries: a sum or mean over them would look right and
+/// be wrong. Layers take it as it is, and Burn operations reach it through [`Split::map`], which says what they mix.
+#[derive(Clone, Debug)]
+pub struct Split {
+    /// The entries held here, at all positions. Where ranks hold the same entries, their gradients add up.
+    pub(crate) tensor: Tensor<3>,
+    pub(crate) axis: Axis,
+}
+
+/// A further argument of [`Split::map_with`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Operand {
+    /// A value along the same axis; it arrives as `[batch, seq, entries, width]`.
+    Split(Split),
+    /// A `[batch, seq, width]` tensor; it arrives as `[batch, seq, 1, width]`.
+    Whole(Tensor<3>),
+    /// A parameter. If its first axis is the value's, it arrives as `[1, 1, entries, rest]`; otherwise in its own
+    /// shape after leading ones.
+    Param(Param),
+}
+
+impl From<Split> for Operand {
+    fn from(split: Split) -> Self {
+        Self::Split(split)
+    }
+}
+
+impl From<Tensor<3>> for Operand {
+    fn from(tensor: Tensor<3>) -> Self {
+        Self::Whole(tensor)
+    }
+}
+
+impl From<&Param> for Operand {
+    fn from(param: &Param) -> Self {
+        Self::Param(param.clone())
+    }
+}
+
+impl Split {
+    /// Views the last dimension of a whole tensor as `axis`.
+    pub fn from_whole(x: Tensor<3>, axis: Axis, ctx: &Context) -> Result<Self> {
+        ops::check_features(ctx, &x, axis)?;
+        let held = ctx.runtime().share(axis).values(axis);
+        Ok(Self { tensor: exchange::enter(ctx, x)?.narrow(2, held.start, held.len()), axis })
+    }
+
+    /// The whole `[batch, seq, axis]` tensor. Under tensor parallelism this costs communication.
+    pub fn into_whole(self, ctx: &Context) -> Result<Tensor<3>> {
+        let share = self.share(ctx);
+        let placed = ops::place(self.tensor, 2, share.values(self.axis), self.axis.values());
+        exchange::leave(ctx, share.once(placed))
+    }
+
+    /// The axis.
+    pub fn axis(&self) -> Axis {
+        self.axis
+    }
+
+    /// Applies Burn operations to `[batch, seq, entries, width]`, where `entries` is however many are at hand.
+    ///
+    /// `mixes` names every axis along which `operations` combine or move values: `"seq"`, or a name for the values
+    /// within an entry such as `"head_dim"`. The value's own axis is refused: use [`Split::into_whole`] for that.
+    /// The width may change. The closure can capture numbers but no tensors, whose gradients would be left partial;
+    /// pass those to [`Split::map_with`].
+    pub fn map(
+        self,
+        mixes: &[&str],
+        ctx: &Context,
+        operations: impl FnOnce(Tensor<4>) -> Tensor<4> + Copy + 'static,
+    ) -> Result<Self> {
+        self.map_with([], mixes, ctx, move |x, []| operations(x))
+    }
+
+    /// [`Split::map`] with further arguments.
+    pub fn map_with<const N: usize>(
+        self,
+        operands: [Operand; N],
+        mixes: &[&str],
+        ctx: &Context,
+        operations: impl FnOnce(Tensor<4>, [Tensor<4>; N]) -> Tensor<4> + Copy + 'static,
+    ) -> Result<Self> {
+        let name = self.axis.name();
+        let mixes_entries = || {
+            ctx.mistake(format!(
+                "operations mix the axis `{name}`, of which a rank may hold only part; call `into_whole` first"
+            ))
+        };
+        if mixes.contains(&name) {
+            return Err(mixes_entries());
+        }
+        if mixes.contains(&"seq") && ctx.part.is_tokenwise() {
+            return Err(ctx.mistake("operations mix the axis `seq`, so `is_tokenwise` must return false".into()));
+        }
+        let operands = ops::try_map(operands, |operand| self.operand(operand, ctx))?;
+        let (axis, x) = (self.axis, self.into_entries());
+        let [batch, seq, entries, _] = x.dims();
+        let y = operations(x, operands);
+        let [.., width] = y.dims();
+        match y.dims() {
+            dims if dims[2] != entries => Err(mixes_entries()),
+            dims if dims[..2] != [batch, seq] => Err(ctx.mistake("`map` must keep the axes `batch` and `seq`".into())),
+            _ => Ok(Self { tensor: y.reshape([batch, seq, entries * width]), axis: axis.of_width(width) }),
+        }
+    }
+
+    fn operand(&self, operand: Operand, ctx: &Context) -> Result<Tensor<4>> {
+        let same_entries = |axis: &Axis| axis.of_width(1) == self.axis.of_width(1);
+        let other_axis =
+            |axis: Axis| ctx.mistake(format!("values along {axis} and along {} cannot be combined", self.axis));
+        match operand {
+            Operand::Split(split) if same_entries(&split.axis) => Ok(split.into_entries()),
+            Operand::Split(split) => Err(other_axis(split.axis)),
+            Operand::Whole(tensor) => Ok(exchange::enter(ctx, tensor)?.unsqueeze_dim(2)),
+            Operand::Param(param) => {
+                let along = usize::from(param.axes().first().is_some_and(same_entries));
+                if let Some(&axis) = param.axes()[along..].iter().find(|&&axis| ctx.runtime().share(axis).is_cut(axis))
+                {
+                    return Err(other_axis(axis));
+                }
+                let shape = match along {
+                    1 => [1, 1, self.share(ctx).entries.len(), param.count() / self.axis.size()],
+                    _ => padded_shape(&param, &param.shape())?,
+                };
+                Ok(ops::param::held(ctx, &param, Extent::Partial)?.reshape(shape))
+            }
+        }
+    }
+
+    pub(crate) fn share(&self, ctx: &Context) -> Share {
+        ctx.runtime().share(self.axis)
+    }
+
+    pub(crate) fn into_entries(self) -> Tensor<4> {
+        let [batch, seq, values] = self.tensor.dims();
+        self.tensor.reshape([batch, seq, values / self.axis.width(), self.axis.width()])
+    }
+
+    /// Applies a fused operation that keeps the shape.
+    pub(crate) fn apply(self, operation: impl FnOnce(Tensor<3>) -> Result<Tensor<3>>) -> Result<Self> {
+        Ok(Self { tensor: operation(self.tensor)?, axis: self.axis })
+    }
+
+    pub(crate) fn check_axis(&self, expected: Axis, ctx: &Context) -> Result<()> {
+        if self.axis == expected {
+            return Ok(());
+        }
+        Err(ctx.mistake(format!("a value along {} was given where one along {expected} is needed", self.axis)))
+    }
+}

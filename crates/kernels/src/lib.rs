@@ -1,0 +1,27 @@
+//! Ashloom's CPU kernels: fused, vectorized and threaded, on plain `f32` slices.
+//!
+//! Every kernel is a method of [`Cpu`], which names an instruction set that this machine has. Work runs on the
+//! current rayon pool and is cut in a way that never changes the order of a sum, so results do not depend on the
+//! number of threads.
+//!
+//! This crate is an implementation detail of `ashloom`. Kernels panic on slices of the wrong length.
+#![allow(unsafe_code)]
+
+mod activation;
+mod adamw;
+mod attention;
+mod elementwise;
+mod loss;
+mod matmul;
+mod norm;
+mod random;
+mod rope;
+mod rows;
+mod simd;
+
+pub use adamw::AdamWStep;
+pub use attention::{Attention, AttentionDropout};
+pub use matmul::Matrix;
+pub use norm::{Norm, NormGradients};
+pub use random::{DropoutMask, Key};
+pub use simd::Cpu;

@@ -1,0 +1,112 @@
+//! A vector in one AVX-512 register.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use super::{LANES, Vector};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(__m512);
+
+macro_rules! intrinsics {
+    ($body:expr) => {
+        // SAFETY: only `vectorized!` names this type, after AVX-512 was detected.
+        unsafe { $body }
+    };
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident $intrinsic:ident),*) => {$(
+        impl $trait for Avx512 {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(intrinsics!($intrinsic(self.0, other.0)))
+            }
+        }
+    )*};
+}
+operators!(Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count.min(LANES)) - 1) as __mmask16
+}
+
+impl Vector for Avx512 {
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self(intrinsics!(_mm512_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn from_array(lanes: [f32; LANES]) -> Self {
+        // SAFETY: both types are 64 bytes of plain floats.
+        Self(unsafe { std::mem::transmute::<[f32; LANES], __m512>(lanes) })
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [f32; LANES] {
+        // SAFETY: both types are 64 bytes of plain floats.
+        unsafe { std::mem::transmute::<__m512, [f32; LANES]>(self.0) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(intrinsics!(_mm512_fmadd_ps(self.0, factor.0, addend.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(intrinsics!(_mm512_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(intrinsics!(_mm512_min_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        Self(intrinsics!(_mm512_sqrt_ps(self.0)))
+    }
+
+    #[inline(always)]
+    fn zero_if_less(self, probe: Self, limit: Self) -> Self {
+        Self(intrinsics!(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(probe.0, limit.0), self.0)))
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        Self(intrinsics!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)))))
+    }
+
+    #[inline(always)]
+    fn load_short(values: &[f32], fill: f32) -> Self {
+        // SAFETY: the mask keeps the load within `values`.
+        Self(unsafe { _mm512_mask_loadu_ps(Self::splat(fill).0, first_lanes(values.len()), values.as_ptr()) })
+    }
+
+    #[inline(always)]
+    unsafe fn write_short(self, to: *mut f32, count: usize) {
+        // SAFETY: the mask keeps the store within the `count` values that the caller vouches for.
+        unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
+    }
+
+    #[inline(always)]
+    fn transpose(mut rows: [Self; LANES]) -> [Self; LANES] {
+        // Interleaving row i with row i + 8 rotates the 8-bit (row, lane) index by one; four rounds swap its halves.
+        let low = intrinsics!(_mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+        let high = intrinsics!(_mm512_add_epi32(low, _mm512_set1_epi32(8)));
+        for _ in 0..4 {
+            let old = rows;
+            for i in 0..8 {
+                rows[2 * i] = Self(intrinsics!(_mm512_permutex2var_ps(old[i].0, low, old[i + 8].0)));
+                rows[2 * i + 1] = Self(intrinsics!(_mm512_permutex2var_ps(old[i].0, high, old[i + 8].0)));
+            }
+        }
+        rows
+    }
+}

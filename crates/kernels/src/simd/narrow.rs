@@ -1,0 +1,128 @@
+//! Vectors made of several narrower registers: AVX2, NEON, and plain floats.
+
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::*;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use super::{LANES, Vector};
+
+/// Applies one register's expression to each register of the arguments.
+macro_rules! each_register {
+    ($first:expr $(, $rest:expr)*; |$a:ident $(, $name:ident)*| $body:expr) => {{
+        let mut out = $first;
+        for i in 0..out.0.len() {
+            let $a = out.0[i];
+            $(let $name = $rest.0[i];)*
+            #[allow(unused_unsafe)]
+            // SAFETY: only `vectorized!` names these types, after their instruction set was detected.
+            let register = unsafe { $body };
+            out.0[i] = register;
+        }
+        out
+    }};
+}
+
+macro_rules! vector {
+    ($type:ident([$register:ty; $count:expr]), |$a:ident, $b:ident, $c:ident| {
+        operators: [$($trait:ident $method:ident $operation:expr),*],
+        mul_add: $mul_add:expr,
+        max: $max:expr,
+        min: $min:expr,
+        sqrt: $sqrt:expr,
+        zero_if_less: $zero_if_less:expr,
+        low_bits_to_exponent: $shift:expr,
+    }) => {
+        #[derive(Clone, Copy)]
+        pub(crate) struct $type([$register; $count]);
+
+        $(impl $trait for $type {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                each_register!(self, other; |$a, $b| $operation)
+            }
+        })*
+
+        #[allow(clippy::useless_transmute)]
+        impl Vector for $type {
+            const TILE_VECTORS: usize = 1;
+
+            #[inline(always)]
+            fn splat(value: f32) -> Self {
+                Self::from_array([value; LANES])
+            }
+            #[inline(always)]
+            fn from_array(lanes: [f32; LANES]) -> Self {
+                // SAFETY: both types are 64 bytes of plain floats.
+                Self(unsafe { std::mem::transmute::<[f32; LANES], [$register; $count]>(lanes) })
+            }
+            #[inline(always)]
+            fn to_array(self) -> [f32; LANES] {
+                // SAFETY: both types are 64 bytes of plain floats.
+                unsafe { std::mem::transmute::<[$register; $count], [f32; LANES]>(self.0) }
+            }
+            #[inline(always)]
+            fn mul_add(self, factor: Self, addend: Self) -> Self {
+                each_register!(self, factor, addend; |$a, $b, $c| $mul_add)
+            }
+            #[inline(always)]
+            fn max(self, other: Self) -> Self {
+                each_register!(self, other; |$a, $b| $max)
+            }
+            #[inline(always)]
+            fn min(self, other: Self) -> Self {
+                each_register!(self, other; |$a, $b| $min)
+            }
+            #[inline(always)]
+            fn sqrt(self) -> Self {
+                each_register!(self; |$a| $sqrt)
+            }
+            #[inline(always)]
+            fn zero_if_less(self, probe: Self, limit: Self) -> Self {
+                each_register!(self, probe, limit; |$a, $b, $c| $zero_if_less)
+            }
+            #[inline(always)]
+            fn low_bits_to_exponent(self) -> Self {
+                each_register!(self; |$a| $shift)
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+vector!(Avx2([__m256; 2]), |a, b, c| {
+    operators: [
+        Add add _mm256_add_ps(a, b), Sub sub _mm256_sub_ps(a, b),
+        Mul mul _mm256_mul_ps(a, b), Div div _mm256_div_ps(a, b)
+    ],
+    mul_add: _mm256_fmadd_ps(a, b, c),
+    max: _mm256_max_ps(a, b),
+    min: _mm256_min_ps(a, b),
+    sqrt: _mm256_sqrt_ps(a),
+    zero_if_less: _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(b, c), a),
+    low_bits_to_exponent: _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a))),
+});
+
+#[cfg(target_arch = "aarch64")]
+vector!(Neon([float32x4_t; 4]), |a, b, c| {
+    operators: [Add add vaddq_f32(a, b), Sub sub vsubq_f32(a, b), Mul mul vmulq_f32(a, b), Div div vdivq_f32(a, b)],
+    mul_add: vfmaq_f32(c, a, b),
+    max: vmaxq_f32(a, b),
+    min: vminq_f32(a, b),
+    sqrt: vsqrtq_f32(a),
+    zero_if_less: vreinterpretq_f32_u32(vbicq_u32(vreinterpretq_u32_f32(a), vcltq_f32(b, c))),
+    low_bits_to_exponent: vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a))),
+});
+
+vector!(Portable([f32; 16]), |a, b, c| {
+    operators: [Add add a + b, Sub sub a - b, Mul mul a * b, Div div a / b],
+    // Not `f32::mul_add`, which is a slow library call on a processor without fused multiply-add.
+    mul_add: a * b + c,
+    max: if a > b { a } else { b },
+    min: if a < b { a } else { b },
+    sqrt: a.sqrt(),
+    zero_if_less: if b < c { 0.0 } else { a },
+    low_bits_to_exponent: f32::from_bits(a.to_bits() << 23),
+});

@@ -1,0 +1,104 @@
+//! Llama: rotary positions, grouped KV heads, RMS norm and SwiGLU.
+
+mod config;
+mod rope;
+
+use ashloom_core::nn::{Attention, Dropout, Embedding, Linear, LinearConfig, RmsNorm, Rotary, swiglu};
+use ashloom_core::{Architecture, Axis, Block, Context, Head, Init, Logits, Model, Result, Scope};
+use burn::Tensor;
+pub use config::LlamaConfig;
+
+impl Architecture for LlamaConfig {
+    const MODEL_TYPE: &'static str = "llama";
+
+    fn build(&self) -> Result<Model> {
+        self.check()?;
+        let (vocab, embed) = (Axis::new("vocab", self.vocab_size), Axis::new("embed", self.hidden_size));
+        let init = Init::Normal(self.initializer_range as f32);
+        let rotary = Rotary::new(rope::frequencies(self)?);
+        let output_path = if self.tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
+
+        Model::builder(self.vocab_size, self.max_position_embeddings, |scope| {
+            Embedding::new(&scope.at("model.embed_tokens"), vocab, embed, init)
+        })
+        .blocks(self.num_hidden_layers, |scope, index| {
+            Layer::new(&scope.at("model.layers").at(index), self, embed, rotary.clone())
+        })
+        .published_buffer("*.rotary_emb.inv_freq")
+        .published_copy("lm_head.weight", "model.embed_tokens.weight")
+        .head(|scope| Output {
+            norm: RmsNorm::new(&scope.at("model.norm"), embed, self.rms_norm_eps as f32),
+            table: Embedding::new(&scope.at(output_path).shared(), vocab, embed, init),
+        })
+    }
+}
+
+struct Layer {
+    attention_norm: RmsNorm,
+    q: Linear,
+    k: Linear,
+    v: Linear,
+    rotary: Rotary,
+    attention: Attention,
+    o: Linear,
+    mlp_norm: RmsNorm,
+    gate: Linear,
+    up: Linear,
+    down: Linear,
+}
+
+impl Layer {
+    fn new(scope: &Scope, config: &LlamaConfig, embed: Axis, rotary: Rotary) -> Self {
+        let heads = Axis::new("heads", config.num_attention_heads).of_width(config.head_size());
+        let kv_heads = Axis::new("kv_heads", config.kv_heads()).of_width(config.head_size());
+        let mlp = Axis::new("mlp", config.intermediate_size);
+        let (linear, eps) =
+            (LinearConfig::new(Init::Normal(config.initializer_range as f32)), config.rms_norm_eps as f32);
+        let (in_attention, in_mlp) = (linear.with_bias(config.attention_bias), linear.with_bias(config.mlp_bias));
+        Self {
+            attention_norm: RmsNorm::new(&scope.at("input_layernorm"), embed, eps),
+            q: in_attention.init(&scope.at("self_attn.q_proj"), embed, heads),
+            k: in_attention.init(&scope.at("self_attn.k_proj"), embed, kv_heads),
+            v: in_attention.init(&scope.at("self_attn.v_proj"), embed, kv_heads),
+            rotary,
+            attention: Attention::new().with_dropout(Dropout::new(scope, config.attention_dropout)),
+            o: in_attention.init(&scope.at("self_attn.o_proj"), heads, embed),
+            mlp_norm: RmsNorm::new(&scope.at("post_attention_layernorm"), embed, eps),
+            gate: in_mlp.init(&scope.at("mlp.gate_proj"), embed, mlp),
+            up: in_mlp.init(&scope.at("mlp.up_proj"), embed, mlp),
+            down: in_mlp.init(&scope.at("mlp.down_proj"), mlp, embed),
+        }
+    }
+}
+
+impl Block for Layer {
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        let normed = self.attention_norm.forward(x.clone(), ctx)?;
+        let [q, k, v] = Linear::expand_all([&self.q, &self.k, &self.v], normed, ctx)?;
+        let (q, k) = (self.rotary.forward(q, ctx)?, self.rotary.forward(k, ctx)?);
+        let x = x + self.o.contract(self.attention.forward(q, k, v, ctx)?, ctx)?;
+
+        let normed = self.mlp_norm.forward(x.clone(), ctx)?;
+        let [gate, up] = Linear::expand_all([&self.gate, &self.up], normed, ctx)?;
+        Ok(x + self.down.contract(swiglu(gate, up, ctx)?, ctx)?)
+    }
+
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
+}
+
+struct Output {
+    norm: RmsNorm,
+    table: Embedding,
+}
+
+impl Head for Output {
+    fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+        self.table.logits(self.norm.forward(x, ctx)?, ctx)
+    }
+
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
+}

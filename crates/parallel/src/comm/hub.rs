@@ -1,0 +1,147 @@
+//! The mailboxes of ranks that are threads. Since all waiting happens here, a deadlock is seen the moment it forms.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::Message;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Channel {
+    /// The group's nth collective, and which of its rounds.
+    Collective(u64, u8),
+    Tagged(u64),
+}
+
+/// `from` and `to` are global ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Address {
+    pub group: Arc<str>,
+    pub from: usize,
+    pub to: usize,
+    pub channel: Channel,
+}
+
+pub(super) struct Letter {
+    pub operation: Arc<str>,
+    pub message: Message,
+}
+
+enum Activity {
+    Working,
+    Waiting(Address, Arc<str>),
+    Ended,
+}
+
+struct State {
+    letters: HashMap<Address, VecDeque<Letter>>,
+    ranks: Vec<Activity>,
+    first_failed: Option<usize>,
+}
+
+pub(crate) struct Hub {
+    state: Mutex<State>,
+    wakers: Vec<Condvar>,
+}
+
+impl Hub {
+    pub(crate) fn new(ranks: usize) -> Arc<Self> {
+        let state = State {
+            letters: HashMap::new(),
+            ranks: (0..ranks).map(|_| Activity::Working).collect(),
+            first_failed: None,
+        };
+        Arc::new(Self { state: Mutex::new(state), wakers: (0..ranks).map(|_| Condvar::new()).collect() })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.wakers.len()
+    }
+
+    /// Notes that `rank` will send no more. After a failure, every operation of every rank fails.
+    pub(crate) fn end(&self, rank: usize, failed: bool) {
+        let mut state = self.lock();
+        state.ranks[rank] = Activity::Ended;
+        if failed {
+            state.first_failed.get_or_insert(rank);
+        }
+        self.wakers.iter().for_each(Condvar::notify_all);
+    }
+
+    pub(crate) fn first_failed(&self) -> Option<usize> {
+        self.lock().first_failed
+    }
+
+    pub(super) fn post(&self, address: Address, letter: Letter) -> Result<()> {
+        let (mut state, to) = (self.lock(), address.to);
+        if let Some(rank) = state.first_failed {
+            return Err(Error::PeerFailed(rank));
+        }
+        let is_awaited = matches!(&state.ranks[to], Activity::Waiting(awaited, _) if *awaited == address);
+        state.letters.entry(address).or_default().push_back(letter);
+        if is_awaited {
+            state.ranks[to] = Activity::Working;
+            drop(state);
+            self.wakers[to].notify_all();
+        }
+        Ok(())
+    }
+
+    pub(super) fn collect(&self, address: &Address, operation: &Arc<str>) -> Result<Message> {
+        let mut state = self.lock();
+        let letter = loop {
+            if let Some(rank) = state.first_failed {
+                return Err(Error::PeerFailed(rank));
+            }
+            if let Some(letter) = state.take(address) {
+                break letter;
+            }
+            state.ranks[address.to] = Activity::Waiting(address.clone(), operation.clone());
+            if let Some(error) = state.deadlock() {
+                state.ranks[address.to] = Activity::Working;
+                return Err(error);
+            }
+            state = self.wakers[address.to].wait(state).unwrap_or_else(PoisonError::into_inner);
+        };
+        if letter.operation != *operation {
+            let Address { from, to, .. } = address;
+            let theirs = letter.operation;
+            return Err(Error::Communication(format!(
+                "rank {to} is at `{operation}` while rank {from} is at `{theirs}`"
+            )));
+        }
+        Ok(letter.message)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn take(&mut self, address: &Address) -> Option<Letter> {
+        let queue = self.letters.get_mut(address)?;
+        let letter = queue.pop_front();
+        if queue.is_empty() {
+            self.letters.remove(address);
+        }
+        letter
+    }
+
+    fn deadlock(&self) -> Option<Error> {
+        if self.ranks.iter().any(|activity| matches!(activity, Activity::Working)) {
+            return None;
+        }
+        let describe = |(rank, activity): (usize, &Activity)| match activity {
+            Activity::Waiting(address, operation) => {
+                format!("rank {rank} waits for rank {} at `{operation}`", address.from)
+            }
+            _ => format!("rank {rank} has ended"),
+        };
+        let all: Vec<_> = self.ranks.iter().enumerate().map(describe).collect();
+        Some(Error::Communication(format!(
+            "no rank can go on, so they must be making different calls: {}",
+            all.join("; ")
+        )))
+    }
+}

@@ -1,0 +1,78 @@
+//! How ranks reach each other.
+
+#[cfg(test)]
+mod conformance;
+mod group;
+mod hub;
+mod local;
+
+use std::sync::Arc;
+
+use burn::Tensor;
+pub(crate) use group::{Group, Started};
+pub(crate) use hub::Hub;
+pub(crate) use local::Local;
+
+use crate::Result;
+
+/// An operation that all ranks of a group call together, on a bucket of flat tensors.
+///
+/// A tensor's shares are nearly equal ranges in rank order, the first `len % ranks` of them one value longer. Sums
+/// must give every rank the same bits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Collective {
+    /// Every rank gets the sum.
+    AllReduce,
+    /// Every rank gets its share of the sum.
+    ReduceScatter,
+    /// Every rank gives its share and gets the whole tensors, which have these lengths.
+    AllGather(Vec<usize>),
+}
+
+impl Collective {
+    /// Its name in messages and traces.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::AllReduce => "all-reduce",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllGather(_) => "all-gather",
+        }
+    }
+}
+
+/// A collective under way. All ranks must finish a group's collectives in the same order.
+pub trait Pending: Send {
+    /// Waits until the other ranks have joined. A trace shows this as waiting.
+    fn wait(&mut self) -> Result<()>;
+    /// Completes the operation, waiting first if need be.
+    fn finish(self: Box<Self>) -> Result<Vec<Tensor<1>>>;
+}
+
+/// What one rank sends another.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Message {
+    /// A small description.
+    pub header: Vec<u8>,
+    /// Flat tensors.
+    pub tensors: Vec<Tensor<1>>,
+}
+
+/// A transport, as seen by one rank of one group. No method may wait for a rank that has failed or ended.
+pub trait Communicator: Send + Sync {
+    /// This rank's number in the group.
+    fn rank(&self) -> usize;
+    /// The number of ranks in the group.
+    fn size(&self) -> usize;
+    /// A new group of `members`, this rank among them. They alone call this, all with the same arguments.
+    fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>>;
+    /// Starts a collective without waiting for the other ranks.
+    fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Box<dyn Pending>>;
+    /// Sends without waiting for the receiver. Messages with one tag arrive in order.
+    fn send(&self, to: usize, tag: u64, message: Message) -> Result<()>;
+    /// Waits for a message.
+    fn receive(&self, from: usize, tag: u64) -> Result<Message>;
+    /// Gives every rank every rank's few bytes. All must name the same `operation`.
+    fn exchange(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+}

@@ -1,0 +1,154 @@
+use std::sync::Arc;
+
+use ashloom_core::engine::{Runtime, host};
+use ashloom_core::{Model, Optimizer, Param};
+
+use crate::comm::{Communicator, Group};
+use crate::hooks::Hooks;
+use crate::mesh::Mesh;
+use crate::pipeline::Stages;
+use crate::runtime::RankRuntime;
+use crate::{Engine, Error, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, Weights};
+
+/// How one parameter is trained.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Training {
+    /// Its optimizer.
+    pub optimizer: Arc<dyn Optimizer>,
+    /// Multiplies the learning rate.
+    pub lr_scale: f64,
+    /// Its rate of decoupled weight decay.
+    pub weight_decay: f64,
+}
+
+impl Training {
+    /// Training by `optimizer` at the full learning rate.
+    pub fn new(optimizer: Arc<dyn Optimizer>, weight_decay: f64) -> Self {
+        Self { optimizer, lr_scale: 1.0, weight_decay }
+    }
+}
+
+/// The settings that all ranks build their [`Engine`] from.
+#[derive(Clone)]
+#[must_use]
+pub struct EngineBuilder {
+    model: Arc<Model>,
+    layout: Layout,
+    seed: u64,
+    training: Vec<Option<Training>>,
+    weights: Weights,
+    rules: LoadRules,
+    hooks: Vec<Arc<dyn MicroStepHook>>,
+    schedule: Option<Schedule>,
+    fused: bool,
+}
+
+impl Engine {
+    /// Starts the settings of an engine with fresh weights from seed 0, all of them frozen.
+    pub fn builder(model: impl Into<Arc<Model>>, layout: Layout) -> EngineBuilder {
+        let model = model.into();
+        let (training, weights, rules) = (vec![None; model.params().len()], Weights::Fresh, LoadRules::default());
+        EngineBuilder {
+            model,
+            layout,
+            seed: 0,
+            training,
+            weights,
+            rules,
+            hooks: Vec::new(),
+            schedule: None,
+            fused: true,
+        }
+    }
+}
+
+impl EngineBuilder {
+    /// The seed of fresh weights and of dropout.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// How each parameter is trained; `None` freezes it, so that it has no gradient and no optimizer state.
+    pub fn training(self, training: impl FnMut(&Param) -> Option<Training>) -> Self {
+        Self { training: self.model.params().iter().map(training).collect(), ..self }
+    }
+
+    /// Where the first weights come from.
+    pub fn weights(self, weights: Weights, rules: LoadRules) -> Self {
+        Self { weights, rules, ..self }
+    }
+
+    /// Adds a hook.
+    pub fn hook(mut self, hook: Arc<dyn MicroStepHook>) -> Self {
+        self.hooks.push(hook);
+        self
+    }
+
+    /// Trains by a schedule of your own, in place of the layout's.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// Uses the portable definitions of all operations in place of the CPU kernels. Slow; for checking them.
+    pub fn portable(self) -> Self {
+        Self { fused: false, ..self }
+    }
+
+    /// Checks, without starting any rank, that the layout suits the model and that stored weights belong to it.
+    pub fn check(&self) -> Result<()> {
+        let layout = &self.layout;
+        layout.check(&self.model)?;
+        if let Some(schedule) =
+            self.schedule.as_ref().filter(|own| (own.stages(), own.chunks()) != (layout.pp, layout.chunks()))
+        {
+            let (stages, chunks) = (schedule.stages(), schedule.chunks());
+            return Err(Error::Layout(format!(
+                "the schedule has {stages} stages and {chunks} chunks, which is not {layout}"
+            )));
+        }
+        self.weights.check(&self.model, &self.rules)
+    }
+
+    /// Builds this rank's engine, creating or reading only its own shards.
+    pub fn build(&self, world: Arc<dyn Communicator>) -> Result<Engine> {
+        self.check()?;
+        let Self { model, layout, seed, training, schedule: custom_schedule, .. } = self.clone();
+        if world.size() != layout.ranks() {
+            return Err(Error::Layout(format!(
+                "{layout} needs {} ranks, but there are {}",
+                layout.ranks(),
+                world.size()
+            )));
+        }
+        let hooks = Hooks { rank: world.rank(), all: self.hooks.iter().cloned().collect() };
+        let stages = Stages::new(&layout, &model)?;
+        let mesh = Mesh::new(Group::new("world", world, hooks.clone()), &layout, &model, &stages)?;
+        let trainable: Vec<bool> = training.iter().map(Option::is_some).collect();
+        let first_trainable_part =
+            model.parts().iter().take_while(|part| !part.params().iter().any(|&param| trainable[param])).count();
+        let runtime = Arc::new(RankRuntime::new(layout.clone(), mesh.tensor.clone(), trainable));
+        let own = model.params().iter().filter(|param| stages.holders(param).contains(&mesh.at.stage));
+        let shards = own
+            .map(|param| (param.index(), Shard::new(param, training[param.index()].clone(), &layout, &mesh)))
+            .collect();
+
+        let mut engine = Engine {
+            kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused),
+            updates: vec![0; training.len()],
+            model,
+            layout,
+            seed,
+            stages,
+            mesh,
+            hooks,
+            runtime,
+            shards,
+            training,
+            first_trainable_part,
+            custom_schedule,
+        };
+        engine.load(&self.weights, &self.rules)?;
+        Ok(engine)
+    }
+}

@@ -1,0 +1,60 @@
+use crate::HookError;
+
+/// The result of running a model on several ranks.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The layout or schedule does not suit the model or the batch.
+    #[error("{0}")]
+    Layout(String),
+    /// Stored weights do not belong to the model.
+    #[error("{0}")]
+    Weights(String),
+    /// The engine's methods were called in an impossible order.
+    #[error("{0}")]
+    Misuse(String),
+    /// Ranks disagree on what to do, or cannot be started.
+    #[error("{0}")]
+    Communication(String),
+    /// Another rank failed first.
+    #[error("stopped because rank {0} failed")]
+    PeerFailed(usize),
+    /// The rank panicked.
+    #[error("panicked: {0}")]
+    Panicked(String),
+    /// A hook returned an error.
+    #[error("the hook `{name}` failed: {source}")]
+    Hook {
+        /// The hook's name.
+        name: String,
+        /// Its error.
+        source: HookError,
+    },
+    /// The model failed.
+    #[error(transparent)]
+    Model(ashloom_core::Error),
+    /// A checkpoint could not be read or written.
+    #[error(transparent)]
+    Store(#[from] ashloom_store::Error),
+}
+
+/// An error of the engine's own comes back out of the model as it went in.
+impl From<ashloom_core::Error> for Error {
+    fn from(error: ashloom_core::Error) -> Self {
+        match error {
+            ashloom_core::Error::Engine(inner) => {
+                inner.downcast().map_or_else(|other| Self::Model(ashloom_core::Error::Engine(other)), |own| *own)
+            }
+            other => Self::Model(other),
+        }
+    }
+}
+
+impl From<Error> for ashloom_core::Error {
+    fn from(error: Error) -> Self {
+        Self::Engine(Box::new(error))
+    }
+}

@@ -1,0 +1,28 @@
+//! Data, tensor and pipeline parallelism for any model of `ashloom-core`, and its sharded checkpoints.
+//!
+//! [`launch`] starts the ranks of a [`Layout`], and each builds an [`Engine`]: its share of one model.
+
+mod checkpoint;
+pub mod comm;
+mod data;
+mod engine;
+mod error;
+mod hooks;
+mod launch;
+mod layout;
+mod mesh;
+mod pipeline;
+mod runtime;
+mod shard;
+mod tensor;
+mod trace;
+
+pub use checkpoint::{LoadRules, Weights};
+pub use engine::{Engine, EngineBuilder, Generation, Losses, Training};
+pub use error::{Error, Result};
+pub use hooks::{Communication, Edge, HookError, MicroStep, MicroStepHook};
+pub use launch::{RankFailure, launch};
+pub use layout::Layout;
+pub use pipeline::{Action, Schedule, ScheduleKind, Work};
+pub use shard::Shard;
+pub use trace::Trace;

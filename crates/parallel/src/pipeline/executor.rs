@@ -1,0 +1,229 @@
+//! Runs one stage's list of actions.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+
+use ashloom_core::Batch;
+use ashloom_core::engine::{Activations, Counts, KvCache, Pass, Record, Tape, Term};
+use burn::Tensor;
+
+use super::builtin::forward_actions;
+use super::{Action, Schedule, Work, wire};
+use crate::data::{Gatherer, Reducer};
+use crate::runtime::Deferred;
+use crate::{Edge, Engine, Error, MicroStep, Result};
+
+/// What the micro-batches are run for.
+#[derive(Clone, Copy)]
+pub(crate) enum Goal<'a> {
+    Gradients(&'a Schedule),
+    Loss,
+    Logits { last_only: bool, cache: Option<&'a RefCell<KvCache>> },
+}
+
+/// What a part leaves for its backward pass.
+enum Saved {
+    Tape(Tape),
+    /// To run the part again.
+    Input(Activations),
+}
+
+/// What a stage has at the end.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub terms: Vec<Term>,
+    pub logits: Option<Tensor<3>>,
+    /// By parameter.
+    pub gradients: BTreeMap<usize, Tensor<1>>,
+}
+
+/// Maps are keyed by chunk and micro-batch.
+pub(crate) struct Executor<'a> {
+    engine: &'a Engine,
+    goal: Goal<'a>,
+    step: u64,
+    batches: &'a [Batch],
+    counts: Counts,
+    gatherer: Gatherer<'a>,
+    reducer: Reducer<'a>,
+    saved: HashMap<(usize, usize), Vec<(usize, Saved)>>,
+    deferred: HashMap<(usize, usize), Vec<(usize, Vec<Deferred>)>>,
+    outcome: Outcome,
+}
+
+impl<'a> Executor<'a> {
+    pub(crate) fn run(
+        engine: &'a Engine,
+        goal: Goal<'a>,
+        step: u64,
+        batches: &'a [Batch],
+        counts: Counts,
+    ) -> Result<Outcome> {
+        let (gatherer, reducer) = (Gatherer::new(engine), Reducer::new(engine, batches.len()));
+        let (saved, deferred, outcome) = Default::default();
+        let mut executor = Self { engine, goal, step, batches, counts, gatherer, reducer, saved, deferred, outcome };
+        let stage = engine.mesh.at.stage;
+        let actions = match goal {
+            Goal::Gradients(schedule) => schedule.actions(stage).to_vec(),
+            _ => forward_actions(&engine.layout, stage, batches.len()),
+        };
+        let mut done = HashMap::new();
+        for action in actions {
+            // A whole backward pass and its first half count as one kind.
+            let kind = if action.work == Work::BackwardInput { Work::Backward } else { action.work };
+            let earlier = done.entry((kind, action.chunk)).or_default();
+            executor.perform(action, *earlier)?;
+            *earlier += 1;
+        }
+        Ok(Outcome { gradients: executor.reducer.finish()?, ..executor.outcome })
+    }
+
+    /// `earlier` is how many micro-batches the chunk has had this work for.
+    fn perform(&mut self, action: Action, earlier: usize) -> Result<()> {
+        let (engine, Action { work, chunk, micro_batch }) = (self.engine, action);
+        let (next, previous) =
+            (Some(chunk + 1).filter(|&next| next < engine.stages.chunk_count()), chunk.checked_sub(1));
+        // Gradients stop at the first part that has anything to train.
+        let needs_gradient = |chunk: &usize| engine.stages.parts_of(*chunk).end > engine.first_trainable_part;
+        let (source, destination) = match work {
+            Work::Forward => (previous, next),
+            Work::Backward | Work::BackwardInput => {
+                (next.filter(|_| needs_gradient(&chunk)), previous.filter(needs_gradient))
+            }
+            Work::BackwardWeights => (None, None),
+        };
+        let tag = |receiver: usize| {
+            ((micro_batch * engine.stages.chunk_count() + receiver) * 2) as u64 + u64::from(work == Work::Forward)
+        };
+        let (pipeline, pp) = (&engine.mesh.pipeline, engine.layout.pp);
+
+        let input = match source {
+            Some(source) => wire::decode(pipeline.receive(source % pp, tag(chunk))?, &engine.model)?,
+            None => Activations::default(),
+        };
+        self.notify(action, earlier, Edge::Begin, &input.tensors)?;
+        let output = match work {
+            Work::Forward => self.forward(chunk, micro_batch, input)?,
+            Work::Backward | Work::BackwardInput => {
+                Activations { tensors: self.backward(action, input.tensors)?, kept: Vec::new() }
+            }
+            Work::BackwardWeights => self.weight_gradients(chunk, micro_batch).map(|()| Activations::default())?,
+        };
+        self.notify(action, earlier, Edge::End, &output.tensors)?;
+        destination
+            .map_or(Ok(()), |destination| pipeline.send(destination % pp, tag(destination), wire::encode(output)?))
+    }
+
+    fn forward(&mut self, chunk: usize, micro_batch: usize, mut x: Activations) -> Result<Activations> {
+        let (pass, parts, head) =
+            (self.pass(micro_batch), self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
+        let mut saved = Vec::new();
+        for part in parts.clone() {
+            if let (Goal::Logits { last_only, .. }, true) = (self.goal, part == head) {
+                self.outcome.logits = Some(self.gatherer.with(part, None, || Ok(pass.logits(x, last_only)?))?);
+                return Ok(Activations::default());
+            }
+            let mut record = self.record(part);
+            if record != Record::Nothing && self.engine.layout.recompute && (1..head).contains(&part) {
+                saved.push((part, Saved::Input(x.clone())));
+                record = Record::Nothing;
+            }
+            let next = Some(part + 1).filter(|next| parts.contains(next));
+            let step = self.gatherer.with(part, next, || Ok(pass.forward(part, x, record)?))?;
+            saved.extend(step.tape.map(|tape| (part, Saved::Tape(tape))));
+            self.outcome.terms.extend(step.terms);
+            x = step.output;
+        }
+        self.saved.insert((chunk, micro_batch), saved);
+        Ok(x)
+    }
+
+    fn backward(
+        &mut self,
+        Action { work, chunk, micro_batch }: Action,
+        mut gradients: Vec<Tensor<3>>,
+    ) -> Result<Vec<Tensor<3>>> {
+        let (pass, runtime) = (self.pass(micro_batch), &self.engine.runtime);
+        let mut saved = self.saved.remove(&(chunk, micro_batch)).unwrap_or_default();
+        while let Some((part, kept)) = saved.pop() {
+            let record = self.record(part);
+            let run = || {
+                let tape = match kept {
+                    Saved::Tape(tape) => Some(tape),
+                    Saved::Input(input) => pass.forward(part, input, record)?.tape,
+                };
+                Ok(tape.ok_or_else(|| Error::Misuse("a part recorded nothing".into()))?.backward(gradients)?)
+            };
+            let next = saved.last().map(|(part, _)| *part);
+            if work == Work::Backward {
+                gradients = self.gatherer.with(part, next, run)?;
+                self.reducer.part_done(part)?;
+            } else {
+                let (result, jobs) = runtime.deferring(|| self.gatherer.with(part, next, run));
+                self.deferred.entry((chunk, micro_batch)).or_default().push((part, jobs));
+                gradients = result?;
+            }
+        }
+        Ok(gradients)
+    }
+
+    fn weight_gradients(&mut self, chunk: usize, micro_batch: usize) -> Result<()> {
+        for (part, jobs) in self.deferred.remove(&(chunk, micro_batch)).unwrap_or_default() {
+            jobs.into_iter().for_each(|job| self.engine.runtime.accumulate(job));
+            self.reducer.part_done(part)?;
+        }
+        Ok(())
+    }
+
+    fn is_training(&self) -> bool {
+        matches!(self.goal, Goal::Gradients(_))
+    }
+
+    fn record(&self, part: usize) -> Record {
+        match part.cmp(&self.engine.first_trainable_part) {
+            _ if !self.is_training() => Record::Nothing,
+            std::cmp::Ordering::Less => Record::Nothing,
+            std::cmp::Ordering::Equal => Record::Params,
+            std::cmp::Ordering::Greater => Record::ParamsAndInput,
+        }
+    }
+
+    fn pass(&self, micro_batch: usize) -> Pass<'a> {
+        let engine = self.engine;
+        Pass {
+            model: &engine.model,
+            runtime: engine.runtime.clone(),
+            kernels: engine.kernels,
+            batch: &self.batches[micro_batch],
+            counts: self.counts,
+            seed: engine.seed,
+            step: self.step,
+            training: self.is_training(),
+            sequence_parallel: engine.layout.sequence_parallel && !matches!(self.goal, Goal::Logits { .. }),
+            cache: if let Goal::Logits { cache, .. } = self.goal { cache } else { None },
+        }
+    }
+
+    fn notify(
+        &self,
+        Action { work, chunk, micro_batch }: Action,
+        earlier: usize,
+        edge: Edge,
+        tensors: &[Tensor<3>],
+    ) -> Result<()> {
+        self.engine.hooks.micro_step(&MicroStep {
+            rank: self.engine.rank(),
+            step: self.step,
+            work,
+            edge,
+            micro_batch,
+            chunk,
+            stage: self.engine.mesh.at.stage,
+            training: self.is_training(),
+            is_first: earlier == 0,
+            is_last: earlier + 1 == self.batches.len(),
+            batch: &self.batches[micro_batch],
+            tensors,
+        })
+    }
+}

@@ -1,0 +1,54 @@
+use std::path::{Path, PathBuf};
+
+/// The result of reading or writing tensors.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why tensors could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot {action} {}: {source}", path.display())]
+    Io {
+        /// What was tried, as a verb.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's answer.
+        source: std::io::Error,
+    },
+    /// A file is missing, cut short or altered.
+    #[error("{} is damaged: {reason}. Restore it from a copy, or use another checkpoint", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The files are sound, but not of a kind that this release reads.
+    #[error("{}: {reason}", path.display())]
+    Unsupported {
+        /// The file or folder.
+        path: PathBuf,
+        /// What it is, and the remedy.
+        reason: String,
+    },
+    /// The caller asked for a tensor, region or budget that cannot be.
+    #[error("{0}")]
+    Request(String),
+}
+
+impl Error {
+    /// Describes a failed `action` on `path`, for `map_err`.
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |source| Self::Io { action, path: path.to_owned(), source }
+    }
+
+    pub(crate) fn damaged(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Damaged { path: path.to_owned(), reason: reason.into() }
+    }
+
+    pub(crate) fn unsupported(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Unsupported { path: path.to_owned(), reason: reason.into() }
+    }
+}

@@ -1,0 +1,1 @@
+//! Ashloom's trainer: configuration, data, optimizers, the loop and generation
