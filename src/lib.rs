@@ -1,1 +1,69 @@
-//! x
+//! Write a transformer once, in Burn tensor code over named axes, and train it under any mix of data, tensor and
+//! pipeline parallelism.
+//!
+//! ```no_run
+//! use ashloom::prelude::*;
+//!
+//! let mut config = RunConfig::default();
+//! config.run.out = Some("runs/first".into());
+//! config.data.paths = vec!["corpus.txt".into()];
+//! config.parallel = Layout::new(2, 2, 1);
+//! let summary = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config).run()?;
+//! println!("saved {}", summary.checkpoint.display());
+//! # Ok::<(), ashloom::train::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | write a model | [`Model`], [`Block`] and the layers in [`nn`] |
+//! | train one | [`train::Trainer`] and [`train::RunConfig`] |
+//! | write your own loop | [`parallel::launch`] and [`parallel::Engine`] |
+//! | read a checkpoint | [`store::Checkpoint`] |
+//! | give your model the command line | [`cli::main`] |
+
+pub mod cli;
+
+pub use ashloom_core::{
+    Architecture, Axis, Batch, Block, Carried, Context, CrossEntropy, Embed, Error, Head, Init, Key, Logits, Model,
+    ModelBuilder, Operand, Param, Pattern, Per, Result, Sample, Scope, Split, nn,
+};
+#[doc(inline)]
+pub use ashloom_models as models;
+#[doc(inline)]
+pub use ashloom_parallel as parallel;
+#[doc(inline)]
+pub use ashloom_store as store;
+#[doc(inline)]
+pub use ashloom_train as train;
+pub use burn;
+/// The allocator that training programs should use.
+///
+/// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
+/// kernel each time and pays a page fault for every page; this one keeps them.
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
+/// ```
+pub use mimalloc::MiMalloc as Allocator;
+
+/// The names that most programs need.
+pub mod prelude {
+    pub use burn::Tensor;
+    pub use burn::tensor::Int;
+
+    pub use crate::models::{Gpt2Config, LlamaConfig};
+    pub use crate::parallel::{Engine, Layout, ScheduleKind, Training, launch};
+    pub use crate::train::{ModelSource, Registry, RunConfig, Sampling, Trainer, generate};
+    pub use crate::{
+        Architecture, Axis, Block, Context, Embed, Head, Init, Logits, Model, Param, Per, Sample, Scope, Split, nn,
+    };
+}
+
+/// The built-in model types and their presets.
+pub fn registry() -> train::Registry {
+    let registry = train::Registry::new();
+    let registry =
+        models::Gpt2Config::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset));
+    models::LlamaConfig::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset))
+}

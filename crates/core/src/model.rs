@@ -28,7 +28,8 @@ pub trait Block: Send + Sync + 'static {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
 
     /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest works on any run of
-    /// positions. That lets the block use sequence parallelism and the generation cache.
+    /// positions. That lets the block use sequence parallelism and the generation cache. Under sequence
+    /// parallelism the engine tests the claim now and then.
     fn is_tokenwise(&self) -> bool {
         false
     }

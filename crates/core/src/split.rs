@@ -11,6 +11,36 @@ use crate::{Axis, Context, Param, Result};
 ///
 /// It is no Burn tensor, because each rank may hold only some entries: a sum or mean over them would look right and
 /// be wrong. Layers take it as it is, and Burn operations reach it through [`Split::map`], which says what they mix.
+///
+/// So a projection of it must go through [`Linear::contract`](crate::nn::Linear::contract):
+///
+/// ```
+/// # use ashloom_core::{Context, Result, Split, nn::Linear};
+/// # use burn::Tensor;
+/// fn residual(x: Tensor<3>, hidden: Split, down: &Linear, ctx: &Context) -> Result<Tensor<3>> {
+///     Ok(x + down.contract(hidden, ctx)?)
+/// }
+/// ```
+///
+/// A product of your own, which would be one rank's partial sum, does not compile:
+///
+/// ```compile_fail,E0599
+/// # use ashloom_core::{Context, Result, Split, nn::Linear};
+/// # use burn::Tensor;
+/// fn residual(x: Tensor<3>, hidden: Split, down: Tensor<3>) -> Tensor<3> {
+///     x + hidden.matmul(down)
+/// }
+/// ```
+///
+/// Nor does using it as if it were whole:
+///
+/// ```compile_fail,E0277
+/// # use ashloom_core::Split;
+/// # use burn::Tensor;
+/// fn residual(x: Tensor<3>, hidden: Split) -> Tensor<3> {
+///     x + hidden
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Split {
     /// The entries held here, at all positions. Where ranks hold the same entries, their gradients add up.
@@ -75,6 +105,9 @@ impl Split {
     /// within an entry such as `"head_dim"`. The value's own axis is refused: use [`Split::into_whole`] for that.
     /// The width may change. The closure can capture numbers but no tensors, whose gradients would be left partial;
     /// pass those to [`Split::map_with`].
+    ///
+    /// Now and then the engine tests the claim, by running `operations` again on more entries. So take their number
+    /// from the tensor, never from the configuration.
     pub fn map(
         self,
         mixes: &[&str],
@@ -104,9 +137,32 @@ impl Split {
         if mixes.contains(&"seq") && ctx.part.is_tokenwise() {
             return Err(ctx.mistake("operations mix the axis `seq`, so `is_tokenwise` must return false".into()));
         }
+        let has_entries = operands.each_ref().map(|operand| self.shares_entries_with(operand));
         let operands = ops::try_map(operands, |operand| self.operand(operand, ctx))?;
         let (axis, x) = (self.axis, self.into_entries());
         let [batch, seq, entries, _] = x.dims();
+        if ctx.pass.probing {
+            // Operations that treat each entry on its own do not notice further ones.
+            let on_first_sample = |extend: bool| {
+                let prepare = |tensor: &Tensor<4>, has_entries| {
+                    let tensor = tensor.clone().inner().narrow(0, 0, 1);
+                    if extend && has_entries {
+                        Tensor::cat(vec![tensor.clone(), tensor * 2.0 + 1.0], 2)
+                    } else {
+                        tensor
+                    }
+                };
+                operations(prepare(&x, true), std::array::from_fn(|i| prepare(&operands[i], has_entries[i])))
+            };
+            let (alone, among_more) = (on_first_sample(false), on_first_sample(true));
+            let keeps_entries = alone.dims()[2] == entries && among_more.dims()[2] == 2 * entries;
+            if !keeps_entries
+                || alone.dims()[3] != among_more.dims()[3]
+                || ops::differ(alone, among_more.narrow(2, 0, entries))
+            {
+                return Err(mixes_entries());
+            }
+        }
         let y = operations(x, operands);
         let [.., width] = y.dims();
         match y.dims() {
@@ -116,16 +172,25 @@ impl Split {
         }
     }
 
+    fn shares_entries_with(&self, operand: &Operand) -> bool {
+        let axis = match operand {
+            Operand::Split(split) => Some(&split.axis),
+            Operand::Param(param) => param.axes().first(),
+            Operand::Whole(_) => None,
+        };
+        axis.is_some_and(|axis| axis.of_width(1) == self.axis.of_width(1))
+    }
+
     fn operand(&self, operand: Operand, ctx: &Context) -> Result<Tensor<4>> {
-        let same_entries = |axis: &Axis| axis.of_width(1) == self.axis.of_width(1);
+        let has_entries = self.shares_entries_with(&operand);
         let other_axis =
             |axis: Axis| ctx.mistake(format!("values along {axis} and along {} cannot be combined", self.axis));
         match operand {
-            Operand::Split(split) if same_entries(&split.axis) => Ok(split.into_entries()),
+            Operand::Split(split) if has_entries => Ok(split.into_entries()),
             Operand::Split(split) => Err(other_axis(split.axis)),
             Operand::Whole(tensor) => Ok(exchange::enter(ctx, tensor)?.unsqueeze_dim(2)),
             Operand::Param(param) => {
-                let along = usize::from(param.axes().first().is_some_and(same_entries));
+                let along = usize::from(has_entries);
                 if let Some(&axis) = param.axes()[along..].iter().find(|&&axis| ctx.runtime().share(axis).is_cut(axis))
                 {
                     return Err(other_axis(axis));

@@ -41,6 +41,13 @@ pub enum Error {
     Store(#[from] ashloom_store::Error),
 }
 
+impl Error {
+    /// The error of the hook `name`.
+    pub fn hook(name: &str, source: HookError) -> Self {
+        Self::Hook { name: name.to_owned(), source }
+    }
+}
+
 /// An error of the engine's own comes back out of the model as it went in.
 impl From<ashloom_core::Error> for Error {
     fn from(error: ashloom_core::Error) -> Self {

@@ -113,8 +113,6 @@ impl Hooks {
     }
 
     fn each(&self, call: impl Fn(&dyn MicroStepHook) -> Result<(), HookError>) -> Result<()> {
-        self.all
-            .iter()
-            .try_for_each(|hook| call(&**hook).map_err(|source| Error::Hook { name: hook.name().to_owned(), source }))
+        self.all.iter().try_for_each(|hook| call(&**hook).map_err(|source| Error::hook(hook.name(), source)))
     }
 }

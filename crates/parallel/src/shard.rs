@@ -53,8 +53,8 @@ impl Shard {
     }
 
     /// The optimizer's state, in the order it declared; empty before the first update.
-    pub fn state(&self) -> &[Tensor<1>] {
-        &self.state
+    pub fn state(&self) -> impl Iterator<Item = (StateSpec, Tensor<1>)> {
+        self.state_specs().into_iter().zip(self.state.iter().cloned())
     }
 
     /// The row-major index within the parameter of each value here, as a function of its position in the shard.

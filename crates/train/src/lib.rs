@@ -1,1 +1,27 @@
-//! Ashloom's trainer: configuration, data, optimizers, the loop and generation
+//! Ashloom's trainer: run configuration, data, optimizers, the loop, evaluation and generation.
+//!
+//! It knows no particular model. A [`ModelSource`] supplies one, from code or through a [`Registry`].
+
+pub mod config;
+pub mod data;
+mod error;
+mod evaluate;
+mod generate;
+mod memory;
+pub mod optim;
+mod registry;
+mod run;
+mod source;
+pub mod testing;
+mod text;
+mod tokenizer;
+mod trainer;
+
+pub use config::RunConfig;
+pub use error::{Error, Result};
+pub use evaluate::{Evaluation, evaluate};
+pub use generate::{Sampling, generate, generate_with};
+pub use registry::Registry;
+pub use source::ModelSource;
+pub use tokenizer::Tokenizer;
+pub use trainer::{Moment, Summary, TrainHook, Trainer};

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cpu, KvCache, Runtime, Tape};
 use crate::model::{Code, Part};
-use crate::ops::exchange;
+use crate::ops::{self, exchange};
 use crate::{Axis, Batch, Carried, Context, Error, Model, Per, Result, Split};
 
 /// What one part hands to the next: the hidden state first, then the kept values by name.
@@ -68,7 +68,7 @@ impl Term {
     /// The name of the main loss.
     pub const LOSS: &str = "loss";
     /// Names that the trainer logs itself.
-    const RESERVED: [&str; 8] =
+    pub const RESERVED: [&str; 8] =
         ["step", "loss", "grad_norm", "lr", "tokens", "tokens_per_second", "val_loss", "skipped"];
 }
 
@@ -113,19 +113,39 @@ pub struct Pass<'a> {
     pub training: bool,
     /// Whether tokenwise blocks divide the positions among peers.
     pub sequence_parallel: bool,
+    /// Whether to test, by extra work that changes no result, what the model claims about the axes that it mixes.
+    pub probing: bool,
     /// Earlier tokens, during generation.
     pub cache: Option<&'a RefCell<KvCache>>,
 }
 
 impl Pass<'_> {
     /// Runs part `index` on the output of the part before it.
-    pub fn forward(&self, index: usize, mut input: Activations, record: Record) -> Result<Step> {
+    pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<Step> {
+        let part = &self.model.parts()[index];
+        let splits = self.splits_sequence(part);
+        let on_whole =
+            (self.probing && splits).then(|| self.run(index, input.clone(), Record::Nothing, false)).transpose()?;
+        let step = self.run(index, input, record, splits)?;
+        let own = self.runtime.peers().range_of(self.batch.seq_len());
+        for (whole, held) in on_whole.into_iter().flat_map(|whole| whole.output.tensors).zip(&step.output.tensors) {
+            let expected = if whole.dims() == held.dims() { whole } else { whole.narrow(1, own.start, own.len()) };
+            if ops::differ(expected, held.clone()) {
+                return Err(Error::Model(format!(
+                    "in {part}, operations mix the axis `seq`, which sequence parallelism cuts; `is_tokenwise` must return false"
+                )));
+            }
+        }
+        Ok(step)
+    }
+
+    fn run(&self, index: usize, mut input: Activations, record: Record, sequence_split: bool) -> Result<Step> {
         let mut leaves = Vec::new();
         if record == Record::ParamsAndInput {
             input.tensors = input.tensors.into_iter().map(|tensor| tensor.autodiff().require_grad()).collect();
             leaves = input.tensors.clone();
         }
-        let (ctx, x) = self.enter(index, input, record != Record::Nothing)?;
+        let (ctx, x) = self.enter(index, input, record, sequence_split)?;
         let (mut hidden, mut loss) = (None, None);
         match (&ctx.part.code, x) {
             (Code::Embed(embed), _) => hidden = Some(embed.forward(ctx.tokens(), &ctx)?),
@@ -160,7 +180,7 @@ impl Pass<'_> {
 
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`; with `last_only`, for the last position.
     pub fn logits(&self, input: Activations, last_only: bool) -> Result<Tensor<3>> {
-        let (ctx, x) = self.enter(self.model.parts().len() - 1, input, false)?;
+        let (ctx, x) = self.enter(self.model.parts().len() - 1, input, Record::Nothing, false)?;
         let (Code::Head(head), Some(x)) = (&ctx.part.code, x) else { return Err(no_input(ctx.part)) };
         let logits = head.logits(x, &ctx)?.into_split(&ctx)?;
         let last = self.batch.seq_len() - 1;
@@ -173,13 +193,20 @@ impl Pass<'_> {
     }
 
     /// The part's context and its hidden input, with the positions that the part expects.
-    fn enter(&self, index: usize, input: Activations, record: bool) -> Result<(Context<'_>, Option<Tensor<3>>)> {
+    fn enter(
+        &self,
+        index: usize,
+        input: Activations,
+        record: Record,
+        sequence_split: bool,
+    ) -> Result<(Context<'_>, Option<Tensor<3>>)> {
         let parts = self.model.parts();
         let ctx = Context {
             pass: self,
             part: &parts[index],
-            sequence_split: self.splits_sequence(&parts[index]),
-            anchor: record.then(|| Tensor::zeros([1, 1, 1], &self.runtime.device()).autodiff().require_grad()),
+            sequence_split,
+            anchor: (record != Record::Nothing)
+                .then(|| Tensor::zeros([1, 1, 1], &self.runtime.device()).autodiff().require_grad()),
             carried: RefCell::default(),
             terms: RefCell::default(),
             sites: Cell::new(0),

@@ -7,6 +7,7 @@ mod embedding;
 mod linear;
 mod norm;
 mod rotary;
+mod stock;
 
 pub use activation::{gelu, swiglu};
 pub use attention::Attention;
@@ -15,3 +16,4 @@ pub use embedding::Embedding;
 pub use linear::{Linear, LinearConfig};
 pub use norm::{LayerNorm, RmsNorm};
 pub use rotary::Rotary;
+pub use stock::Stock;

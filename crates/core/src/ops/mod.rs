@@ -22,6 +22,7 @@ use std::ops::Range;
 
 use burn::Tensor;
 
+use crate::engine::host::Values;
 use crate::{Axis, Context, Result};
 
 /// Zeros of length `len` along `dim`, with `x` at `range`.
@@ -33,6 +34,13 @@ pub fn place<const D: usize>(x: Tensor<D>, dim: usize, range: Range<usize>, len:
     let mut ranges = shape.map(|len| 0..len);
     (shape[dim], ranges[dim]) = (len, range);
     Tensor::zeros(shape, &x.device()).slice_assign(ranges, x)
+}
+
+/// Whether two tensors of one shape differ by far more than rounding. Values that are not finite decide nothing.
+pub(crate) fn differ<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> bool {
+    let (a, b) = (Values::of(a), Values::of(b));
+    let size: f64 = a.iter().map(|&a| f64::from(a).powi(2)).sum();
+    a.iter().zip(b.iter()).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>() > 1e-7 * size
 }
 
 pub(crate) fn flatten<const D: usize>(x: Tensor<D>) -> Tensor<1> {

@@ -1,1 +1,196 @@
+//! Every fused operation against its portable definition, on odd shapes and on each instruction set of this machine.
 
+use std::sync::{Arc, Mutex};
+
+use ashloom_kernels::{Cpu, Key};
+use burn::Tensor;
+use burn::tensor::Device;
+
+use crate::engine::host::{self, Values};
+use crate::engine::{Activations, Counts, Extent, GradientJob, Pass, Peers, Record, Runtime, Share};
+use crate::nn::*;
+use crate::*;
+
+/// One rank that holds everything.
+struct Alone(Mutex<Vec<Option<Tensor<1>>>>);
+
+impl Runtime for Alone {
+    fn device(&self) -> Device {
+        Device::flex()
+    }
+    fn peers(&self) -> Peers {
+        Peers { index: 0, count: 1 }
+    }
+    fn share(&self, axis: Axis) -> Share {
+        Share { entries: 0..axis.size(), copy: self.peers() }
+    }
+    fn sum(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+        Ok(x)
+    }
+    fn sum_and_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+        Ok(x)
+    }
+    fn gather(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+        Ok(x)
+    }
+    /// With noise, so that no norm or bias is neutral.
+    fn value(&self, param: &Param) -> Result<Tensor<1>> {
+        let (value, noise) = (param.initial_values(0), Key::new(1).named(param.path()));
+        Ok(host::flat((0..param.count()).map(|at| value(at) + 0.1 * noise.at(at as u64).normal()).collect()))
+    }
+    fn is_trainable(&self, _: &Param) -> bool {
+        true
+    }
+    fn add_gradient(&self, param: &Param, _: Extent, job: GradientJob) {
+        let sum = &mut self.0.lock().unwrap()[param.index()];
+        *sum = Some(job(sum.take()));
+    }
+}
+
+struct EveryLayer {
+    norms: (LayerNorm, RmsNorm, RmsNorm),
+    linears: [Linear; 7],
+    rotary: Rotary,
+    attention: Attention,
+    dropout: Dropout,
+}
+
+impl Block for EveryLayer {
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        let [q, k, v, out, gate, up, down] = &self.linears;
+        let [q, k, v] = Linear::expand_all([q, k, v], self.norms.0.forward(x.clone(), ctx)?, ctx)?;
+        let (q, k) = (self.rotary.forward(self.norms.1.forward_within(q, ctx)?, ctx)?, self.rotary.forward(k, ctx)?);
+        let x = x + self.dropout.forward(out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?, ctx)?;
+        let [gate, up] = Linear::expand_all([gate, up], self.norms.2.forward(x.clone(), ctx)?, ctx)?;
+        Ok(x + down.contract(self.dropout.forward_split(swiglu(gate, gelu(up, ctx)?, ctx)?, ctx)?, ctx)?)
+    }
+}
+
+struct WithZLoss(Embedding);
+
+impl Head for WithZLoss {
+    fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+        self.0.logits(x, ctx)
+    }
+    fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
+        let CrossEntropy { loss, log_sum_exp } = logits.cross_entropy(ctx)?;
+        Ok(loss + log_sum_exp.square() * 0.1)
+    }
+}
+
+fn draw(case: u64) -> (Model, Batch) {
+    let up_to = |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
+    let (vocab, embed) = (Axis::new("vocab", 1 + up_to("vocab", 90)), Axis::new("embed", 4 + up_to("embed", 70)));
+    let (head_dim, mlp) = (2 + 2 * up_to("head", 40), Axis::new("mlp", up_to("mlp", 100)));
+    let kv_heads = Axis::new("kv_heads", up_to("kv", 2)).of_width(head_dim);
+    let heads = Axis::new("heads", kv_heads.size() * up_to("group", 3)).of_width(head_dim);
+    let (seq_len, init) = (1 + up_to("seq", 170), Init::Normal(0.15));
+
+    let table = |scope: &Scope| Embedding::new(&scope.shared(), vocab, embed, init);
+    let block = |scope: &Scope| {
+        let plain = LinearConfig::new(init).with_bias(case.is_multiple_of(2));
+        let (linear, mut index) = (if case.is_multiple_of(3) { plain.input_first() } else { plain }, 0..);
+        let shapes = [
+            (embed, heads),
+            (embed, kv_heads),
+            (embed, kv_heads),
+            (heads, embed),
+            (embed, mlp),
+            (embed, mlp),
+            (mlp, embed),
+        ];
+        let dropout = Dropout::new(scope, if case % 4 < 2 { 0.3 } else { 0.0 });
+        EveryLayer {
+            norms: (
+                LayerNorm::new(&scope.at("a"), embed, 1e-5),
+                RmsNorm::new(&scope.at("b"), Axis::new("head_dim", head_dim), 1e-5),
+                RmsNorm::new(&scope.at("c"), embed, 1e-5),
+            ),
+            linears: shapes.map(|(input, output)| linear.init(&scope.at(index.next().unwrap()), input, output)),
+            rotary: Rotary::new(Rotary::frequencies(head_dim, 100.0)),
+            attention: Attention::new().with_dropout(dropout).with_window(1 + up_to("window", 2 * seq_len)),
+            dropout,
+        }
+    };
+    let model =
+        Model::builder(vocab.size(), seq_len, table).block(block).head(|scope| WithZLoss(table(scope))).unwrap();
+    let sample = |row| {
+        let tokens: Vec<_> = (0..=seq_len).map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1).collect();
+        let mut sample = Sample::next_token(&tokens);
+        sample.targets[row % seq_len] = None;
+        sample.documents = (row == 1).then(|| (0..seq_len).map(|at| (at / up_to("document", 100)) as u32).collect());
+        sample
+    };
+    (model, Batch::new((0..up_to("batch", 3)).map(sample).collect(), 5).unwrap())
+}
+
+/// The loss, then each parameter's gradient.
+fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>) -> Vec<Vec<f32>> {
+    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()])));
+    let (counts, cache) = (Counts { targets: 1, ..Counts::default() }, None);
+    let (training, sequence_parallel, probing) = (true, false, false);
+    let pass = Pass {
+        model,
+        runtime: runtime.clone(),
+        kernels,
+        batch,
+        counts,
+        seed: 3,
+        step: 4,
+        training,
+        sequence_parallel,
+        probing,
+        cache,
+    };
+    let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
+    for part in 0..3 {
+        let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();
+        (x, terms) = (step.output, step.terms);
+        tapes.extend(step.tape);
+    }
+    tapes.into_iter().rev().fold(Vec::new(), |gradients, tape| tape.backward(gradients).unwrap());
+    let gradients = runtime.0.lock().unwrap().clone().into_iter().map(Option::unwrap);
+    [terms.remove(0).sum].into_iter().chain(gradients).map(|tensor| Values::of(tensor).to_vec()).collect()
+}
+
+fn norm(values: impl Iterator<Item = f32>) -> f32 {
+    values.map(|value| value * value).sum::<f32>().sqrt()
+}
+
+#[test]
+fn fused_layers_match_their_portable_definitions() {
+    for case in 0..40 {
+        let (model, batch) = draw(case);
+        let expected = results(&model, &batch, None);
+        let global = norm(expected[1..].iter().flatten().copied());
+        for cpu in Cpu::available() {
+            let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
+            for ((got, expected), name) in results(&model, &batch, Some(cpu)).iter().zip(&expected).zip(names) {
+                let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
+                let allowed = 1e-4 * norm(expected.iter().copied()) + 1e-7 * global;
+                assert!(
+                    distance <= allowed,
+                    "case {case}, {}: `{name}` is off by {distance}, over {allowed}",
+                    cpu.name()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn fused_adamw_matches_its_portable_definition() {
+    let param = draw(0).0.params()[0].clone();
+    let random = |name: &str| host::flat((0..40_001).map(|at| Key::new(at).named(name).uniform() as f32).collect());
+    let step = |kernels| {
+        let mut update = Update::new(param.clone(), random("w"), Gradient::new(random("g") - 0.5, 0.7, kernels));
+        (update.state, update.count, update.lr, update.weight_decay) =
+            (vec![random("m") - 0.5, random("v")], 3, 0.1, 0.2);
+        let (weight, state) = update.adamw([0.9, 0.95], 1e-3).unwrap();
+        [vec![weight], state].concat().into_iter().flat_map(|tensor| Values::of(tensor).to_vec()).collect::<Vec<_>>()
+    };
+    let expected = step(None);
+    for cpu in Cpu::available() {
+        assert!(step(Some(cpu)).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{}", cpu.name());
+    }
+}

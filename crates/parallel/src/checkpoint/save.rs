@@ -39,10 +39,10 @@ impl Engine {
         let mut own = HashMap::new();
         for shard in self.shards.values() {
             own.insert(shard.param.path().to_owned(), (shard.region.window().start, Values::of(shard.weight())));
-            for (spec, state) in shard.state_specs().iter().zip(&shard.state) {
+            for (spec, state) in shard.state() {
                 own.insert(
-                    state_name(&shard.param, spec),
-                    (shard.state_region(spec).window().start, Values::of(state.clone())),
+                    state_name(&shard.param, &spec),
+                    (shard.state_region(&spec).window().start, Values::of(state)),
                 );
             }
         }

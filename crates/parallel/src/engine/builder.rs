@@ -146,6 +146,7 @@ impl EngineBuilder {
             shards,
             training,
             first_trainable_part,
+            steps_run: 0,
             custom_schedule,
         };
         engine.load(&self.weights, &self.rules)?;

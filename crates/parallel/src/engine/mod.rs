@@ -43,6 +43,8 @@ pub struct Engine {
     pub(crate) training: Vec<Option<Training>>,
     pub(crate) updates: Vec<u64>,
     pub(crate) first_trainable_part: usize,
+    /// Calls of `forward_backward` so far.
+    pub(crate) steps_run: u64,
     pub(crate) custom_schedule: Option<Schedule>,
 }
 
@@ -101,6 +103,7 @@ impl Engine {
             None => Schedule::of(&self.layout, micro_batches.len())?,
         };
         self.shards.values_mut().for_each(|shard| shard.gradient = None);
+        self.steps_run += 1;
         let mut outcome = Executor::run(self, Goal::Gradients(&schedule), step, micro_batches, counts)?;
         for (param, shard) in &mut self.shards {
             shard.gradient = outcome.gradients.remove(param);

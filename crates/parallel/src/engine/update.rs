@@ -30,6 +30,12 @@ impl Engine {
         Ok(mesh.world.exchange("the gradient norm", own.to_bits())?.into_iter().map(f64::from_bits).sum::<f64>().sqrt())
     }
 
+    /// Whether every weight on every rank is finite.
+    pub fn weights_are_finite(&self) -> Result<bool> {
+        let own = self.shards.values().all(|shard| Cpu::best().sum_of_squares(&Values::of(shard.weight())).is_finite());
+        Ok(!self.mesh.world.exchange("checking the weights", own)?.contains(&false))
+    }
+
     /// Applies each parameter's optimizer to its gradient times `gradient_scale`, which is how to clip, and frees the
     /// gradients.
     pub fn update(&mut self, lr: f64, gradient_scale: f64) -> Result<()> {

@@ -143,7 +143,7 @@ impl<'a> Executor<'a> {
         Action { work, chunk, micro_batch }: Action,
         mut gradients: Vec<Tensor<3>>,
     ) -> Result<Vec<Tensor<3>>> {
-        let (pass, runtime) = (self.pass(micro_batch), &self.engine.runtime);
+        let (pass, runtime) = (Pass { probing: false, ..self.pass(micro_batch) }, &self.engine.runtime);
         let mut saved = self.saved.remove(&(chunk, micro_batch)).unwrap_or_default();
         while let Some((part, kept)) = saved.pop() {
             let record = self.record(part);
@@ -200,6 +200,8 @@ impl<'a> Executor<'a> {
             step: self.step,
             training: self.is_training(),
             sequence_parallel: engine.layout.sequence_parallel && !matches!(self.goal, Goal::Logits { .. }),
+            // Again and again, since a mistake behind a gate that starts at zero shows only later.
+            probing: self.is_training() && micro_batch == 0 && engine.steps_run.is_power_of_two(),
             cache: if let Goal::Logits { cache, .. } = self.goal { cache } else { None },
         }
     }

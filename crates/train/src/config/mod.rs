@@ -1,0 +1,232 @@
+//! A run's configuration, as in its TOML file.
+
+mod check;
+mod read;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use ashloom_core::Pattern;
+use ashloom_parallel::Layout;
+use ashloom_store::Budget;
+use serde::{Deserialize, Serialize};
+
+/// Everything that defines a run, one field per section of its TOML file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunConfig {
+    /// What is trained, where and for how long.
+    pub run: RunSection,
+    /// Settings that replace those in the model's own configuration.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub model: BTreeMap<String, serde_json::Value>,
+    /// How the model's first weights are read.
+    pub load: LoadSection,
+    /// What it is trained on.
+    pub data: DataSection,
+    /// How it is spread over ranks.
+    pub parallel: Layout,
+    /// The optimizer and the learning rate.
+    pub optim: OptimSection,
+    /// Validation.
+    pub eval: EvalSection,
+    /// Saving.
+    pub checkpoint: CheckpointSection,
+}
+
+/// `[run]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunSection {
+    /// The model's name or path, for the command line to resolve.
+    pub model: Option<String>,
+    /// The run folder.
+    pub out: Option<PathBuf>,
+    /// The number of steps.
+    pub steps: u64,
+    /// Sequences per step, over all ranks.
+    pub batch: usize,
+    /// Tokens per sequence; by default 256, or the model's positions if they are fewer.
+    pub seq_len: Option<usize>,
+    /// Sequences per forward pass on a rank; by default about 1,024 tokens' worth.
+    pub micro_batch: Option<usize>,
+    /// Fixes fresh weights, the order of samples and dropout.
+    pub seed: u64,
+    /// Threads per rank; by default an equal share of the cores.
+    pub threads: Option<usize>,
+    /// Where tensors live: `cpu`.
+    pub device: String,
+    /// The type of all arithmetic: `f32`.
+    pub precision: String,
+}
+
+impl Default for RunSection {
+    fn default() -> Self {
+        Self {
+            model: None,
+            out: None,
+            steps: 1000,
+            batch: 12,
+            seq_len: None,
+            micro_batch: None,
+            seed: 0,
+            threads: None,
+            device: "cpu".into(),
+            precision: "f32".into(),
+        }
+    }
+}
+
+/// `[load]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LoadSection {
+    /// Parameters that get fresh values instead of stored ones.
+    #[serde(deserialize_with = "read::one_or_many")]
+    pub initialize: Vec<Pattern>,
+    /// Stored tensors that the model need not have.
+    #[serde(deserialize_with = "read::one_or_many")]
+    pub ignore: Vec<Pattern>,
+}
+
+/// `[data]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DataSection {
+    /// Text files, folders and token files, joined in this order.
+    #[serde(deserialize_with = "read::one_or_many")]
+    pub paths: Vec<PathBuf>,
+    /// `bytes` or the path of a `tokenizer.json`; by default the model's own.
+    pub tokenizer: Option<String>,
+    /// The fraction held out from the end of the data.
+    pub validation: f64,
+    /// A token id that ends a document. Attention and positions start anew after it.
+    pub document_end: Option<u32>,
+}
+
+/// `[optim]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct OptimSection {
+    /// `adamw`, `sgd`, `muon` (for the blocks' matrices, with AdamW for the rest), or one that the trainer was given.
+    pub name: String,
+    /// The peak learning rate.
+    pub lr: f64,
+    /// The learning rate at the last step; by default a tenth of `lr`.
+    pub min_lr: Option<f64>,
+    /// `cosine`, `linear`, `wsd`, `constant`, or one that the trainer was given.
+    pub schedule: String,
+    /// Steps of linear warm-up; by default 5% of all.
+    pub warmup: Option<u64>,
+    /// The last steps, over which `wsd` decays; by default 10% of all.
+    pub decay_steps: Option<u64>,
+    /// AdamW's decay rates.
+    pub betas: [f64; 2],
+    /// Added to AdamW's denominator.
+    pub eps: f64,
+    /// By default 0 for SGD and 0.95 for Muon.
+    pub momentum: Option<f64>,
+    /// Decoupled, on parameters with two or more dimensions.
+    pub weight_decay: f64,
+    /// The largest global gradient norm; 0 is no limit.
+    pub clip: f64,
+    /// How many steps in a row may have a gradient that is not finite before the run ends.
+    pub max_skips: u64,
+    /// Exceptions for some parameters. Where several groups state a setting, the last wins.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub group: Vec<ParamGroup>,
+}
+
+impl Default for OptimSection {
+    fn default() -> Self {
+        Self {
+            name: "adamw".into(),
+            lr: 1e-3,
+            min_lr: None,
+            schedule: "cosine".into(),
+            warmup: None,
+            decay_steps: None,
+            betas: [0.9, 0.95],
+            eps: 1e-8,
+            momentum: None,
+            weight_decay: 0.1,
+            clip: 1.0,
+            max_skips: 10,
+            group: Vec::new(),
+        }
+    }
+}
+
+/// `[[optim.group]]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ParamGroup {
+    /// The parameters' paths. It must match at least one.
+    pub pattern: Pattern,
+    /// Their optimizer, by name.
+    pub optimizer: Option<String>,
+    /// Multiplies their learning rate.
+    pub lr_scale: Option<f64>,
+    /// Their weight decay, whatever their shape.
+    pub weight_decay: Option<f64>,
+    /// Whether they stay as they are, with no gradient and no optimizer state.
+    pub frozen: Option<bool>,
+}
+
+impl ParamGroup {
+    /// A group that changes nothing yet.
+    pub fn new(pattern: &str) -> Self {
+        Self { pattern: pattern.into(), optimizer: None, lr_scale: None, weight_decay: None, frozen: None }
+    }
+
+    /// A group that is not trained.
+    pub fn frozen(pattern: &str) -> Self {
+        Self { frozen: Some(true), ..Self::new(pattern) }
+    }
+}
+
+/// `[eval]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EvalSection {
+    /// Steps between validations; 0 leaves only the one at the last step, which covers all held-out data.
+    pub every: u64,
+    /// Batches in each of the others, spread evenly over the held-out data.
+    pub batches: u64,
+}
+
+impl Default for EvalSection {
+    fn default() -> Self {
+        Self { every: 250, batches: 20 }
+    }
+}
+
+/// `[checkpoint]`. The last step is always saved.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CheckpointSection {
+    /// Steps between saves; 0 is none.
+    pub every: u64,
+    /// Minutes between saves; 0 is none.
+    pub every_minutes: f64,
+    /// How many of the newest checkpoints are kept.
+    pub keep: usize,
+    /// Checkpoints at multiples of this step are kept as well; 0 is none.
+    pub keep_every: u64,
+    /// The memory that each rank may use to read or write one.
+    pub memory_budget: Budget,
+}
+
+impl Default for CheckpointSection {
+    fn default() -> Self {
+        Self { every: 0, every_minutes: 30.0, keep: 3, keep_every: 0, memory_budget: Budget::default() }
+    }
+}

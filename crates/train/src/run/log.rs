@@ -1,0 +1,21 @@
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::time::SystemTime;
+
+use crate::{Error, Result};
+
+/// One rank's log. Each line starts with the time, in seconds since 1970.
+pub(crate) struct Log(File);
+
+impl Log {
+    pub(crate) fn append_to(path: &Path) -> Result<Self> {
+        File::options().create(true).append(true).open(path).map(Self).map_err(Error::io("open", path))
+    }
+
+    /// A line that cannot be written is not worth ending a run for.
+    pub(crate) fn line(&self, text: &str) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let _ = (&self.0).write_all(format!("{now:.3} {text}\n").as_bytes());
+    }
+}

@@ -1,0 +1,80 @@
+//! `metrics.jsonl`: a line per step, each step once.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// One line. Floats read back exactly, and one that is not finite is written as `null`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct StepMetrics {
+    pub step: u64,
+    pub loss: f64,
+    pub grad_norm: f64,
+    pub lr: f64,
+    /// Since the start of the run.
+    pub tokens: u64,
+    pub tokens_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_loss: Option<f64>,
+    /// Why the weights were not updated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<&'static str>,
+    /// From the model and from hooks.
+    #[serde(flatten)]
+    pub named: BTreeMap<String, f64>,
+}
+
+impl fmt::Display for StepMetrics {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "loss {:.4}", self.loss)?;
+        self.val_loss.iter().try_for_each(|loss| write!(f, "  val_loss {loss:.4}"))?;
+        write!(f, "  {:.0} tokens/s", self.tokens_per_second)
+    }
+}
+
+pub(crate) struct MetricsFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl MetricsFile {
+    /// Opens the file to go on after `step`, dropping the lines of later steps and one that a kill cut short.
+    pub(crate) fn continue_after(path: PathBuf, step: u64) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Line {
+            step: u64,
+        }
+
+        let open = || {
+            let file = File::options().create(true).read(true).append(true).open(&path)?;
+            let (mut reader, mut line, mut read, mut kept) = (BufReader::new(&file), Vec::new(), 0, 0);
+            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                read += line.len() as u64;
+                match serde_json::from_slice::<Line>(&line) {
+                    Ok(line) if line.step > step => break,
+                    Ok(_) => kept = read,
+                    Err(_) => {}
+                }
+                line.clear();
+            }
+            file.set_len(kept).map(|()| file)
+        };
+        Ok(Self { file: open().map_err(Error::io("open", &path))?, path })
+    }
+
+    pub(crate) fn append(&mut self, metrics: &StepMetrics) -> Result<()> {
+        let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
+        line.and_then(|line| self.file.write_all((line + "\n").as_bytes())).map_err(Error::io("write", &self.path))
+    }
+
+    /// Called before a checkpoint is published, so that no step before one is ever missing.
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.file.sync_data().map_err(Error::io("write", &self.path))
+    }
+}

@@ -1,0 +1,68 @@
+//! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+/// Besides a line for every twentieth of the work, there is one at least this often.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Progress {
+    /// `None` when there is no terminal, or nothing is to be shown.
+    bar: Option<ProgressBar>,
+    is_shown: bool,
+    unit: &'static str,
+    first: u64,
+    total: u64,
+    started: Instant,
+    last_line: Instant,
+}
+
+impl Progress {
+    /// Progress from `done` to `total` of some `unit`.
+    pub(crate) fn new(unit: &'static str, done: u64, total: u64, is_shown: bool) -> Self {
+        let bar = (is_shown && stderr().is_terminal()).then(ProgressBar::no_length).filter(|bar| !bar.is_hidden());
+        if let (Some(bar), Ok(style)) = (&bar, ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")) {
+            bar.set_style(style);
+            bar.set_length(total);
+        }
+        Self { bar, is_shown, unit, first: done, total, started: Instant::now(), last_line: Instant::now() }
+    }
+
+    /// A line that stays. A closed standard error is no reason to stop.
+    pub(crate) fn say(&self, text: &str) {
+        match &self.bar {
+            Some(bar) => bar.println(text),
+            None if self.is_shown => drop(writeln!(stderr(), "{text}")),
+            None => {}
+        }
+    }
+
+    /// Shows that `done` units are finished. Returns the line for a log if one is due, as it is when `is_notable`.
+    pub(crate) fn advance(&mut self, done: u64, status: &str, is_notable: bool) -> Option<String> {
+        let left = self.started.elapsed().as_secs_f64() * (self.total - done) as f64 / (done - self.first) as f64;
+        let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
+        if let Some(bar) = &self.bar {
+            bar.set_message(format!("{status}  {left:#} left"));
+            bar.set_position(done);
+        }
+        let is_regular = done == self.first + 1 || done == self.total || done.is_multiple_of(self.total.div_ceil(20));
+        let is_overdue = self.last_line.elapsed() > LONGEST_SILENCE;
+        if !(is_notable || is_regular || is_overdue) {
+            return None;
+        }
+        self.last_line = Instant::now();
+        let line = format!("{} {done}/{}  {status}  {left:#} left", self.unit, self.total);
+        if self.bar.is_none() || is_notable || is_regular {
+            self.say(&line);
+        }
+        Some(line)
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

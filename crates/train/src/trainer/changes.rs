@@ -1,0 +1,58 @@
+//! Which differences between a checkpoint's run and the one asked for would alter its course.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ashloom_store::Checkpoint;
+use serde_json::{Value, json};
+
+use crate::{Error, ModelSource, Result, RunConfig, run};
+
+/// The settings that decide a run's numbers. The layout, the micro-batch size, paths and saving do not.
+fn decisive(config: &RunConfig) -> BTreeMap<String, Value> {
+    let RunConfig { run, data, optim, .. } = config;
+    let mut optim = optim.clone();
+    optim.min_lr.get_or_insert(optim.lr / 10.0);
+    let sections = json!({
+        "run": {
+            "steps": (optim.schedule != "constant").then_some(run.steps),
+            "batch": run.batch, "seq_len": run.seq_len, "seed": run.seed, "precision": run.precision,
+        },
+        "data": {"validation": data.validation, "document_end": data.document_end},
+        "optim": optim,
+    });
+    let mut settings = BTreeMap::new();
+    for (section, keys) in sections.as_object().into_iter().flatten() {
+        settings.extend(
+            keys.as_object().into_iter().flatten().map(|(key, value)| (format!("{section}.{key}"), value.clone())),
+        );
+    }
+    settings.remove("optim.max_skips");
+    settings
+}
+
+fn differences(old: &BTreeMap<String, Value>, new: &BTreeMap<String, Value>) -> Vec<String> {
+    let show = |value: Option<&Value>| value.filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string);
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let shown = keys.into_iter().map(|key| (key, show(old.get(key)), show(new.get(key))));
+    shown.filter(|(_, old, new)| old != new).map(|(key, old, new)| format!("{key} was {old} and is {new}")).collect()
+}
+
+pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
+    differences(&decisive(old), &decisive(new))
+}
+
+pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<()> {
+    let saved = checkpoint.manifest().metadata.get(run::MODEL).unwrap_or(&Value::Null);
+    let found = match source.settings_of(saved) {
+        Some(settings) => differences(&settings.into_iter().collect(), &source.settings.clone().into_iter().collect()),
+        None => vec![format!("model_type was {} and is {}", saved["model_type"], source.config()["model_type"])],
+    };
+    if found.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Input(format!(
+        "{} is a checkpoint of another model: {}. Give the same model to resume it, or another --out for a new run",
+        checkpoint.folder().display(),
+        found.join("; ")
+    )))
+}

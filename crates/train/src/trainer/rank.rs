@@ -1,0 +1,249 @@
+//! The training loop of one rank.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ashloom_core::engine::Cpu;
+use ashloom_parallel::comm::Communicator;
+use ashloom_parallel::{Engine, EngineBuilder, HookError};
+
+use super::{Moment, Plan, Start, TrainHook};
+use crate::data::SampleOrder;
+use crate::evaluate::score;
+use crate::optim::LrSchedule;
+use crate::run::{Log, MetricsFile, Progress, RunState, StepMetrics};
+use crate::{Error, Result, Tokenizer};
+
+/// What all ranks of one attempt are given.
+pub(super) struct Shared<'a> {
+    pub plan: &'a Plan<'a>,
+    pub start: &'a Start,
+    pub notes: &'a [String],
+    pub lr_schedule: &'a dyn LrSchedule,
+    pub last_step: u64,
+}
+
+struct Rank<'a> {
+    shared: &'a Shared<'a>,
+    engine: Engine,
+    state: RunState,
+    log: &'a Log,
+    progress: Progress,
+    /// On rank 0 only.
+    metrics_file: Option<MetricsFile>,
+    /// This step's line so far.
+    metrics: StepMetrics,
+    wants_stop: bool,
+    last_save: Instant,
+}
+
+pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
+    let progress = Progress::new("step", 0, 1, !plan.trainer.is_quiet);
+    notes.iter().for_each(|note| progress.say(note));
+    progress.say(&format!("the run is already at step {}", start.state.step));
+}
+
+impl Shared<'_> {
+    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Result<RunState> {
+        let (log, is_first) = (Log::append_to(&self.plan.folder.log(world.rank()))?, world.rank() == 0);
+        let run = || {
+            let (engine, state) = (engine.build(world)?, self.start.state.clone());
+            // Nothing in the run folder changes until every rank has its weights.
+            engine.exchange("starting", ())?;
+            let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
+            let progress = Progress::new("step", state.step, self.last_step, is_first && !self.plan.trainer.is_quiet);
+            let (metrics, last_save) = (StepMetrics::default(), Instant::now());
+            Rank {
+                shared: self,
+                engine,
+                state,
+                log: &log,
+                progress,
+                metrics_file,
+                metrics,
+                wants_stop: false,
+                last_save,
+            }
+            .run()
+        };
+        run().inspect_err(|error| log.line(&format!("error: {error}")))
+    }
+
+    fn prepare_folder(&self) -> Result<MetricsFile> {
+        let (folder, state) = (&self.plan.folder, &self.start.state);
+        for (step, _) in folder.checkpoints()?.into_iter().filter(|(step, _)| *step > state.step) {
+            folder.set_aside(step, "superseded")?;
+        }
+        folder.write_config(&state.config)?;
+        MetricsFile::continue_after(folder.metrics(), state.step)
+    }
+}
+
+impl Rank<'_> {
+    fn run(mut self) -> Result<RunState> {
+        self.introduce();
+        loop {
+            self.train_step()?;
+            self.validate()?;
+            let (step, saving) = (self.state.step, &self.state.config.checkpoint);
+            let is_overdue =
+                saving.every_minutes > 0.0 && self.last_save.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
+            let is_regular = step.is_multiple_of(saving.every) || step.is_multiple_of(saving.keep_every);
+            // Clocks and hooks may differ between ranks, so they agree on what to do.
+            let [mut stops, is_overdue] =
+                self.any_rank([self.wants_stop || step == self.shared.last_step, is_overdue])?;
+            let saves = stops || is_overdue || is_regular;
+            if saves {
+                self.call_hooks(|hook, moment| hook.before_save(moment))?;
+                [stops] = self.any_rank([stops || self.wants_stop])?;
+            }
+            self.report()?;
+            if saves {
+                self.save()?;
+            }
+            if stops {
+                return Ok(self.state);
+            }
+        }
+    }
+
+    fn train_step(&mut self) -> Result<()> {
+        let (started, Shared { plan, lr_schedule, .. }) = (Instant::now(), self.shared);
+        let (step, config) = (self.state.step + 1, &self.state.config);
+        let (batch, clip, order) =
+            (config.run.batch, config.optim.clip, SampleOrder::new(config.run.seed, plan.data.train.count()));
+        let sample = |row| plan.data.train.sample(order.index(self.state.samples + row as u64));
+        let micro_batches = self.engine.micro_batches(batch, plan.micro_batch, sample)?;
+        let losses = self.engine.forward_backward(step, &micro_batches)?;
+        let (grad_norm, lr) = (self.engine.gradient_norm()?, lr_schedule.lr(step));
+
+        let is_finite = grad_norm.is_finite() && losses.loss.is_finite();
+        let skipped = match losses.targets {
+            0 => Some("every target is masked"),
+            _ => (!is_finite).then_some("the gradient is not finite"),
+        };
+        let state = &mut self.state;
+        (state.step, state.samples, state.tokens) = (step, state.samples + batch as u64, state.tokens + losses.tokens);
+        (state.skips, state.loss, state.val_loss) =
+            (if is_finite { 0 } else { state.skips + 1 }, is_finite.then_some(losses.loss), None);
+        self.metrics = StepMetrics {
+            step,
+            loss: losses.loss,
+            grad_norm,
+            lr,
+            tokens: state.tokens,
+            skipped,
+            named: losses.terms,
+            ..Default::default()
+        };
+        self.call_hooks(|hook, moment| hook.after_gradients(moment))?;
+        match skipped {
+            Some(reason) => self.say(&format!("warning: skipped the update of step {step}: {reason}")),
+            None => {
+                // The small addend is PyTorch's.
+                self.engine.update(lr, if clip > 0.0 { (clip / (grad_norm + 1e-6)).min(1.0) } else { 1.0 })?;
+                self.call_hooks(|hook, moment| hook.after_update(moment))?;
+            }
+        }
+        self.metrics.tokens_per_second = losses.tokens as f64 / started.elapsed().as_secs_f64();
+        if self.state.skips >= self.state.config.optim.max_skips {
+            self.report()?;
+            self.engine.exchange("giving up", ())?;
+            return Err(self.diverged(&format!("the gradient was not finite for {} steps in a row", self.state.skips)));
+        }
+        Ok(())
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        let (plan, step, config) = (self.shared.plan, self.state.step, &self.state.config);
+        let Some(data) = plan
+            .data
+            .validation
+            .as_deref()
+            .filter(|_| step == config.run.steps || step.is_multiple_of(config.eval.every))
+        else {
+            return Ok(());
+        };
+        let most = if step == config.run.steps {
+            u64::MAX
+        } else {
+            config.eval.batches.saturating_mul(config.run.batch as u64)
+        };
+        let scores = score(&self.engine, data, most, step, (config.run.batch, plan.micro_batch), |_, _| ())?;
+        (self.metrics.val_loss, self.state.val_loss) =
+            (Some(scores.loss), Some(scores.loss).filter(|loss| loss.is_finite()));
+        self.call_hooks(|hook, moment| hook.after_evaluation(moment))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let (started, plan, step) = (Instant::now(), self.shared.plan, self.state.step);
+        // Or retention would in time replace every good checkpoint by a useless one.
+        if !self.engine.weights_are_finite()? {
+            return Err(self.diverged("the weights are not finite, and were not saved"));
+        }
+        let (settings, tokenizer) = (&self.state.config.checkpoint, plan.source.tokenizer());
+        let files: Vec<_> =
+            tokenizer.iter().filter_map(|own| Some((Tokenizer::FILE_NAME, own.json()?.as_bytes()))).collect();
+        let metadata = self.state.metadata(&plan.source)?;
+        let bytes =
+            self.engine.save(&plan.folder.unfinished_checkpoint(step), settings.memory_budget, metadata, &files)?;
+        if let Some(metrics_file) = &self.metrics_file {
+            metrics_file.sync()?;
+            plan.folder.publish(step, settings)?;
+        }
+        let (mib, seconds) = (bytes as f64 / f64::from(1 << 20), started.elapsed().as_secs_f64());
+        self.say(&format!("saved {} ({mib:.1} MiB in {seconds:.2} s)", plan.folder.checkpoint(step).display()));
+        self.last_save = Instant::now();
+        Ok(())
+    }
+
+    fn diverged(&self, how: &str) -> Error {
+        Error::Diverged(format!(
+            "training diverged at step {}: {how}. Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be",
+            self.state.step
+        ))
+    }
+
+    fn any_rank<const N: usize>(&self, own: [bool; N]) -> Result<[bool; N]> {
+        let all = self.engine.exchange("the end of a step", own.to_vec())?;
+        Ok(std::array::from_fn(|flag| all.iter().any(|flags| flags.get(flag) == Some(&true))))
+    }
+
+    fn call_hooks(&mut self, call: impl Fn(&dyn TrainHook, &mut Moment) -> Result<(), HookError>) -> Result<()> {
+        for hook in &self.shared.plan.trainer.hooks {
+            let state = self.state.hooks.entry(hook.name().to_owned()).or_default();
+            let mut moment =
+                Moment { engine: &self.engine, metrics: &mut self.metrics, state, stop: &mut self.wants_stop };
+            call(&**hook, &mut moment).map_err(|source| ashloom_parallel::Error::hook(hook.name(), source))?;
+        }
+        Ok(())
+    }
+
+    fn introduce(&self) {
+        let (Shared { plan, start, notes, .. }, layout) = (self.shared, self.engine.layout());
+        notes.iter().for_each(|note| self.say(note));
+        self.log.line(&format!("rank {} of {}", self.engine.rank(), layout.ranks()));
+        self.say(&format!(
+            "training {} parameters on {} samples; {layout}; micro-batches of {}; {} kernels",
+            plan.source.model().param_count(),
+            plan.data.train.count(),
+            plan.micro_batch,
+            Cpu::best().name()
+        ));
+        start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {}", checkpoint.display())));
+        start.changes.iter().for_each(|change| self.say(&format!("accepted a change: {change}")));
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let metrics = &self.metrics;
+        if let Some(line) = self.progress.advance(metrics.step, &metrics.to_string(), metrics.val_loss.is_some()) {
+            self.log.line(&line);
+        }
+        self.metrics_file.as_mut().map_or(Ok(()), |file| file.append(metrics))
+    }
+
+    fn say(&self, text: &str) {
+        self.log.line(text);
+        self.progress.say(text);
+    }
+}

@@ -1,0 +1,38 @@
+use clap::Args;
+
+use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags};
+use crate::train::{Evaluation, Registry, Result, RunConfig, evaluate};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true, after_help = format!("{ABOUT_MODELS}
+
+Example:
+  ashloom eval runs/first --data held-out.txt --seq-len 64 --json"))]
+pub(super) struct Eval {
+    /// The model to score
+    model: String,
+    #[command(flatten)]
+    data: DataFlags,
+    /// Print {"loss", "perplexity", "tokens"} as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    layout: LayoutFlags,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+impl Eval {
+    pub(super) fn run(self, registry: &Registry) -> Result<()> {
+        let mut config = RunConfig::default();
+        self.data.apply(&mut config);
+        self.layout.apply(&mut config)?;
+        self.common.apply(&mut config)?;
+        let scores @ Evaluation { loss, perplexity, tokens, .. } = evaluate(&registry.resolve(&self.model)?, &config)?;
+        let text = match self.json {
+            true => serde_json::json!(scores).to_string(),
+            false => format!("loss {loss:.4}  perplexity {perplexity:.3}  tokens {tokens}"),
+        };
+        super::print(&(text + "\n")).map(drop)
+    }
+}

@@ -1,0 +1,126 @@
+//! The flags that several subcommands share. Each overrides one key of the run's configuration.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::store::Budget;
+use crate::train::{Result, RunConfig};
+
+pub(super) const ABOUT_MODELS: &str = "\
+MODEL is a preset (gpt-tiny, llama-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
+Hugging Face folder; a checkpoint; or a run folder, meaning its newest checkpoint.";
+
+/// Replaces each setting whose flag was given.
+macro_rules! override_with {
+    ($($setting:expr => $flag:expr),* $(,)?) => {
+        $(if let Some(value) = $flag.clone() {
+            $setting = value.into();
+        })*
+    };
+}
+pub(super) use override_with;
+
+#[derive(Args)]
+pub(super) struct DataFlags {
+    /// Text files, folders of them, or .bin token files
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    data: Option<Vec<PathBuf>>,
+    /// Tokens per sequence
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
+    /// Sequences per step, over all ranks [default: 12]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
+    /// Sequences per forward pass on a rank [default: about 1,024 tokens' worth]
+    #[arg(long, value_name = "N")]
+    micro_batch: Option<usize>,
+}
+
+impl DataFlags {
+    pub(super) fn apply(&self, config: &mut RunConfig) {
+        override_with! {
+            config.data.paths => self.data,
+            config.run.seq_len => self.seq_len,
+            config.run.batch => self.batch,
+            config.run.micro_batch => self.micro_batch,
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Layout")]
+pub(super) struct LayoutFlags {
+    /// Ranks that divide the batch [default: 1]
+    #[arg(long, value_name = "N")]
+    dp: Option<usize>,
+    /// Ranks that divide heads, MLP and vocabulary [default: 1]
+    #[arg(long, value_name = "N")]
+    tp: Option<usize>,
+    /// Ranks that divide the blocks [default: 1]
+    #[arg(long, value_name = "N")]
+    pp: Option<usize>,
+    /// Shard over dp: 1 optimizer state, 2 also gradients, 3 also weights [default: 0]
+    #[arg(long, value_name = "0|1|2|3")]
+    zero: Option<u8>,
+    /// Let the tp ranks also divide the positions
+    #[arg(long)]
+    sequence_parallel: bool,
+    /// Keep only each block's input, and run it again in the backward pass
+    #[arg(long)]
+    recompute: bool,
+    /// The pipeline's schedule [default: 1f1b]
+    #[arg(long, value_name = "NAME", value_parser = ["gpipe", "1f1b", "interleaved", "zero-bubble"])]
+    schedule: Option<String>,
+}
+
+impl LayoutFlags {
+    pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
+        let layout = &mut config.parallel;
+        override_with! { layout.dp => self.dp, layout.tp => self.tp, layout.pp => self.pp, layout.zero => self.zero }
+        layout.sequence_parallel |= self.sequence_parallel;
+        layout.recompute |= self.recompute;
+        self.schedule.iter().try_for_each(|name| config.set(&format!("parallel.schedule={name}")))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model and machine")]
+pub(super) struct CommonFlags {
+    /// `bytes` or a tokenizer.json [default: the model's own; bytes for a vocabulary of 256]
+    #[arg(long, value_name = "TOKENIZER")]
+    tokenizer: Option<String>,
+    /// Fixes fresh weights and every random choice [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Where to compute [default: cpu]
+    #[arg(long, value_name = "DEVICE")]
+    device: Option<String>,
+    /// The type of all arithmetic [default: f32]
+    #[arg(long, value_name = "TYPE")]
+    precision: Option<String>,
+    /// Threads per rank [default: an equal share of the cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Memory per rank for reading and writing weights [default: 64MiB]
+    #[arg(long, value_name = "SIZE")]
+    memory_budget: Option<Budget>,
+    /// Set any key of the configuration, such as optim.clip=0.5 or model.num_hidden_layers=2
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl CommonFlags {
+    /// Applied after all other flags, so that `--set` has the last word.
+    pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
+        override_with! {
+            config.data.tokenizer => self.tokenizer,
+            config.run.seed => self.seed,
+            config.run.device => self.device,
+            config.run.precision => self.precision,
+            config.run.threads => self.threads,
+            config.checkpoint.memory_budget => self.memory_budget,
+        }
+        self.set.iter().try_for_each(|setting| config.set(setting))
+    }
+}

@@ -1,0 +1,59 @@
+use std::io::{IsTerminal, stdout};
+use std::ops::ControlFlow;
+
+use clap::Args;
+
+use super::flags::{ABOUT_MODELS, CommonFlags, override_with};
+use crate::train::{Registry, Result, RunConfig, Sampling, generate_with};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true, after_help = format!("{ABOUT_MODELS}
+
+Example:
+  ashloom generate runs/first --prompt 'ROMEO:' --max-tokens 200 --temperature 0.8"))]
+pub(super) struct Generate {
+    /// The model to sample from
+    model: String,
+    /// The text to continue; only the continuation is printed
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to generate [default: 200]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token [default: 1]
+    #[arg(long, value_name = "X")]
+    temperature: Option<f64>,
+    /// Choose among the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Choose among the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+impl Generate {
+    pub(super) fn run(self, registry: &Registry) -> Result<()> {
+        let (mut config, mut sampling) = (RunConfig::default(), Sampling::default());
+        self.common.apply(&mut config)?;
+        override_with! {
+            sampling.max_tokens => self.max_tokens,
+            sampling.temperature => self.temperature,
+            sampling.top_k => self.top_k,
+            sampling.top_p => self.top_p,
+        }
+        sampling.seed = config.run.seed;
+
+        let mut printed = Ok(true);
+        generate_with(&registry.resolve(&self.model)?, &config, &self.prompt, &sampling, |piece| {
+            printed = super::print(piece);
+            if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        // A script gets the continuation alone; a person gets their prompt back on a new line.
+        if printed? && stdout().is_terminal() {
+            super::print("\n")?;
+        }
+        Ok(())
+    }
+}

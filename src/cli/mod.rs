@@ -1,0 +1,59 @@
+//! The command line, as a library: a program that registers its own model types gets every subcommand for them.
+
+mod eval;
+mod flags;
+mod generate;
+mod train;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::train::{Error, Registry, Result};
+
+/// Train transformers under any mix of data, tensor and pipeline parallelism.
+#[derive(Parser)]
+#[command(name = "ashloom", version, max_term_width = 120, after_help = flags::ABOUT_MODELS)]
+enum Command {
+    /// Train a model, or resume training it
+    Train(Box<train::Train>),
+    /// Measure a model's loss on some data
+    Eval(Box<eval::Eval>),
+    /// Continue a text
+    Generate(Box<generate::Generate>),
+}
+
+/// Runs the process's arguments as an `ashloom` command, with the models of `registry`.
+///
+/// The status is 0 on success, 2 for bad usage, configuration or input, and 1 for any other failure.
+pub fn main(registry: &Registry) -> ExitCode {
+    run(registry, std::env::args_os())
+}
+
+/// [`main`] with the given arguments, the first of which is the program's name.
+pub fn run(registry: &Registry, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
+    let result = match Command::try_parse_from(arguments.into_iter().map(Into::into)) {
+        Ok(Command::Train(command)) => command.run(registry),
+        Ok(Command::Eval(command)) => command.run(registry),
+        Ok(Command::Generate(command)) => command.run(registry),
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
+        }
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "error: {error}");
+    ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
+}
+
+/// Writes a result to standard output. Returns false if its reader has gone, as `head` does, which is no failure.
+fn print(text: &str) -> Result<bool> {
+    let mut output = io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Error::from(crate::store::Error::io("write to", "standard output".as_ref())(error))),
+    }
+}

@@ -1,0 +1,16 @@
+//! Tests through the public API and the `ashloom` command. They are one binary, since each links all of Burn.
+
+mod command;
+mod common;
+#[allow(dead_code)]
+#[path = "../../examples/custom_model.rs"]
+mod custom_model;
+mod hooks;
+mod language;
+mod layouts;
+mod pitfalls;
+mod published;
+mod reference;
+mod refusals;
+mod resume;
+mod trainer;
