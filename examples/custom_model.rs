@@ -182,16 +182,20 @@ impl Head for Output {
         self.table.logits(self.norm.forward(x, ctx)?, ctx)?.soft_cap(30.0, ctx)
     }
 
+    // ANCHOR: loss
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         let entropy = logits.cross_entropy(ctx)?;
         ctx.add_loss("z_loss", entropy.log_sum_exp.square().sum(), Per::Target, self.z_loss);
         Ok(entropy.loss)
     }
+    // ANCHOR_END: loss
 }
 
 #[global_allocator]
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
+// ANCHOR: main
 fn main() -> std::process::ExitCode {
     ashloom::cli::main(&ashloom::registry().with_preset("weave-tiny", &Weave::default()))
 }
+// ANCHOR_END: main

@@ -71,6 +71,7 @@ impl Layer {
     }
 }
 
+// ANCHOR: block
 impl Block for Layer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let normed = self.attention_norm.forward(x.clone(), ctx)?;
@@ -87,6 +88,7 @@ impl Block for Layer {
         true
     }
 }
+// ANCHOR_END: block
 
 struct Output {
     norm: RmsNorm,

@@ -13,6 +13,7 @@ impl Sgd {
     }
 }
 
+// ANCHOR: optimizer
 impl Optimizer for Sgd {
     fn state(&self, _: &Param) -> Vec<StateSpec> {
         if self.momentum > 0.0 { vec![StateSpec::per_value("velocity")] } else { Vec::new() }
@@ -27,3 +28,4 @@ impl Optimizer for Sgd {
         Ok((weight * (1.0 - lr * weight_decay) - direction * lr, state))
     }
 }
+// ANCHOR_END: optimizer
