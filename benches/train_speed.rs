@@ -2,18 +2,15 @@
 //!
 //! `benches/peers/setup && cargo bench --bench train_speed -- [SHAPE...] [--rounds N] [--peer SCRIPT]`
 
-use std::error::Error;
+mod common;
+
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use clap::Parser;
+use common::{Result, median, python, status_mib};
 use serde_json::{Value, json};
-
-#[global_allocator]
-static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Each with its batch and sequence length, as in the peer's script.
 const SHAPES: [(&str, usize, usize); 3] = [("tiny", 12, 64), ("small", 8, 256), ("wide", 1, 1024)];
@@ -45,12 +42,6 @@ struct Measurement {
     peak_rss_mib: f64,
 }
 
-fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-}
-
 /// A whole `ashloom train`, final checkpoint included, on random tokens.
 fn measure_ashloom(shape: &str, options: &Options) -> Result<Value> {
     let (_, batch, seq_len) = SHAPES.into_iter().find(|(name, ..)| *name == shape).ok_or("no such shape")?;
@@ -73,26 +64,14 @@ fn measure_ashloom(shape: &str, options: &Options) -> Result<Value> {
         .lines()
         .skip(WARM_UP_STEPS)
         .filter_map(|line| serde_json::from_str::<Value>(line).ok()?["tokens_per_second"].as_f64());
-    let status = fs::read_to_string("/proc/self/status")?;
-    let peak_kib: f64 =
-        status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()).ok_or("no VmHWM")?.parse()?;
-    Ok(json!({"tokens_per_second": median(speeds), "peak_rss_mib": peak_kib / 1024.0}))
+    Ok(json!({"tokens_per_second": median(speeds), "peak_rss_mib": status_mib("VmHWM")?}))
 }
 
 fn measure(command: &mut Command, steps: usize) -> Result<Measurement> {
-    // These would hold OpenBLAS to an older processor's kernels.
-    command.env_remove("OPENBLAS_CORETYPE").env_remove("OPENBLAS_L2_SIZE").args(["--steps", &steps.to_string()]);
-    let output =
-        command.output().map_err(|error| format!("cannot run {command:?} ({error}); run benches/peers/setup first"))?;
-    let printed = String::from_utf8(output.stdout)?;
-    let last_line = printed.lines().last().filter(|_| output.status.success());
-    Ok(serde_json::from_str(last_line.ok_or_else(|| String::from_utf8_lossy(&output.stderr))?)?)
+    common::measure(command.args(["--steps", &steps.to_string()]))
 }
 
 fn compare(shape: &str, options: &Options) -> Result<()> {
-    let home = std::env::home_dir().unwrap_or_default();
-    let peers = std::env::var_os("PEERS").map_or_else(|| home.join(".cache/ashloom-peers"), PathBuf::from);
-    let python = |build| peers.join(Path::new(build)).join("bin/python");
     let mut rounds = Vec::new();
     for round in 1..=options.rounds {
         let own = measure(
@@ -102,7 +81,7 @@ fn compare(shape: &str, options: &Options) -> Result<()> {
         print!("{shape} round {round}: ashloom {:.0} tokens/s, {:.0} MiB", own.tokens_per_second, own.peak_rss_mib);
         let mut builds = Vec::new();
         for build in PYTORCH_BUILDS {
-            let peer = measure(Command::new(python(build)).arg(&options.peer).args([shape, "f32"]), options.steps)?;
+            let peer = measure(python(build).arg(&options.peer).args([shape, "f32"]), options.steps)?;
             print!("; PyTorch {build} {:.0} tokens/s, {:.0} MiB", peer.tokens_per_second, peer.peak_rss_mib);
             builds.push(peer);
         }

@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.parallel = Layout::new(2, 1, 1);
     let summary = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config).run()?;
 
-    let trained = ashloom::registry().resolve(&summary.checkpoint.to_string_lossy())?;
+    let trained = ashloom::registry().open_checkpoint(summary.checkpoint)?;
     let (prompt, mut sampling) = ("/// The ", Sampling::default());
     (sampling.max_tokens, sampling.temperature) = (400, 0.7);
     println!("\n{prompt}{}", generate(&trained, prompt, &sampling)?);

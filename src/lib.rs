@@ -9,7 +9,7 @@
 //! config.data.paths = vec!["corpus.txt".into()];
 //! config.parallel = Layout::new(2, 2, 1);
 //! let summary = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config).run()?;
-//! println!("saved {}", summary.checkpoint.display());
+//! println!("saved {}", summary.checkpoint);
 //! # Ok::<(), ashloom::train::Error>(())
 //! ```
 //!

@@ -3,10 +3,11 @@
 
 use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ashloom::parallel::Error;
+use ashloom::parallel::{Error, LoadRules, Save, Weights};
 use ashloom::prelude::*;
+use ashloom::store::Budget;
 use ashloom::train::optim::AdamW;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -32,10 +33,14 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// Every test holds this from its first allocation to its last.
+fn alone() -> MutexGuard<'static, ()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// The most MiB that `work` has allocated at once.
 fn peak_of(work: impl FnOnce()) -> f64 {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _alone = ONE_AT_A_TIME.lock();
     let before = LIVE.load(Relaxed);
     PEAK.store(before, Relaxed);
     work();
@@ -63,6 +68,7 @@ fn training_peak(blocks: usize, layout: &Layout, (batch, micro_batch): (usize, u
 
 #[test]
 fn four_zero_3_ranks_together_need_little_more_than_one_unsharded_rank() {
+    let _alone = alone();
     let one = training_peak(32, &Layout::default(), (4, 4), 4);
     let four = [0, 1, 2, 3].map(|zero| {
         let mut layout = Layout::new(4, 1, 1);
@@ -75,6 +81,7 @@ fn four_zero_3_ranks_together_need_little_more_than_one_unsharded_rank() {
 
 #[test]
 fn recomputation_cuts_activation_memory_at_least_four_times() {
+    let _alone = alone();
     let mut recomputing = Layout::default();
     recomputing.recompute = true;
     // Weights and both moments are there throughout. Gradients come as activations go, and are counted with them.
@@ -87,6 +94,7 @@ fn recomputation_cuts_activation_memory_at_least_four_times() {
 
 #[test]
 fn memory_grows_linearly_with_the_sequence() {
+    let _alone = alone();
     let [short, long] = [512, 5120].map(|seq_len| training_peak(1, &Layout::default(), (1, 1), seq_len));
     println!("{short:.1} MiB at 512 tokens, {long:.1} MiB at 5,120");
     assert!(long <= 10.0 * short);
@@ -94,8 +102,73 @@ fn memory_grows_linearly_with_the_sequence() {
 
 #[test]
 fn one_f_one_b_keeps_its_memory_as_micro_batches_grow() {
+    let _alone = alone();
     let mut gpipe = Layout::new(1, 1, 2);
     gpipe.schedule = ScheduleKind::Gpipe;
     let [few, many] = [4, 32].map(|count| training_peak(4, &Layout::new(1, 1, 2), (count, 1), 128));
     assert!(many <= 1.2 * few && training_peak(4, &gpipe, (32, 1), 128) >= 3.0 * many);
+}
+
+#[test]
+fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
+    let _alone = alone();
+    let (folder, mut llama, budget) =
+        (tempfile::tempdir().unwrap(), LlamaConfig::tiny(), "4MiB".parse::<Budget>().unwrap());
+    (llama.vocab_size, llama.num_hidden_layers, llama.tie_word_embeddings, llama.intermediate_size) =
+        (1 << 19, 1, true, 4);
+    let source = ModelSource::fresh(&llama).unwrap();
+    let (path, builder) =
+        (|name: &str| folder.path().join(name), Engine::builder(source.model().clone(), Layout::default()));
+
+    let save = Save::new(path("saved")).budget(budget).metadata([("model".to_owned(), source.config().clone())]);
+    let mut engine = launch(1, None, |world| builder.build(world)).unwrap().remove(0);
+    let mut peaks = vec![("save".to_owned(), peak_of(|| assert!(engine.save(save).unwrap().bytes > 256 << 20)))];
+    drop(engine);
+
+    let mut rules = LoadRules::default();
+    rules.budget = budget;
+    let loader = builder.weights(Weights::Checkpoint(path("saved").into()), rules);
+    let weights = (4 * source.model().param_count()) as f64 / f64::from(1 << 20);
+    peaks.push(("load".to_owned(), peak_of(|| drop(launch(1, None, |world| loader.build(world)).unwrap())) - weights));
+    for command in [
+        "reshard saved --to cut --tp 2",
+        "reshard cut --to cut-finer --tp 4 --dp 16",
+        "verify cut-finer",
+        "export cut-finer --to exported --dtype bf16",
+        "import exported --to imported",
+    ] {
+        let is_folder = |word: &str| word == "saved" || word.starts_with("cut") || word.ends_with("ported");
+        let words = format!("ashloom checkpoint {command} --memory-budget 4MiB");
+        let arguments = words.split(' ').map(|word| if is_folder(word) { path(word) } else { word.into() });
+        let run = || assert_eq!(ashloom::cli::run(&ashloom::registry(), arguments), std::process::ExitCode::SUCCESS);
+        peaks.push((command.to_owned(), peak_of(run)));
+    }
+    println!("{peaks:.2?}");
+    assert!(peaks.iter().all(|(_, peak)| *peak <= 4.0));
+}
+
+#[test]
+fn background_saves_stay_within_the_budget_and_leave_nothing_behind() {
+    let _alone = alone();
+    let (folder, budget) = (tempfile::tempdir().unwrap(), "4MiB".parse::<Budget>().unwrap());
+    let builder = Engine::builder(LlamaConfig::tiny().build().unwrap(), Layout::default());
+    let builder = builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
+    let mut engine = launch(1, None, |world| builder.build(world)).unwrap().remove(0);
+    let batch = engine.micro_batches(1, 1, |_| Ok::<_, Error>(Sample::next_token(&[1, 2]))).unwrap();
+    let step = |engine: &mut Engine| engine.forward_backward(1, &batch).and_then(|_| engine.update(1e-3, 1.0)).unwrap();
+    step(&mut engine);
+    let (without_saving, mut live) = (peak_of(|| step(&mut engine)), Vec::with_capacity(50));
+    for _ in 0..50 {
+        let path = folder.path().join("saved");
+        // The state has 10 MiB, so a copy of it would show.
+        let peak = peak_of(|| {
+            engine.start_save(Save::new(&path).budget(budget)).unwrap();
+            step(&mut engine);
+            assert!(engine.finish_save().unwrap().unwrap().peak_memory <= budget.bytes());
+        });
+        assert!(peak <= without_saving + 4.0, "{peak} against {without_saving}");
+        std::fs::remove_dir_all(path).unwrap();
+        live.push(LIVE.load(Relaxed));
+    }
+    assert!(live[49] <= live[1] + (16 << 10), "{live:?}");
 }

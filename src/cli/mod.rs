@@ -1,13 +1,17 @@
 //! The command line, as a library: a program that registers its own model types gets every subcommand for them.
 
+mod checkpoint;
 mod eval;
 mod flags;
 mod generate;
+mod signals;
 mod train;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
 
@@ -23,29 +27,45 @@ enum Command {
     Eval(Box<eval::Eval>),
     /// Continue a text
     Generate(Box<generate::Generate>),
+    /// Look into checkpoints, and convert them
+    #[command(subcommand)]
+    Checkpoint(Box<checkpoint::Checkpoint>),
 }
 
 /// Runs the process's arguments as an `ashloom` command, with the models of `registry`.
 ///
-/// The status is 0 on success, 2 for bad usage, configuration or input, and 1 for any other failure.
+/// The status is 0 on success, 2 for bad usage, configuration or input, 75 if a signal made a run save and stop, and 1
+/// for any other failure.
 pub fn main(registry: &Registry) -> ExitCode {
-    run(registry, std::env::args_os())
+    run_with(registry, std::env::args_os(), signals::stop_flag)
 }
 
-/// [`main`] with the given arguments, the first of which is the program's name.
+/// [`main`] with the given arguments, the first of which is the program's name. It leaves signals alone.
 pub fn run(registry: &Registry, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
-    let result = match Command::try_parse_from(arguments.into_iter().map(Into::into)) {
-        Ok(Command::Train(command)) => command.run(registry),
-        Ok(Command::Eval(command)) => command.run(registry),
-        Ok(Command::Generate(command)) => command.run(registry),
+    run_with(registry, arguments.into_iter().map(Into::into), Arc::default)
+}
+
+fn run_with(
+    registry: &Registry,
+    arguments: impl Iterator<Item = OsString>,
+    stop_flag: fn() -> Arc<AtomicBool>,
+) -> ExitCode {
+    let status = match Command::try_parse_from(arguments) {
+        Ok(Command::Train(command)) => {
+            command.run(registry, stop_flag()).map(|summary| if summary.interrupted { 75 } else { 0 })
+        }
+        Ok(Command::Eval(command)) => command.run(registry).map(|()| 0),
+        Ok(Command::Generate(command)) => command.run(registry).map(|()| 0),
+        Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
         Err(usage) => {
             let _ = usage.print();
-            return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
+            Ok(if usage.use_stderr() { 2 } else { 0 })
         }
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "error: {error}");
-    ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
+    ExitCode::from(status.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "error: {error}");
+        if error.is_bad_input() { 2 } else { 1 }
+    }))
 }
 
 /// Writes a result to standard output. Returns false if its reader has gone, as `head` does, which is no failure.

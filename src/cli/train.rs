@@ -1,9 +1,12 @@
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, override_with};
-use crate::train::{Error, ModelSource, Registry, Result, RunConfig, Trainer};
+use crate::store::Location;
+use crate::train::{Error, ModelSource, Registry, Result, RunConfig, Summary, Trainer};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, after_help = format!("{ABOUT_MODELS}
@@ -38,7 +41,7 @@ pub(super) struct Train {
     stop_after: Option<u64>,
     /// Branch or roll back from a checkpoint, with its optimizer state and data position
     #[arg(long, value_name = "CHECKPOINT")]
-    resume_from: Option<PathBuf>,
+    resume_from: Option<String>,
     /// Accept a changed schedule, batch, optimizer or data on a resume
     #[arg(long)]
     allow_change: bool,
@@ -52,7 +55,7 @@ pub(super) struct Train {
 }
 
 impl Train {
-    pub(super) fn run(self, registry: &Registry) -> Result<()> {
+    pub(super) fn run(self, registry: &Registry, stop_flag: Arc<AtomicBool>) -> Result<Summary> {
         let mut config = self.file.as_ref().map_or_else(|| Ok(RunConfig::default()), RunConfig::from_file)?;
         override_with! {
             config.run.model => self.model,
@@ -65,30 +68,37 @@ impl Train {
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
 
-        let mut trainer = Trainer::new(self.source(registry, &config)?, config);
+        let mut trainer = Trainer::new(self.source(registry, &config)?, config).stop_on(stop_flag);
         trainer = self.stop_after.into_iter().fold(trainer, Trainer::stop_after);
-        trainer = self.resume_from.into_iter().fold(trainer, Trainer::resume_from);
+        trainer = self
+            .resume_from
+            .as_deref()
+            .map(Location::parse)
+            .transpose()?
+            .into_iter()
+            .fold(trainer, Trainer::resume_from);
         trainer = self.trace.into_iter().fold(trainer, Trainer::trace);
         let summary = if self.allow_change { trainer.allow_change() } else { trainer }.run()?;
 
         let losses = [("loss", summary.loss), ("val_loss", summary.val_loss)];
         let losses: String =
             losses.iter().filter_map(|(name, loss)| loss.map(|loss| format!("  {name} {loss:.4}"))).collect();
-        super::print(&format!("step {}{losses}  checkpoint {}\n", summary.step, summary.checkpoint.display())).map(drop)
+        super::print(&format!("step {}{losses}  checkpoint {}\n", summary.step, summary.checkpoint)).map(|_| summary)
     }
 
     /// A run that has a checkpoint no longer needs the model it started from, which may have moved or been pruned.
     fn source(&self, registry: &Registry, config: &RunConfig) -> Result<ModelSource> {
         let of_checkpoint = || {
-            let mut places = [&config.run.out, &self.resume_from].into_iter().flatten();
-            places.find_map(|place| registry.resolve_checkpoint(place).transpose()).transpose()
+            let out = config.run.out.as_ref().map(|out| Path::new(".").join(out).to_string_lossy().into_owned());
+            let mut places = [&config.checkpoint.url, &out, &self.resume_from].into_iter().flatten();
+            let found = places.find_map(|place| registry.find_checkpoint(place).transpose()).transpose()?;
+            found.map(|checkpoint| registry.open_checkpoint(checkpoint)).transpose()
         };
         let Some(model) = &config.run.model else {
             return of_checkpoint()?
                 .ok_or_else(|| Error::Input("there is no model; name one with --model, such as llama-tiny".into()));
         };
-        let has_gone =
-            self.model.is_none() && model.contains(std::path::MAIN_SEPARATOR) && !std::path::Path::new(model).exists();
+        let has_gone = self.model.is_none() && model.contains(path::MAIN_SEPARATOR) && !Path::new(model).exists();
         match if has_gone { of_checkpoint()? } else { None } {
             Some(source) => Ok(source),
             None => registry.resolve(model),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use ashloom::store::{Budget, Checkpoint, Region};
+use ashloom::store::{Budget, Checkpoint, Location, Region, TensorRecord};
 use ashloom::train::ModelSource;
 use ashloom::train::testing::Tensors;
 use serde_json::Value;
@@ -15,12 +15,13 @@ use crate::common::*;
 pub const RUN: &str = "train --model model.json --data text.txt --steps 12 --batch 12 --seq-len 16 --set data.validation=0.2 \
                        --set optim.warmup=6 --set eval.every=5 --set eval.batches=1";
 
-pub struct Workspace(tempfile::TempDir);
+/// A scratch folder, and the environment that commands get in it.
+pub struct Workspace(tempfile::TempDir, pub Vec<(&'static str, String)>);
 
 impl Workspace {
     /// Holds `text.txt`, and `model.json`: a tied GPT-2 over bytes, with dropout.
     pub fn new() -> Self {
-        let workspace = Self(tempfile::tempdir().unwrap());
+        let workspace = Self(tempfile::tempdir().unwrap(), Vec::new());
         let model = gpt(2, |config| {
             (config.vocab_size, config.resid_pdrop, config.attn_pdrop, config.initializer_range) = (256, 0.1, 0.1, 0.05)
         });
@@ -48,7 +49,7 @@ impl Workspace {
     /// Arguments are split at white space.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ashloom"));
-        command.current_dir(self.0.path()).args(arguments.split_whitespace());
+        command.current_dir(self.0.path()).args(arguments.split_whitespace()).envs(self.1.clone());
         command
     }
 
@@ -97,16 +98,19 @@ impl Workspace {
 
     /// All tensors of a run's checkpoint.
     pub fn tensors(&self, run: &str, step: u64) -> Tensors {
-        let mut checkpoint =
-            Checkpoint::open(self.path(&format!("{run}/checkpoints/step-{step:08}")), Budget::default()).unwrap();
-        let records = checkpoint.manifest().tensors.clone();
-        let read = |(name, record): (String, ashloom::store::TensorRecord)| {
-            let mut values = vec![0.0; record.shape.iter().product()];
-            checkpoint.read(&name, &Region::whole(&record.shape), &mut values).unwrap();
-            (name, values)
-        };
-        records.into_iter().map(read).collect()
+        tensors_at(self.path(&format!("{run}/checkpoints/step-{step:08}")))
     }
+}
+
+pub fn tensors_at(checkpoint: impl Into<Location>) -> Tensors {
+    let mut checkpoint = Checkpoint::open(checkpoint, Budget::default()).unwrap();
+    let records = checkpoint.manifest().tensors.clone();
+    let read = |(name, record): (String, TensorRecord)| {
+        let mut values = vec![0.0; record.shape.iter().product()];
+        checkpoint.read(&name, &Region::whole(&record.shape), &mut values).unwrap();
+        (name, values)
+    };
+    records.into_iter().map(read).collect()
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 mod command;
 mod common;
+mod convert;
+mod crashes;
 #[allow(dead_code)]
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
@@ -13,4 +15,7 @@ mod published;
 mod reference;
 mod refusals;
 mod resume;
+#[cfg(feature = "s3")]
+mod s3;
+mod simulated_disk;
 mod trainer;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ashloom::parallel::{Error, LoadRules, Weights};
+use ashloom::parallel::{Error, LoadRules, Save, Weights};
 use ashloom::prelude::*;
 use ashloom::store::{Budget, Checkpoint};
 use ashloom::train::testing::Snapshot;
@@ -37,10 +37,7 @@ fn a_vocabulary_that_tp_does_not_divide_has_no_padding() {
         assert_as_one_rank(|layout| sgd_engine(&model, layout), &layout, 1, std::slice::from_ref(&batch));
         let (folder, builder) = (tempfile::tempdir().unwrap(), sgd_engine(&model, &layout));
         let path = folder.path().join("saved");
-        launch(layout.tp, Some(1), |world| {
-            builder.build(world)?.save(&path, Budget::default(), Default::default(), &[])
-        })
-        .unwrap();
+        launch(layout.tp, Some(1), |world| builder.build(world)?.save(Save::new(&path))).unwrap();
         let checkpoint = Checkpoint::open(&path, Budget::default()).unwrap();
         assert_eq!(checkpoint.manifest().tensors["model.embed_tokens.weight"].shape, [VOCAB, 16]);
     }
@@ -199,7 +196,7 @@ fn any_layout_loads_what_any_other_saved() {
         for (index, layout) in layouts.iter().enumerate() {
             let weights = index
                 .checked_sub(1)
-                .map_or(Weights::Fresh, |before| Weights::Resume(folder.path().join(before.to_string())));
+                .map_or(Weights::Fresh, |before| Weights::Resume(folder.path().join(before.to_string()).into()));
             let builder =
                 adamw_engine(&model, layout).seed(Key::new(index as u64).bits()).weights(weights, LoadRules::default());
             let snapshots = launch(layout.ranks(), Some(1), |world| {
@@ -207,7 +204,7 @@ fn any_layout_loads_what_any_other_saved() {
                 let loaded = Snapshot::of(&engine);
                 engine.forward_backward(1, &engine.micro_batches(12, 1, |row| Ok::<_, Error>(batch[row].clone()))?)?;
                 engine.update(0.01, 1.0)?;
-                engine.save(&folder.path().join(index.to_string()), Budget::default(), Default::default(), &[])?;
+                engine.save(Save::new(folder.path().join(index.to_string())))?;
                 Ok::<_, Error>((loaded, Snapshot::of(&engine)))
             });
             let (loaded, updated): (Vec<_>, Vec<_>) = snapshots.unwrap().into_iter().unzip();

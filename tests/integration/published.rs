@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -10,25 +11,29 @@ use serde_json::{Value, json};
 use crate::command::Workspace;
 use crate::common::*;
 
-type Stored = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
+pub type Stored = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
 
-/// Copies a fixture to `model/`, edited, beside `tokens.bin`.
-fn publish(name: &str, edit: impl FnOnce(&mut Value, &mut Stored)) -> Workspace {
-    let mut config = serde_json::from_slice(&fs::read(fixture(name).join("config.json")).unwrap()).unwrap();
+/// The tensors of a Hugging Face folder, read by the safetensors crate. All must be of `dtype`.
+pub fn stored_in(folder: &Path, dtype: Dtype) -> Stored {
     let mut tensors = Stored::new();
-    for file in fs::read_dir(fixture(name)).unwrap().map(|entry| entry.unwrap().path()) {
+    for file in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if file.file_name().unwrap().to_str().unwrap().starts_with("model")
             && file.extension().unwrap() == "safetensors"
         {
             let bytes = fs::read(file).unwrap();
-            tensors.extend(
-                SafeTensors::deserialize(&bytes)
-                    .unwrap()
-                    .iter()
-                    .map(|(name, view)| (name.into(), (view.shape().into(), view.data().into()))),
-            );
+            for (name, view) in SafeTensors::deserialize(&bytes).unwrap().iter() {
+                assert_eq!(view.dtype(), dtype);
+                tensors.insert(name.into(), (view.shape().into(), view.data().into()));
+            }
         }
     }
+    tensors
+}
+
+/// Copies a fixture to `model/`, edited, beside `tokens.bin`.
+pub fn publish(name: &str, edit: impl FnOnce(&mut Value, &mut Stored)) -> Workspace {
+    let mut config = serde_json::from_slice(&fs::read(fixture(name).join("config.json")).unwrap()).unwrap();
+    let mut tensors = stored_in(&fixture(name), Dtype::F32);
     edit(&mut config, &mut tensors);
     let views =
         tensors.iter().map(|(name, (shape, bytes))| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
@@ -39,7 +44,7 @@ fn publish(name: &str, edit: impl FnOnce(&mut Value, &mut Stored)) -> Workspace 
     workspace
 }
 
-const EVAL: &str = "eval model --data tokens.bin --seq-len 16 --json";
+pub const EVAL: &str = "eval model --data tokens.bin --seq-len 16 --json";
 
 fn scores(name: &str, edit: impl FnOnce(&mut Value, &mut Stored)) -> String {
     publish(name, edit).expect(0, EVAL).0

@@ -35,7 +35,12 @@ impl DataSource for Samples {
 }
 
 /// Six steps of four samples, into the workspace's folder `run`.
-fn trainer(workspace: &Workspace, run: &str, model: &impl Architecture, edit: impl FnOnce(&mut RunConfig)) -> Trainer {
+pub fn trainer(
+    workspace: &Workspace,
+    run: &str,
+    model: &impl Architecture,
+    edit: impl FnOnce(&mut RunConfig),
+) -> Trainer {
     let mut config = RunConfig::default();
     (config.run.out, config.run.steps, config.run.batch, config.run.seq_len) =
         (Some(workspace.path(run)), 6, 4, Some(SEQ_LEN));
@@ -194,7 +199,7 @@ fn a_rank_that_fails_ends_the_run_and_is_named() {
     let workspace = Workspace::new();
     let trainer = || {
         trainer(&workspace, "run", &llama(2, |_| ()), |config| {
-            (config.parallel, config.checkpoint.every) = (Layout::new(2, 1, 2), 2)
+            (config.parallel, config.checkpoint.every, config.checkpoint.background) = (Layout::new(2, 1, 2), 2, false)
         })
     };
     for (panics, expected) in
@@ -295,7 +300,8 @@ fn weights_that_are_not_finite_are_never_saved() {
             .run()
             .unwrap_err();
     assert!(
-        error.to_string().contains("the weights are not finite") && workspace.list("run/checkpoints").is_empty(),
+        error.to_string().contains("is not finite, so training has diverged")
+            && workspace.list("run/checkpoints") == ["step-00000001.partial"],
         "{error}"
     );
 }

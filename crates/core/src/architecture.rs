@@ -8,6 +8,9 @@ pub trait Architecture: Serialize + DeserializeOwned {
     /// The `model_type` in its `config.json`.
     const MODEL_TYPE: &'static str;
 
+    /// The class that transformers has for it, if any, which an exported `config.json` names.
+    const TRANSFORMERS_CLASS: Option<&'static str> = None;
+
     /// Checks the configuration and declares the model. No weights are allocated.
     fn build(&self) -> Result<Model>;
 }

@@ -86,6 +86,14 @@ impl Param {
         self.declaration.fused.as_ref()
     }
 
+    /// The name and shape of the published tensor that holds it.
+    #[doc(hidden)]
+    pub fn published_as(&self) -> (&str, Vec<usize>) {
+        let mut shape = self.shape();
+        self.fused().iter().for_each(|fused| shape[fused.dim] = fused.total);
+        (self.fused().map_or(self.path(), |fused| &fused.tensor), shape)
+    }
+
     /// Its first value at each row-major index.
     #[doc(hidden)]
     pub fn initial_values(&self, seed: u64) -> impl Fn(usize) -> f32 + Sync + use<> {

@@ -107,11 +107,9 @@ impl Cpu {
         unsafe { new_rows(x.len(), width, task).0 }
     }
 
-    /// `value(i)` for each `i` below `len`, computed in parallel.
-    pub fn tabulate(self, len: usize, value: impl Fn(usize) -> f32 + Sync) -> Vec<f32> {
-        let mut values = vec![0.0; len];
-        for_rows(&mut values, 1, |range, out| range.zip(out).for_each(|(index, out)| *out = value(index)));
-        values
+    /// Sets each element to `value` of its index, in parallel.
+    pub fn tabulate(self, values: &mut [f32], value: impl Fn(usize) -> f32 + Sync) {
+        for_rows(values, 1, |range, out| range.zip(out).for_each(|(index, out)| *out = value(index)));
     }
 }
 

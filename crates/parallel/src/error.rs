@@ -22,6 +22,12 @@ pub enum Error {
     /// Another rank failed first.
     #[error("stopped because rank {0} failed")]
     PeerFailed(usize),
+    /// A save failed on another rank, or was abandoned. Nothing was committed.
+    #[error("the save failed: {0}")]
+    Save(String),
+    /// The tensor of this name was to be saved, and is not finite.
+    #[error("`{0}` is not finite, so training has diverged and nothing was saved; resume with a lower learning rate")]
+    NotFinite(String),
     /// The rank panicked.
     #[error("panicked: {0}")]
     Panicked(String),

@@ -66,6 +66,7 @@ pub fn launch<T: Send, E: From<Error> + Send>(
 
     let hub = Hub::new(ranks);
     let run = |rank| {
+        hub.begin();
         let result = catch_unwind(AssertUnwindSafe(|| rank_main(Arc::new(Local::world(hub.clone(), rank)))));
         let result = result.unwrap_or_else(|panic| {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

@@ -17,7 +17,9 @@ mod shard;
 mod tensor;
 mod trace;
 
-pub use checkpoint::{LoadRules, Weights};
+#[doc(hidden)]
+pub use checkpoint::{LAYOUT, param_of_state};
+pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};
 pub use engine::{Engine, EngineBuilder, Generation, Losses, Training};
 pub use error::{Error, Result};
 pub use hooks::{Communication, Edge, HookError, MicroStep, MicroStepHook};

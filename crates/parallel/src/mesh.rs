@@ -19,6 +19,8 @@ pub(crate) struct Mesh {
     /// The data-parallel ranks that hold the same shard.
     pub replicas: Group,
     pub pipeline: Group,
+    /// All ranks, for the threads that save in the background.
+    pub saves: Group,
     /// By size: the tensor-parallel ranks that hold the same entries of a parameter.
     pub copies: BTreeMap<usize, Group>,
     /// By list of stages: this rank's counterparts on the stages that share a parameter.
@@ -53,6 +55,7 @@ impl Mesh {
             shards: world.subgroup("shards", "", run_around(at.dp, shards).map(by_dp))?,
             replicas: world.subgroup("replicas", "", (at.dp % shards..layout.dp).step_by(shards).map(by_dp))?,
             pipeline: world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?,
+            saves: world.subgroup("saves", "", 0..world.size())?.unobserved(),
             copies: copies.collect::<Result<_>>()?,
             tied: tied.collect::<Result<_>>()?,
             world,

@@ -57,17 +57,6 @@ impl Shard {
         self.state_specs().into_iter().zip(self.state.iter().cloned())
     }
 
-    /// The row-major index within the parameter of each value here, as a function of its position in the shard.
-    pub fn indices(&self) -> impl Fn(usize) -> usize + Sync + use<> {
-        let (ranges, shape, start) = (self.region.ranges().to_vec(), self.param.shape(), self.region.window().start);
-        // Only one dimension is cut, so the box is equal runs at equal distances.
-        let dim = (0..shape.len()).find(|&dim| ranges[dim].len() < shape[dim]).unwrap_or(0);
-        let inner: usize = shape.iter().skip(dim + 1).product();
-        let [offset, run, stride] =
-            ranges.get(dim).map_or([0, 1, 1], |cut| [cut.start, cut.len(), shape[dim]].map(|n| n * inner));
-        move |at| if run == stride { start + at } else { (start + at) / run * stride + offset + (start + at) % run }
-    }
-
     pub(crate) fn state_specs(&self) -> Vec<StateSpec> {
         self.training.as_ref().map_or_else(Vec::new, |training| training.optimizer.state(&self.param))
     }

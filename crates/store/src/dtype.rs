@@ -14,6 +14,12 @@ pub enum Dtype {
     Bf16,
 }
 
+impl std::fmt::Display for Dtype {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(["f32", "f16", "bf16"][*self as usize])
+    }
+}
+
 impl Dtype {
     /// Bytes per value.
     pub fn size(self) -> usize {

@@ -1,3 +1,4 @@
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 /// The result of reading or writing tensors.
@@ -8,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The operating system refused.
-    #[error("cannot {action} {}: {source}", path.display())]
+    #[error("cannot {action} {}: {source}{}", path.display(), remedy(path, source))]
     Io {
         /// What was tried, as a verb.
         action: &'static str,
@@ -33,9 +34,23 @@ pub enum Error {
         /// What it is, and the remedy.
         reason: String,
     },
+    /// A checkpoint is already there.
+    #[error("{} already exists; remove it, or save somewhere else", .0.display())]
+    Exists(PathBuf),
+    /// Another attempt at the run has become the owner of its checkpoints.
+    #[error("a newer run has taken over {}, so this one stops; to keep both, give each its own checkpoint.url", .0.display())]
+    TakenOver(PathBuf),
     /// The caller asked for a tensor, region or budget that cannot be.
     #[error("{0}")]
     Request(String),
+}
+
+fn remedy(path: &Path, error: &std::io::Error) -> &'static str {
+    match error.kind() {
+        _ if path.starts_with("s3://") => "; check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the credentials",
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "; free some space, and run the same command again",
+        _ => "",
+    }
 }
 
 impl Error {

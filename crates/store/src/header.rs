@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::file::FileReader;
+use crate::stream::ReadAhead;
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -17,8 +17,10 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    pub(crate) fn read(file: &mut FileReader) -> Result<Self> {
+    pub(crate) fn read(file: &mut ReadAhead) -> Result<Self> {
         let mut prefix = [0; 8];
+        // Most headers then come with the first request.
+        file.expect(0, 64 << 10);
         file.read_at(0, &mut prefix)?;
         let json_len = u64::from_le_bytes(prefix);
         if json_len > LONGEST_HEADER.min(file.len().saturating_sub(8)) {
@@ -26,16 +28,16 @@ impl Header {
                 b"version " => "it is a Git LFS pointer, so run `git lfs pull`",
                 _ => "it does not start like a safetensors file",
             };
-            return Err(Error::damaged(file.path(), reason));
+            return Err(Error::damaged(&file.path(), reason));
         }
         let mut bytes = vec![0; 8 + json_len as usize];
         file.read_at(0, &mut bytes)?;
         // Deserializing also checks that the tensors' shapes and offsets tile the data.
         let table: Metadata = serde_json::from_slice(&bytes[8..])
-            .map_err(|error| Error::damaged(file.path(), format!("its header is invalid ({error})")))?;
+            .map_err(|error| Error::damaged(&file.path(), format!("its header is invalid ({error})")))?;
         let expected = (table.data_len() as u64).saturating_add(bytes.len() as u64);
         if expected != file.len() {
-            return Err(Error::damaged(file.path(), format!("it has {} bytes, not {expected}", file.len())));
+            return Err(Error::damaged(&file.path(), format!("it has {} bytes, not {expected}", file.len())));
         }
         Ok(Self { table, bytes })
     }

@@ -1,9 +1,32 @@
-//! Ashloom's checkpoint format, and the streaming of tensors to and from disk within a memory budget.
+//! Ashloom's checkpoint format, and the streaming of tensors to and from storage within a memory budget.
 //!
 //! A checkpoint is a folder of safetensors files and a [`Manifest`], written last. Each writer streams the pieces
 //! that the manifest's rules give it ([`write_shard`]). A reader asks for any [`Region`] of any tensor
 //! ([`Checkpoint::read`]), whatever the rules were, and a Hugging Face folder answers the same request
 //! ([`Published::read`]).
+//!
+//! ```
+//! use ashloom_store::*;
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! let (location, budget) = (Location::from(folder.path()), Budget::default());
+//! // Writers 0 and 1 each hold half of the columns.
+//! let mut manifest = Manifest::default();
+//! let split = SplitRule::whole(0).in_parts(1, 1, 2, 1);
+//! manifest.tensors.insert("table".into(), TensorRecord::new(Dtype::F32, vec![3, 4], split));
+//! manifest.metadata.insert("epoch".into(), 7.into());
+//! for writer in 0..2 {
+//!     let fill = |_: &str, _: &Region, values: &mut [f32]| Ok::<_, Error>(values.fill(writer as f32));
+//!     let written = write_shard(&location, &manifest, writer, budget, fill)?;
+//!     manifest.files.extend(written.files);
+//! }
+//! manifest.commit(&location)?;
+//!
+//! let mut row = [0.0; 4];
+//! Checkpoint::open(location, budget)?.read("table", &Region::new([2..3, 0..4]), &mut row)?;
+//! assert_eq!(row, [0.0, 0.0, 1.0, 1.0]);
+//! # Ok::<(), Error>(())
+//! ```
 
 #[cfg(target_endian = "big")]
 compile_error!("safetensors files are little-endian, and are read and written without swapping bytes");
@@ -12,25 +35,32 @@ mod budget;
 mod checkpoint;
 mod dtype;
 mod error;
-mod file;
 mod header;
+mod location;
 mod manifest;
 mod published;
 mod region;
+mod series;
 mod shard_file;
 mod split;
+pub mod storage;
+mod stream;
 mod writer;
 
-pub use budget::Budget;
+pub use budget::{Budget, parse_size};
 pub use checkpoint::Checkpoint;
 pub use dtype::Dtype;
 pub use error::{Error, Result};
-pub use file::{sync_folder, write_atomically};
+pub use location::Location;
 pub use manifest::{FileRecord, MANIFEST, Manifest, TensorRecord};
-pub use published::Published;
+pub use published::{Published, write_published};
 pub use region::Region;
+pub use series::{Retention, Series};
 pub use split::{SplitRule, balanced};
-pub use writer::write_shard;
+pub use writer::{Written, write_shard};
 
 #[cfg(test)]
 mod tests;
+// For the fuzzer's harness, which the tests share.
+#[cfg(test)]
+extern crate self as ashloom_store;

@@ -42,6 +42,15 @@ impl Region {
         Self { ranges: self.ranges.clone(), window: self.window.start + window.start..self.window.start + window.end }
     }
 
+    /// The region in consecutive windows of `len` values, the last perhaps shorter.
+    ///
+    /// # Panics
+    /// If `len` is 0.
+    pub fn windows(&self, len: usize) -> impl Iterator<Item = Self> + use<> {
+        let whole = self.clone();
+        (0..self.len()).step_by(len).map(move |start| whole.narrow(start..whole.len().min(start.saturating_add(len))))
+    }
+
     /// The same region, moved by `offset` along dimension `dim`.
     #[must_use]
     pub fn shifted(&self, dim: usize, offset: usize) -> Self {
@@ -70,7 +79,31 @@ impl Region {
         self.window.is_empty()
     }
 
-    pub(crate) fn check(&self, name: &str, shape: &[usize], buffer_len: usize) -> Result<()> {
+    /// The row-major index within a tensor of `shape`, for each position in the region.
+    pub fn indices_in(&self, shape: &[usize]) -> impl Fn(usize) -> usize + Sync + use<> {
+        // Dimensions that the box spans whole count as part of the one before, which saves divisions.
+        let (mut dims, mut inner) = (Vec::<(Range<usize>, usize)>::new(), 1);
+        for (dim, (range, &len)) in self.ranges.iter().zip(shape).enumerate().rev() {
+            if range.len() < len || dim == 0 {
+                dims.push((range.start * inner..range.end * inner, len * inner));
+                inner = 1;
+            } else {
+                inner *= len;
+            }
+        }
+        let (start, outermost) = (self.window.start, dims.pop().map_or(0, |(range, _)| range.start));
+        move |at| {
+            let (mut rest, mut index, mut stride) = (start + at, 0, 1);
+            for (range, len) in &dims {
+                index += (range.start + rest % range.len()) * stride;
+                (rest, stride) = (rest / range.len(), stride * len);
+            }
+            index + (outermost + rest) * stride
+        }
+    }
+
+    /// Checks that it lies within the tensor `name` of `shape`, and has `buffer_len` values.
+    pub fn check(&self, name: &str, shape: &[usize], buffer_len: usize) -> Result<()> {
         let fits = |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
         if self.ranges.len() != shape.len() || !self.ranges.iter().zip(shape).all(fits) {
             return Err(Error::Request(format!("{:?} is not within `{name}`, of shape {shape:?}", self.ranges)));

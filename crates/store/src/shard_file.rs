@@ -1,14 +1,13 @@
 //! Verified reads from one file of a checkpoint.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::file::FileReader;
 use crate::header::Header;
 use crate::manifest::hex_checksum;
-use crate::{Budget, Dtype, Error, FileRecord, Result};
+use crate::stream::ReadAhead;
+use crate::{Budget, Dtype, Error, FileRecord, Location, Result};
 
 /// The file's last entry: a checksum for each block of each other entry. Last, so that a file is written in one pass.
 pub(crate) const CHECKSUMS: &str = "__checksums__";
@@ -22,7 +21,7 @@ pub(crate) struct StoredEntry {
 }
 
 pub(crate) struct ShardFile {
-    file: FileReader,
+    file: ReadAhead,
     entries: HashMap<String, StoredEntry>,
     checksums: Vec<u8>,
     block_bytes: usize,
@@ -32,9 +31,9 @@ pub(crate) struct ShardFile {
 }
 
 impl ShardFile {
-    pub(crate) fn open(folder: &Path, record: &FileRecord, block_bytes: usize, budget: Budget) -> Result<Self> {
-        let path = &folder.join(&record.name);
-        let mut file = FileReader::open(path.clone(), budget)?;
+    pub(crate) fn open(folder: &Location, record: &FileRecord, block_bytes: usize, budget: Budget) -> Result<Self> {
+        let mut file = ReadAhead::open(folder.join(&record.name), budget)?;
+        let path = &file.path();
         if file.len() != record.bytes {
             return Err(Error::damaged(path, format!("it has {} bytes, not {}", file.len(), record.bytes)));
         }
@@ -69,6 +68,8 @@ impl ShardFile {
     pub(crate) fn read(&mut self, entry: StoredEntry, mut start: usize, mut out: &mut [f32]) -> Result<()> {
         let size = entry.dtype.size();
         let per_block = self.block_bytes / size;
+        let byte_at = |value: usize| entry.offset + (value.min(entry.len) * size) as u64;
+        self.file.expect(byte_at((start + out.len()).next_multiple_of(per_block)), byte_at(entry.len));
         while !out.is_empty() {
             let (index, skip) = (start / per_block, start % per_block);
             let block_len = per_block.min(entry.len - index * per_block);
@@ -95,9 +96,14 @@ impl ShardFile {
         let offset = entry.offset + (index * self.block_bytes) as u64;
         self.file.read_at(offset, bytes)?;
         if xxh3_64(bytes).to_le_bytes() != self.checksums[8 * (entry.first_block + index)..][..8] {
-            return Err(Error::damaged(self.file.path(), format!("the block at byte {offset} fails its checksum")));
+            return Err(Error::damaged(&self.file.path(), format!("the block at byte {offset} fails its checksum")));
         }
         Ok(())
+    }
+
+    /// About how much memory its header and checksums take.
+    pub(crate) fn table_bytes(&self) -> usize {
+        self.checksums.len() + 160 * self.entries.len()
     }
 
     /// Gives back all memory but the header, when reading moves on to another file.

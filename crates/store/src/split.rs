@@ -57,7 +57,8 @@ impl SplitRule {
     pub(crate) fn fits(&self, shape: &[usize]) -> bool {
         let counts = [self.parts, self.shares, self.first_writer, self.part_stride, self.share_stride];
         let cuts = |len: &usize| len.is_multiple_of(self.unit) && self.parts <= len / self.unit;
-        counts.iter().all(|&count| count < 1 << 24)
+        counts.iter().all(|&count| count <= 1 << 20)
+            && self.parts * self.shares <= 1 << 20
             && self.unit.min(self.parts).min(self.shares) > 0
             && (self.parts == 1 || shape.get(self.dim).is_some_and(cuts))
     }
@@ -93,19 +94,19 @@ impl SplitRule {
     }
 
     /// The pieces that `writer` writes, each with the number of its part.
-    pub(crate) fn pieces_of(&self, shape: &[usize], writer: usize) -> Vec<(usize, Region)> {
-        let mut pieces = Vec::new();
-        for part in 0..self.parts {
+    pub(crate) fn pieces_of(self, shape: &[usize], writer: usize) -> impl Iterator<Item = (usize, Region)> {
+        (0..self.parts).flat_map(move |part| {
             let shares = match writer.checked_sub(self.first_writer + part * self.part_stride) {
                 Some(0) if self.share_stride == 0 => 0..self.shares,
                 Some(rest) if self.share_stride > 0 && rest.is_multiple_of(self.share_stride) => {
-                    rest / self.share_stride..self.shares.min(rest / self.share_stride + 1)
+                    rest / self.share_stride..self.shares.min((rest / self.share_stride).saturating_add(1))
                 }
-                _ => continue,
+                _ => 0..0,
             };
-            let whole = self.part(shape, part);
-            pieces.extend(shares.map(|share| (part, whole.narrow(balanced(whole.len(), self.shares, share)))));
-        }
-        pieces
+            shares.map(move |share| {
+                let whole = self.part(shape, part);
+                (part, whole.narrow(balanced(whole.len(), self.shares, share)))
+            })
+        })
     }
 }

@@ -9,6 +9,9 @@ use safetensors::tensor::TensorView;
 use crate::writer::write_files;
 use crate::*;
 
+#[path = "../../../fuzz/harness.rs"]
+mod harness;
+
 /// The row-major index of each value of `region`, by the definition.
 fn indices(shape: &[usize], region: &Region) -> Vec<f32> {
     let mut all = vec![0];
@@ -20,7 +23,7 @@ fn indices(shape: &[usize], region: &Region) -> Vec<f32> {
 
 /// Saves one tensor whose values are their own indices, with blocks, entries and files so small that all are many.
 fn save(folder: &Path, shape: &[usize], dtype: Dtype, split: SplitRule) {
-    let mut manifest = Manifest::default();
+    let (folder, mut manifest) = (&Location::from(folder), Manifest::default());
     (manifest.block_bytes, manifest.entry_values) = (16, 11);
     manifest.tensors.insert("w".into(), TensorRecord::new(dtype, shape.to_vec(), split));
     for writer in 0..16 {
@@ -28,7 +31,7 @@ fn save(folder: &Path, shape: &[usize], dtype: Dtype, split: SplitRule) {
             out.copy_from_slice(&indices(shape, region));
             Ok(())
         });
-        manifest.files.extend(files.unwrap());
+        manifest.files.extend(files.unwrap().files);
     }
     manifest.attach(folder, "note.txt", b"hello").unwrap();
     manifest.commit(folder).unwrap();
@@ -71,7 +74,9 @@ proptest! {
         let mut checkpoint = Checkpoint::open(folder.path(), Budget::default()).unwrap();
         let mut values = vec![f32::NAN; region.len()];
         checkpoint.read("w", &region, &mut values).unwrap();
-        prop_assert_eq!(values, indices(&shape, &region));
+        prop_assert_eq!(&values, &indices(&shape, &region));
+        prop_assert!((0..region.len()).map(region.indices_in(&shape)).map(|index| index as f32).eq(values));
+        checkpoint.verify(|_| ()).unwrap();
 
         // The safetensors crate accepts every file, and together they hold each value once.
         let mut stored = 0;
@@ -103,9 +108,16 @@ fn every_flipped_byte_truncation_and_missing_file_is_named() {
     for entry in fs::read_dir(folder.path()).unwrap() {
         let path = entry.unwrap().path();
         let sound = fs::read(&path).unwrap();
-        let assert_named = |what: &str| match read_all(folder.path()) {
-            Err(Error::Damaged { path: named, .. } | Error::Unsupported { path: named, .. }) => assert_eq!(named, path),
-            other => panic!("{what} in {} gave {other:?}", path.display()),
+        let verify = || Checkpoint::open(folder.path(), Budget::default())?.verify(|_| ());
+        let assert_named = |what: &str| {
+            for result in [read_all(folder.path()).map(drop), verify()] {
+                match result {
+                    Err(Error::Damaged { path: named, .. } | Error::Unsupported { path: named, .. }) => {
+                        assert_eq!(named, path)
+                    }
+                    other => panic!("{what} in {} gave {other:?}", path.display()),
+                }
+            }
         };
         for at in 0..sound.len() {
             let mut flipped = sound.clone();
@@ -144,5 +156,78 @@ fn budgets_parse_and_print() {
     }
     for bad in ["64", "MiB", "-1GiB", "1KiB", "64 parsecs"] {
         assert!(bad.parse::<Budget>().is_err(), "{bad}");
+    }
+}
+
+/// Changes numbers and names in a sound checkpoint, and mends its checksums, so that only the checks of sense are left.
+#[test]
+fn hostile_manifests_and_headers_never_panic_or_allocate_on_their_word() {
+    let folder = tempfile::tempdir().unwrap();
+    save(folder.path(), &[2, 6], Dtype::F32, SplitRule::whole(0).in_parts(1, 3, 2, 0));
+    let sound = [MANIFEST, "shard-00000-000.safetensors"].map(|name| fs::read(folder.path().join(name)).unwrap());
+    assert!(harness::exercise(&sound[0], &sound[1]));
+
+    let words = [
+        "0",
+        "1",
+        "2",
+        "3",
+        "7",
+        "48",
+        "1048576",
+        "4294967296",
+        "9223372036854775807",
+        "18446744073709551615",
+        "-1",
+        "../x",
+        "F16",
+        "bf16",
+        "",
+    ];
+    let config = ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    proptest!(config, |(edits in prop::collection::vec((0..2usize, any::<prop::sample::Index>(), prop::sample::select(words.to_vec())), 1..4))| {
+        let header_end = 8 + u64::from_le_bytes(*sound[1].first_chunk().unwrap()) as usize;
+        let mut texts = [&sound[0], &sound[1][8..header_end]].map(|bytes| String::from_utf8(bytes.into()).unwrap());
+        for (which, position, word) in edits {
+            let mut tokens: Vec<_> = texts[which].split_inclusive(|c| "[]{},:\"".contains(c)).map(String::from).collect();
+            let values: Vec<_> = (0..tokens.len()).filter(|&at| tokens[at].starts_with(|c: char| c.is_ascii_digit() || "Ffs".contains(c))).collect();
+            let token = &mut tokens[*position.get(&values)];
+            token.replace_range(..token.len() - 1, word);
+            texts[which] = tokens.concat();
+        }
+        let shard = [&(texts[1].len() as u64).to_le_bytes(), texts[1].as_bytes(), &sound[1][header_end..]].concat();
+        harness::exercise(texts[0].as_bytes(), &shard);
+    });
+}
+
+#[test]
+fn large_tensors_stream_through_small_buffers_in_any_order() {
+    let (folder, budget, shape) = (tempfile::tempdir().unwrap(), "4MiB".parse().unwrap(), [1000, 3001]);
+    let (location, mut manifest) = (Location::from(folder.path()), Manifest::default());
+    let source = |_: &str, region: &Region, out: &mut [f32]| {
+        Ok::<_, Error>(region.window().zip(out).for_each(|(at, out)| *out = at as f32))
+    };
+    manifest.tensors.insert("w".into(), TensorRecord::new(Dtype::F32, shape.into(), SplitRule::whole(0)));
+    let written = write_shard(&location, &manifest, 0, budget, source).unwrap();
+    assert!(written.peak_memory < 2 << 20);
+    manifest.files = written.files;
+    manifest.clone().commit(&location).unwrap();
+    assert!(matches!(manifest.commit(&location), Err(Error::Exists(_))));
+    write_published(&location, &[("w".into(), (Dtype::F32, shape.into()))].into(), 1 << 20, budget, source).unwrap();
+
+    let (mut checkpoint, mut published) =
+        (Checkpoint::open(location.clone(), budget).unwrap(), Published::open(location, budget).unwrap());
+    for ranges in [[0..1000, 0..3001], [500..1000, 7..9], [100..600, 1000..3001], [0..1, 0..1], [999..1000, 3000..3001]]
+    {
+        let region = Region::new(ranges);
+        let (mut from_checkpoint, mut from_published) = (vec![0.0; region.len()], vec![0.0; region.len()]);
+        checkpoint.read("w", &region, &mut from_checkpoint).unwrap();
+        published.read("w", &region, &mut from_published).unwrap();
+        assert!(from_checkpoint == indices(&shape, &region) && from_published == from_checkpoint);
     }
 }

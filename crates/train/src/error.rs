@@ -40,7 +40,9 @@ impl Error {
         match self.cause() {
             Self::Input(_) | Self::Engine(Engine::Layout(_) | Engine::Weights(_)) => true,
             Self::Engine(Engine::Model(error)) => matches!(error, Model::Config(_) | Model::Data(_)),
-            Self::Engine(Engine::Store(error)) => !matches!(error, ashloom_store::Error::Io { .. }),
+            Self::Engine(Engine::Store(error)) => {
+                !matches!(error, ashloom_store::Error::Io { .. } | ashloom_store::Error::TakenOver(_))
+            }
             _ => false,
         }
     }

@@ -36,7 +36,7 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
     let Data { train: data, notes, .. } = Data::open(&config, &source, 0.0)?;
 
     let results = launch(config.parallel.ranks(), config.run.threads, |world| {
-        let mut progress = Progress::new("batch", 0, data.count().div_ceil(shape.0 as u64), world.rank() == 0);
+        let mut progress = Progress::new("batch", 0, data.count().div_ceil(shape.0 as u64), world.rank() == 0).sparse();
         notes.iter().for_each(|note| progress.say(note));
         let advance = |batches, loss| drop(progress.advance(batches, &format!("loss {loss:.4}"), false));
         score(&builder.build(world)?, &*data, u64::MAX, 0, shape, advance)

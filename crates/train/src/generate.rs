@@ -87,13 +87,14 @@ pub fn generate_with(
     };
     let tokenizer = source.tokenizer().ok_or_else(missing)?;
     tokenizer.check_fits(source.model())?;
+    let stop_tokens = source.stop_tokens()?;
     let mut prompt = tokenizer.encode_as(prompt, true)?;
     if prompt.is_empty() {
         // Start as after the end of a document, or of a line.
-        prompt = source.stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
+        prompt = stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
     }
     memory::check_fits(source.model(), 1.0)?;
-    let (builder, on_text, known) = (source.engine(config), Mutex::new(on_text), tokenizer.vocab_size());
+    let (builder, on_text, known) = (source.engine(config), Mutex::new(on_text), tokenizer.vocab_size()?.max(1));
 
     let mut texts = launch(1, config.run.threads, |world| {
         let (engine, mut on_text) = (builder.build(world)?, on_text.lock().unwrap_or_else(PoisonError::into_inner));
@@ -108,7 +109,7 @@ pub fn generate_with(
             // A vocabulary may be padded with ids that have no text.
             let token =
                 sampling.choose(&logits[..known], Key::new(sampling.seed).named("sample").at(index as u64).uniform());
-            if source.stop_tokens.contains(&token) {
+            if stop_tokens.contains(&token) {
                 break;
             }
             let piece = stream.push(token)?;

@@ -3,6 +3,7 @@
 //! It knows no particular model. A [`ModelSource`] supplies one, from code or through a [`Registry`].
 
 pub mod config;
+pub mod convert;
 pub mod data;
 mod error;
 mod evaluate;

@@ -2,12 +2,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ashloom_core::Architecture;
-use ashloom_store::MANIFEST;
+use ashloom_store::{Location, MANIFEST};
 use serde_json::Value;
 
 use crate::error::suggest;
-use crate::source::{Build, CONFIG_FILE, build, config_of, read_config};
-use crate::{Error, ModelSource, Result, run};
+use crate::source::{Build, CONFIG_FILE, build, config_of, parse_config};
+use crate::{Error, ModelSource, Result, run, text};
 
 /// The model types and presets that can be asked for by name.
 #[derive(Clone, Default)]
@@ -35,41 +35,45 @@ impl Registry {
         self.with::<A>()
     }
 
-    /// Finds a model by a preset's name, or by the path of a `config.json`, a Hugging Face folder, a checkpoint or a
-    /// run folder, which stands for its newest checkpoint. A preset wins over a path of the same name.
+    /// Finds a model by a preset's name, or by the path or URL of a `config.json`, a Hugging Face folder, a checkpoint
+    /// or a run, which stands for its newest checkpoint. A preset wins over a path of the same name.
     pub fn resolve(&self, model: &str) -> Result<ModelSource> {
-        let path = Path::new(model);
         if let Some(config) = self.presets.get(model) {
             return self.source_of(config.clone(), model);
         }
-        if !path.exists() {
-            let presets = suggest(model, self.presets.keys().map(String::as_str));
-            return Err(Error::Input(format!(
-                "the model `{model}` is neither a path that exists nor a preset; {presets}"
-            )));
+        if let Some(checkpoint) = self.find_checkpoint(model)? {
+            return self.open_checkpoint(checkpoint);
         }
-        if !path.is_dir() {
-            return self.source_of(read_config(path)?, model);
+        let (location, path) = (Location::parse(model)?, Path::new(model));
+        if location.join(CONFIG_FILE).is_file()? {
+            return ModelSource::of_published(location, self);
         }
-        match self.resolve_checkpoint(path)? {
-            Some(source) => Ok(source),
-            None if path.join(CONFIG_FILE).exists() => ModelSource::of_published(path, self),
-            None => Err(Error::Input(format!(
+        if path.exists() && !path.is_dir() {
+            return self.source_of(parse_config(&text::read_settings(path)?, model)?, model);
+        }
+        Err(Error::Input(if path.exists() || location.is_in_object_store() {
+            format!(
                 "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished checkpoint; \
                  give a Hugging Face folder, a checkpoint, or the folder of a run that has saved one"
-            ))),
+            )
+        } else {
+            let presets = suggest(model, self.presets.keys().map(String::as_str));
+            format!("the model `{model}` is neither a path that exists nor a preset; {presets}")
+        }))
+    }
+
+    /// The checkpoint that `model` names, itself or as a run's newest; `None` if it names anything else.
+    pub fn find_checkpoint(&self, model: &str) -> Result<Option<Location>> {
+        if self.presets.contains_key(model) || model.is_empty() {
+            Ok(None)
+        } else {
+            run::checkpoint_at(&Location::parse(model)?)
         }
     }
 
-    /// The model of the checkpoint at `path`, or of the newest one in that run folder; `None` if it is neither.
-    pub fn resolve_checkpoint(&self, path: &Path) -> Result<Option<ModelSource>> {
-        let is_checkpoint = path.join(MANIFEST).exists() || (run::step_of(path).is_some() && path.is_dir());
-        let checkpoint = if is_checkpoint {
-            Some(path.to_owned())
-        } else {
-            run::checkpoints_in(path)?.pop().map(|(_, newest)| newest)
-        };
-        checkpoint.map(|checkpoint| ModelSource::of_checkpoint(&checkpoint, self)).transpose()
+    /// The model in a checkpoint.
+    pub fn open_checkpoint(&self, checkpoint: impl Into<Location>) -> Result<ModelSource> {
+        ModelSource::of_checkpoint(checkpoint.into(), self)
     }
 
     /// Fresh weights for a configuration that came from `origin`.

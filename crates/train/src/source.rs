@@ -1,18 +1,32 @@
 //! A model together with where its weights and its tokenizer come from.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ashloom_core::{Architecture, Model};
-use ashloom_parallel::{Engine, EngineBuilder, LoadRules, Weights};
-use ashloom_store::{Budget, Checkpoint};
-use serde_json::{Map, Value};
+use ashloom_parallel::{Engine, EngineBuilder, Weights};
+use ashloom_store::{Budget, Checkpoint, Dtype, Location, Published};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
 use crate::error::suggest;
-use crate::run::{self, RunState};
+use crate::tokenizer::{Files, read_files};
 use crate::{Error, Registry, Result, RunConfig, Tokenizer, text};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+/// Keys of a manifest's metadata.
+pub(crate) const MODEL: &str = "model";
+const ABOUT: &str = "about_model";
+
+/// What a checkpoint records of its model besides the configuration.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct About {
+    context_len: Option<usize>,
+    published_dtype: Option<Dtype>,
+    byte_tokenizer: bool,
+}
 
 /// Builds one type of model from its JSON; also returns every setting that the type reads, defaults included.
 pub(crate) type Build = fn(&Value) -> Result<(Model, Map<String, Value>), String>;
@@ -20,28 +34,31 @@ pub(crate) type Build = fn(&Value) -> Result<(Model, Map<String, Value>), String
 pub(crate) fn build<A: Architecture>(config: &Value) -> Result<(Model, Map<String, Value>), String> {
     let architecture: A = serde_path_to_error::deserialize(config)
         .map_err(|error| format!("`{}` is wrong: {}", error.path(), error.inner()))?;
-    let Value::Object(settings) = config_of(&architecture) else {
+    let Ok(Value::Object(settings)) = serde_json::to_value(&architecture) else {
         return Err("a configuration must be a struct".into());
     };
     Ok((architecture.build().map_err(|error| error.to_string())?, settings))
 }
 
+/// The `config.json` of a model that did not come from one.
 pub(crate) fn config_of<A: Architecture>(architecture: &A) -> Value {
-    let mut config = serde_json::to_value(architecture).unwrap_or_default();
-    if let Value::Object(keys) = &mut config {
-        keys.insert("model_type".into(), A::MODEL_TYPE.into());
+    // Stated, or transformers would assume those of the original model's vocabulary.
+    let mut config = json!({"bos_token_id": null, "eos_token_id": null});
+    if let Ok(Value::Object(settings)) = serde_json::to_value(architecture) {
+        settings.into_iter().for_each(|(key, value)| config[key] = value);
+    }
+    config["model_type"] = A::MODEL_TYPE.into();
+    if let Some(class) = A::TRANSFORMERS_CLASS {
+        config["architectures"] = json!([class]);
     }
     config
 }
 
-pub(crate) fn read_config(path: &Path) -> Result<Value> {
-    match serde_json::from_str(&text::read_settings(path)?) {
+pub(crate) fn parse_config(text: &str, origin: &str) -> Result<Value> {
+    match serde_json::from_str(text) {
         Ok(config @ Value::Object(_)) => Ok(config),
-        Ok(_) => Err(Error::Input(format!(
-            "{} must hold a JSON object, as a Hugging Face {CONFIG_FILE} does",
-            path.display()
-        ))),
-        Err(error) => Err(Error::Input(format!("{} is not valid JSON ({error}); correct it there", path.display()))),
+        Ok(_) => Err(Error::Input(format!("{origin} must hold a JSON object, as a Hugging Face {CONFIG_FILE} does"))),
+        Err(error) => Err(Error::Input(format!("{origin} is not valid JSON ({error}); correct it there"))),
     }
 }
 
@@ -56,10 +73,12 @@ pub struct ModelSource {
     model: Arc<Model>,
     weights: Weights,
     tokenizer: Option<Tokenizer>,
+    /// The tokenizer's files and the generation settings.
+    files: Files,
     /// The longest sequence that it is known to handle well.
     pub(crate) context_len: usize,
-    /// The tokens that end a generated text.
-    pub(crate) stop_tokens: Vec<u32>,
+    /// How the weights that it descends from were published.
+    pub(crate) published_dtype: Option<Dtype>,
 }
 
 impl ModelSource {
@@ -70,43 +89,79 @@ impl ModelSource {
 
     pub(crate) fn new(config: Value, build: Build, origin: &str) -> Result<Self> {
         let (model, settings) = build(&config).map_err(|problem| Error::Input(format!("{origin}: {problem}")))?;
-        let (context_len, stop_tokens) = (model.max_positions(), stop_tokens(&config));
+        let (context_len, model, weights) = (model.max_positions(), model.into(), Weights::Fresh);
         Ok(Self {
             config,
             settings,
             build,
-            model: model.into(),
-            weights: Weights::Fresh,
+            model,
+            weights,
             tokenizer: None,
+            files: Files::new(),
             context_len,
-            stop_tokens,
+            published_dtype: None,
         })
     }
 
-    pub(crate) fn of_published(folder: &Path, registry: &Registry) -> Result<Self> {
-        let path = folder.join(CONFIG_FILE);
-        let mut source = registry.source_of(read_config(&path)?, &path.display().to_string())?;
-        let [tokenizer, generation] = [Tokenizer::FILE_NAME, "generation_config.json"]
-            .map(|name| Some(folder.join(name)).filter(|path| path.exists()));
-        source.tokenizer = tokenizer.map(Tokenizer::from_file).transpose()?;
-        source.stop_tokens.extend(generation.map(|path| read_config(&path)).transpose()?.iter().flat_map(stop_tokens));
-        Ok(Self { weights: Weights::Published(folder.to_owned()), ..source })
+    pub(crate) fn of_published(folder: Location, registry: &Registry) -> Result<Self> {
+        let (file, origin) = (folder.join(CONFIG_FILE), &folder.join(CONFIG_FILE).to_string());
+        let source = registry
+            .source_of(parse_config(&text::decode(file.read(text::LARGEST_SETTINGS)?, origin)?, origin)?, origin)?;
+        let files = read_files(&folder, Tokenizer::FILE_NAMES.into_iter().chain([GENERATION_FILE]))?;
+        let published = Published::open(folder.clone(), Budget::default())?;
+        let readable = published
+            .tensors()
+            .filter_map(|(name, shape)| Some((shape.iter().product::<usize>(), name, published.dtype(name).ok()?)));
+        let weights = readable
+            .filter(|(_, name, _)| !source.model.published_forms().buffers.iter().any(|buffer| buffer.matches(name)));
+        let published_dtype = weights.max_by_key(|(count, ..)| *count).map(|(.., dtype)| dtype);
+        Ok(Self {
+            tokenizer: Tokenizer::among(&files, &folder),
+            files,
+            published_dtype,
+            weights: Weights::Published(folder),
+            ..source
+        })
     }
 
-    pub(crate) fn of_checkpoint(folder: &Path, registry: &Registry) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder, Budget::default())?;
-        let config = checkpoint.manifest().metadata.get(run::MODEL).cloned().ok_or_else(|| {
-            Error::Input(format!(
-                "{} was saved without its model's configuration; load it from your own program",
-                folder.display()
-            ))
+    pub(crate) fn of_checkpoint(folder: Location, registry: &Registry) -> Result<Self> {
+        let checkpoint = Checkpoint::open(folder.clone(), Budget::default())?;
+        let config = checkpoint.manifest().metadata.get(MODEL).cloned().ok_or_else(|| {
+            Error::Input(format!("{folder} was saved without its model's configuration; load it from your own program"))
         })?;
-        let mut source = registry.source_of(config, &folder.display().to_string())?;
-        source.tokenizer = run::saved_tokenizer(&checkpoint)?;
-        if let Some(state) = RunState::of(&checkpoint)? {
-            (source.context_len, source.stop_tokens) = (state.context_len, state.stop_tokens);
+        registry.source_of(config, &folder.to_string())?.saved_in(&checkpoint)
+    }
+
+    /// This model with the weights, the tokenizer and all else that `checkpoint` has of it.
+    pub(crate) fn saved_in(self, checkpoint: &Checkpoint) -> Result<Self> {
+        let (manifest, folder, mut files) = (checkpoint.manifest(), checkpoint.folder(), Files::new());
+        for name in manifest.attachment_names().filter(|name| Self::is_companion(name)) {
+            files.extend(checkpoint.attachment(name)?.map(|bytes| (name.to_owned(), bytes.into())));
         }
-        Ok(Self { weights: Weights::Checkpoint(folder.to_owned()), ..source })
+        let about = manifest.metadata.get(ABOUT).and_then(|about| About::deserialize(about).ok()).unwrap_or_default();
+        Ok(Self {
+            tokenizer: if about.byte_tokenizer { Some(Tokenizer::bytes()) } else { Tokenizer::among(&files, folder) },
+            context_len: about.context_len.unwrap_or(self.context_len).clamp(1, self.model.max_positions()),
+            published_dtype: about.published_dtype,
+            weights: Weights::Checkpoint(folder.clone()),
+            files,
+            ..self
+        })
+    }
+
+    /// What a checkpoint's manifest records of this model.
+    pub(crate) fn metadata(&self, context_len: usize) -> BTreeMap<String, Value> {
+        let byte_tokenizer = self.tokenizer().is_some_and(|tokenizer| tokenizer.is_bytes());
+        let about = json!({"context_len": context_len, "published_dtype": self.published_dtype, "byte_tokenizer": byte_tokenizer});
+        [(MODEL.to_owned(), self.config.clone()), (ABOUT.to_owned(), about)].into()
+    }
+
+    pub(crate) fn is_companion(name: &str) -> bool {
+        name == GENERATION_FILE || Tokenizer::FILE_NAMES.contains(&name)
+    }
+
+    pub(crate) fn files(&self) -> &Files {
+        &self.files
     }
 
     /// The model.
@@ -130,18 +185,23 @@ impl ModelSource {
     }
 
     /// The same model with another tokenizer.
-    pub fn with_tokenizer(self, tokenizer: Tokenizer) -> Result<Self> {
+    pub fn with_tokenizer(mut self, tokenizer: Tokenizer) -> Result<Self> {
         tokenizer.check_fits(&self.model)?;
+        self.files.retain(|name, _| name == GENERATION_FILE);
+        self.files.extend(tokenizer.files());
         Ok(Self { tokenizer: Some(tokenizer), ..self })
     }
 
     /// The same source with the model settings and the tokenizer that `config` asks for.
     pub fn configured(&self, config: &RunConfig) -> Result<Self> {
         let mut source = self.clone();
+        let known = || self.settings.keys().map(String::as_str).chain(["bos_token_id", "eos_token_id"]);
         for (key, value) in &config.model {
-            if key == "model_type" || !self.settings.contains_key(key) {
-                let known = suggest(key, self.settings.keys().map(String::as_str).filter(|&key| key != "model_type"));
-                return Err(Error::Input(format!("`model.{key}` is not a setting of this model; {known}")));
+            if known().all(|known| known != key) {
+                return Err(Error::Input(format!(
+                    "`model.{key}` is not a setting of this model; {}",
+                    suggest(key, known())
+                )));
             }
             source.config[key] = value.clone();
         }
@@ -161,20 +221,21 @@ impl ModelSource {
         (self.build)(config).ok().filter(|_| is_same_type).map(|(_, settings)| settings)
     }
 
+    /// The tokens that end a generated text: each `eos_token_id`, which is one id or a list.
+    pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let parse = |bytes: &Arc<[u8]>| parse_config(&text::decode(bytes.to_vec(), GENERATION_FILE)?, GENERATION_FILE);
+        let generation = self.files.get(GENERATION_FILE).map(parse).transpose()?;
+        let lists = [&self.config].into_iter().chain(&generation).map(|config| &config["eos_token_id"]);
+        let ids = lists
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(Value::as_u64);
+        Ok(ids.filter(|&id| id < self.model.vocab_size() as u64).map(|id| id as u32).collect())
+    }
+
     /// An engine that loads this model as `config` says, with every parameter frozen.
     pub(crate) fn engine(&self, config: &RunConfig) -> EngineBuilder {
-        let mut rules = LoadRules::default();
-        (rules.initialize, rules.ignore, rules.budget) =
-            (config.load.initialize.clone(), config.load.ignore.clone(), config.checkpoint.memory_budget);
         Engine::builder(self.model.clone(), config.parallel.clone())
             .seed(config.run.seed)
-            .weights(self.weights.clone(), rules)
+            .weights(self.weights.clone(), config.load_rules())
     }
-}
-
-/// `eos_token_id` is one id or a list.
-fn stop_tokens(config: &Value) -> Vec<u32> {
-    let ids = &config["eos_token_id"];
-    let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }

@@ -105,7 +105,7 @@ impl Snapshot {
     pub fn of(engine: &Engine) -> Self {
         let [mut weights, mut gradients, mut optimizer] = [const { Vec::new() }; 3];
         for shard in engine.shards() {
-            let (path, index) = (shard.param().path(), shard.indices());
+            let (path, index) = (shard.param().path(), shard.region().indices_in(&shard.param().shape()));
             let piece = |name: String, tensor, is_whole: bool| {
                 let values = Values::of(tensor);
                 let whole_len = if is_whole { values.len() } else { shard.param().count() };

@@ -9,7 +9,7 @@ use encoding_rs::{Encoding, UTF_8};
 use crate::{Error, Result};
 
 /// The limit on a file of settings, such as a run's TOML or a `config.json`.
-const LARGEST_SETTINGS: u64 = 16 << 20;
+pub(crate) const LARGEST_SETTINGS: u64 = 16 << 20;
 
 /// Whether a file starts like binary data: with a zero byte, and no mark that makes it UTF-16.
 pub(crate) fn is_binary(path: &Path) -> Result<bool> {
@@ -35,8 +35,12 @@ pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
     if bytes.len() as u64 > limit {
         return Err(too_large());
     }
-    let text =
-        decode(bytes).map_err(|problem| Error::Input(format!("{}{problem}; save it as UTF-8 text", path.display())))?;
+    decode(bytes, &path.display().to_string())
+}
+
+/// What [`read`] makes of a file's bytes.
+pub(crate) fn decode(bytes: Vec<u8>, origin: &str) -> Result<String> {
+    let text = to_utf8(bytes).map_err(|problem| Error::Input(format!("{origin}{problem}; save it as UTF-8 text")))?;
     Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
 }
 
@@ -46,7 +50,7 @@ fn read_up_to(path: &Path, limit: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
+fn to_utf8(mut bytes: Vec<u8>) -> Result<String, String> {
     let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((UTF_8, 0));
     bytes.drain(..mark);
     if encoding != UTF_8 {

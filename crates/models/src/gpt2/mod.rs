@@ -10,6 +10,7 @@ pub use config::Gpt2Config;
 
 impl Architecture for Gpt2Config {
     const MODEL_TYPE: &'static str = "gpt2";
+    const TRANSFORMERS_CLASS: Option<&'static str> = Some("GPT2LMHeadModel");
 
     fn build(&self) -> Result<Model> {
         self.check()?;

@@ -10,6 +10,7 @@ pub use config::LlamaConfig;
 
 impl Architecture for LlamaConfig {
     const MODEL_TYPE: &'static str = "llama";
+    const TRANSFORMERS_CLASS: Option<&'static str> = Some("LlamaForCausalLM");
 
     fn build(&self) -> Result<Model> {
         self.check()?;

@@ -1,98 +1,163 @@
-//! Writes a rank's shards, each value by exactly one of its holders.
+//! Starting and finishing a save, which a thread of each rank carries out.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fs;
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use ashloom_core::Param;
 use ashloom_core::engine::host::Values;
-use ashloom_store::{Budget, Dtype, Manifest, SplitRule, TensorRecord, write_shard};
+use ashloom_store::{Budget, Dtype, Location, Manifest, TensorRecord};
 use serde_json::Value;
 
-use super::{UPDATES, state_name};
-use crate::layout::Coordinates;
-use crate::{Engine, Error, Result, tensor};
+use super::snapshot::{Held, Snapshot};
+use super::writer::Writer;
+use super::{LAYOUT, UPDATES, state_name};
+use crate::{Engine, Error, Result};
 
-/// Replicas divide the writing of a parameter from this many values on.
-const WORTH_DIVIDING: usize = 16 << 10;
+type Commit = Box<dyn FnOnce(Manifest) -> ashloom_store::Result<()> + Send>;
 
-impl Engine {
-    /// Streams the weights and optimizer state into a new folder, and returns how many bytes its tensor files have.
-    ///
-    /// The folder becomes a checkpoint at the last moment, or not at all. `metadata` goes into its manifest and `files`
-    /// beside it; rank 0's are used.
-    pub fn save(
-        &self,
-        folder: &Path,
-        budget: Budget,
-        metadata: BTreeMap<String, Value>,
-        files: &[(&str, &[u8])],
-    ) -> Result<u64> {
-        let world = &self.mesh.world;
-        if world.rank() == 0 {
-            let parent = folder.parent().map_or(Ok(()), fs::create_dir_all);
-            parent.and_then(|()| fs::create_dir(folder)).map_err(ashloom_store::Error::io("create", folder))?;
-        }
-        world.exchange("saving", ())?;
+/// Where and how to save. Rank 0's metadata, files and commit are the ones used.
+#[must_use]
+pub struct Save {
+    pub(super) folder: Location,
+    pub(super) budget: Budget,
+    pub(super) files: BTreeMap<String, Arc<[u8]>>,
+    pub(super) commit: Commit,
+    metadata: BTreeMap<String, Value>,
+}
 
-        let mut manifest = self.manifest();
-        let mut own = HashMap::new();
-        for shard in self.shards.values() {
-            own.insert(shard.param.path().to_owned(), (shard.region.window().start, Values::of(shard.weight())));
-            for (spec, state) in shard.state() {
-                own.insert(
-                    state_name(&shard.param, &spec),
-                    (shard.state_region(&spec).window().start, Values::of(state)),
-                );
-            }
-        }
-        let written = write_shard(folder, &manifest, world.rank(), budget, |name, region, out| {
-            let (start, values) =
-                own.get(name).ok_or_else(|| Error::Misuse(format!("this rank does not hold `{name}`")))?;
-            out.copy_from_slice(&values[region.window().start - start..][..out.len()]);
-            Ok::<_, Error>(())
-        })?;
-
-        manifest.files = world.exchange("the files of a save", written)?.concat();
-        let bytes = manifest.files.iter().map(|file| file.bytes).sum();
-        if world.rank() == 0 {
-            manifest.metadata = metadata.into_iter().chain(manifest.metadata).collect();
-            files.iter().try_for_each(|(name, bytes)| manifest.attach(folder, name, bytes))?;
-            manifest.commit(folder)?;
-        }
-        world.exchange("the end of a save", ())?;
-        Ok(bytes)
+impl Save {
+    /// A save into `folder`, which must not hold a checkpoint, with the default budget.
+    pub fn new(folder: impl Into<Location>) -> Self {
+        let folder = folder.into();
+        let target = folder.clone();
+        let commit = Box::new(move |manifest: Manifest| manifest.commit(&target));
+        Self { folder, budget: Budget::default(), files: BTreeMap::new(), commit, metadata: BTreeMap::new() }
     }
 
-    /// The whole model's tensors and who writes what, which every rank works out alike.
-    fn manifest(&self) -> Manifest {
+    /// The memory that each rank may use for it.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// Adds entries to the manifest's metadata.
+    pub fn metadata(mut self, entries: impl IntoIterator<Item = (String, Value)>) -> Self {
+        self.metadata.extend(entries);
+        self
+    }
+
+    /// Adds small files, by name.
+    pub fn files(mut self, files: impl IntoIterator<Item = (String, Arc<[u8]>)>) -> Self {
+        self.files.extend(files);
+        self
+    }
+
+    /// Replaces the last step, [`Manifest::commit`], which runs once every rank's files are durable.
+    pub fn commit_with(self, commit: impl FnOnce(Manifest) -> ashloom_store::Result<()> + Send + 'static) -> Self {
+        Self { commit: Box::new(commit), ..self }
+    }
+}
+
+/// A finished save, as one rank saw it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SaveReport {
+    /// The bytes of all ranks' tensor files.
+    pub bytes: u64,
+    /// From its start to its commit.
+    pub duration: Duration,
+    /// How long it kept this rank from training.
+    pub pause: Duration,
+    /// This rank's buffers, and its copies of tensors that were updated before they were written, in bytes.
+    pub peak_memory: u64,
+}
+
+/// A save under way.
+pub(crate) struct Saving {
+    writer: Writer,
+    snapshot: Arc<Snapshot>,
+    budget: Budget,
+    pause: Duration,
+    copied: u64,
+}
+
+impl Saving {
+    /// Call before changing any weight or optimizer state.
+    pub(crate) fn make_room(&mut self) {
+        let started = Instant::now();
+        self.copied = self.copied.max(self.snapshot.wait_until_within(self.budget.for_copies()));
+        self.pause += started.elapsed();
+    }
+}
+
+impl Engine {
+    /// Streams the weights and optimizer state into a checkpoint, and waits until it is committed.
+    ///
+    /// If any rank fails, or holds a value that is not finite, every rank gets an error and nothing is committed.
+    pub fn save(&mut self, save: Save) -> Result<SaveReport> {
+        self.start_save(save)?;
+        self.finish_save()?.ok_or_else(|| Error::Misuse("the save vanished".into()))
+    }
+
+    /// Starts [`Engine::save`] in the background, of the state as it is now.
+    ///
+    /// Forward and backward passes go on freely; an update waits only while what is unwritten exceeds the budget.
+    /// Dropping the engine before [`Engine::finish_save`] abandons the save.
+    pub fn start_save(&mut self, mut save: Save) -> Result<()> {
+        if self.saving.is_some() {
+            return Err(Error::Misuse("a save is under way; call `finish_save` before starting another".into()));
+        }
+        let started = Instant::now();
+        save.budget.check_for(&save.folder)?;
+        self.mesh.world.exchange("saving", ())?;
+        let (budget, snapshot, mut manifest) = (save.budget, Arc::new(self.snapshot()), self.manifest()?);
+        manifest.metadata = std::mem::take(&mut save.metadata).into_iter().chain(manifest.metadata).collect();
+        let writer = Writer::start(save, manifest, snapshot.clone(), self.mesh.saves.clone())?;
+        self.saving = Some(Saving { writer, snapshot, budget, pause: started.elapsed(), copied: 0 });
+        Ok(())
+    }
+
+    /// Whether [`Engine::finish_save`] would have to wait.
+    pub fn is_saving(&self) -> bool {
+        self.saving.as_ref().is_some_and(|saving| !saving.writer.is_finished())
+    }
+
+    /// Waits for the save that was started, if any, and gives its result. Ranks may call this at different times.
+    pub fn finish_save(&mut self) -> Result<Option<SaveReport>> {
+        let Some(Saving { writer, pause, copied, .. }) = self.saving.take() else { return Ok(None) };
+        let started = Instant::now();
+        let report = writer.wait()?;
+        Ok(Some(SaveReport { pause: pause + started.elapsed(), peak_memory: report.peak_memory + copied, ..report }))
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let mut tensors = BTreeMap::new();
+        for shard in self.shards.values() {
+            let held = |tensor, start| Held { values: Values::of(tensor), start, is_trained: shard.training.is_some() };
+            tensors.insert(shard.param.path().to_owned(), held(shard.weight(), shard.region.window().start));
+            for (spec, state) in shard.state() {
+                tensors.insert(state_name(&shard.param, &spec), held(state, shard.state_region(&spec).window().start));
+            }
+        }
+        Snapshot::new(tensors)
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
         let (mut manifest, mut updates) = (Manifest::default(), serde_json::Map::new());
-        for param in self.model.params() {
-            let writer = self.layout.rank_at(Coordinates { stage: self.stages.holders(param)[0], dp: 0, tp: 0 });
-            let like_param = TensorRecord::new(Dtype::F32, param.shape(), self.split_rule(param, writer));
-            let count = self.updates[param.index()];
+        for (param, rules) in self.model.params().iter().zip(self.layout.split_rules(&self.model)?) {
+            let (like_param, count) =
+                (TensorRecord::new(Dtype::F32, param.shape(), rules.per_value), self.updates[param.index()]);
             if let Some(training) = self.training[param.index()].as_ref().filter(|_| count > 0) {
                 updates.insert(param.path().to_owned(), count.into());
                 for spec in training.optimizer.state(param) {
-                    let whole =
-                        spec.shape.clone().map(|shape| TensorRecord::new(Dtype::F32, shape, SplitRule::whole(writer)));
+                    let whole = spec.shape.clone().map(|shape| TensorRecord::new(Dtype::F32, shape, rules.whole));
                     manifest.tensors.insert(state_name(param, &spec), whole.unwrap_or_else(|| like_param.clone()));
                 }
             }
             manifest.tensors.insert(param.path().to_owned(), like_param);
         }
-        manifest.metadata.insert(UPDATES.to_owned(), updates.into());
         manifest
-    }
-
-    fn split_rule(&self, param: &Param, first_writer: usize) -> SplitRule {
-        let layout = &self.layout;
-        let mut rule = SplitRule::whole(first_writer);
-        if let Some((dim, axis)) = tensor::cut_of(layout, param) {
-            let parts = tensor::parts(layout, axis);
-            rule = rule.in_parts(dim, axis.width(), parts, layout.tp / parts);
-        }
-        let shares = if layout.shards() == 1 && param.count() >= WORTH_DIVIDING { layout.dp } else { layout.shards() };
-        rule.in_shares(shares, layout.tp)
+            .metadata
+            .extend([(UPDATES.to_owned(), updates.into()), (LAYOUT.to_owned(), self.layout.to_string().into())]);
+        Ok(manifest)
     }
 }

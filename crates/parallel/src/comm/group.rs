@@ -44,6 +44,11 @@ impl Group {
         Ok(Self::new(name, transport, self.hooks.clone()))
     }
 
+    /// For use off the rank's own thread, which is the only one that calls hooks.
+    pub(crate) fn unobserved(self) -> Self {
+        Self { hooks: Hooks { all: Arc::new([]), ..self.hooks }, ..self }
+    }
+
     pub(crate) fn rank(&self) -> usize {
         self.transport.rank()
     }

@@ -1,7 +1,8 @@
 //! The mailboxes of ranks that are threads. Since all waiting happens here, a deadlock is seen the moment it forms.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
 
 use super::Message;
 use crate::{Error, Result};
@@ -37,6 +38,9 @@ struct State {
     letters: HashMap<Address, VecDeque<Letter>>,
     ranks: Vec<Activity>,
     first_failed: Option<usize>,
+    /// Each rank's own thread. Others, such as a background save's, wait for each other and not for these.
+    own_threads: HashSet<ThreadId>,
+    background_waits: usize,
 }
 
 pub(crate) struct Hub {
@@ -50,12 +54,19 @@ impl Hub {
             letters: HashMap::new(),
             ranks: (0..ranks).map(|_| Activity::Working).collect(),
             first_failed: None,
+            own_threads: HashSet::new(),
+            background_waits: 0,
         };
         Arc::new(Self { state: Mutex::new(state), wakers: (0..ranks).map(|_| Condvar::new()).collect() })
     }
 
     pub(crate) fn size(&self) -> usize {
         self.wakers.len()
+    }
+
+    /// Notes that the calling thread is a rank's own.
+    pub(crate) fn begin(&self) {
+        self.lock().own_threads.insert(thread::current().id());
     }
 
     /// Notes that `rank` will send no more. After a failure, every operation of every rank fails.
@@ -81,7 +92,10 @@ impl Hub {
         state.letters.entry(address).or_default().push_back(letter);
         if is_awaited {
             state.ranks[to] = Activity::Working;
-            drop(state);
+        }
+        let wakes = is_awaited || state.background_waits > 0;
+        drop(state);
+        if wakes {
             self.wakers[to].notify_all();
         }
         Ok(())
@@ -96,12 +110,20 @@ impl Hub {
             if let Some(letter) = state.take(address) {
                 break letter;
             }
-            state.ranks[address.to] = Activity::Waiting(address.clone(), operation.clone());
-            if let Some(error) = state.deadlock() {
+            let in_background = !state.own_threads.contains(&thread::current().id());
+            if !in_background {
+                state.ranks[address.to] = Activity::Waiting(address.clone(), operation.clone());
+            }
+            let sender_has_ended = matches!(state.ranks[address.from], Activity::Ended);
+            if let Some(error) = state.deadlock().filter(|_| !in_background) {
                 state.ranks[address.to] = Activity::Working;
                 return Err(error);
+            } else if in_background && sender_has_ended {
+                return Err(Error::Communication(format!("rank {} ended before `{operation}`", address.from)));
             }
+            state.background_waits += usize::from(in_background);
             state = self.wakers[address.to].wait(state).unwrap_or_else(PoisonError::into_inner);
+            state.background_waits -= usize::from(in_background);
         };
         if letter.operation != *operation {
             let Address { from, to, .. } = address;

@@ -60,6 +60,8 @@ pub struct Message {
 }
 
 /// A transport, as seen by one rank of one group. No method may wait for a rank that has failed or ended.
+///
+/// Different groups may be used from different threads at once: a background save has a group of its own.
 pub trait Communicator: Send + Sync {
     /// This rank's number in the group.
     fn rank(&self) -> usize;

@@ -8,7 +8,7 @@ use crate::hooks::Hooks;
 use crate::mesh::Mesh;
 use crate::pipeline::Stages;
 use crate::runtime::RankRuntime;
-use crate::{Engine, Error, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, Weights};
+use crate::{Engine, Error, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, WeightReader, Weights};
 
 /// How one parameter is trained.
 #[derive(Clone)]
@@ -97,6 +97,11 @@ impl EngineBuilder {
 
     /// Checks, without starting any rank, that the layout suits the model and that stored weights belong to it.
     pub fn check(&self) -> Result<()> {
+        self.check_layout()?;
+        WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
+    }
+
+    fn check_layout(&self) -> Result<()> {
         let layout = &self.layout;
         layout.check(&self.model)?;
         if let Some(schedule) =
@@ -107,12 +112,12 @@ impl EngineBuilder {
                 "the schedule has {stages} stages and {chunks} chunks, which is not {layout}"
             )));
         }
-        self.weights.check(&self.model, &self.rules)
+        Ok(())
     }
 
     /// Builds this rank's engine, creating or reading only its own shards.
     pub fn build(&self, world: Arc<dyn Communicator>) -> Result<Engine> {
-        self.check()?;
+        self.check_layout()?;
         let Self { model, layout, seed, training, schedule: custom_schedule, .. } = self.clone();
         if world.size() != layout.ranks() {
             return Err(Error::Layout(format!(
@@ -146,6 +151,7 @@ impl EngineBuilder {
             shards,
             training,
             first_trainable_part,
+            saving: None,
             steps_run: 0,
             custom_schedule,
         };

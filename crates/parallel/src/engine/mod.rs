@@ -18,6 +18,7 @@ pub use losses::Losses;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checkpoint::Saving;
 use crate::hooks::Hooks;
 use crate::mesh::Mesh;
 use crate::pipeline::{Executor, Goal, Stages};
@@ -43,6 +44,7 @@ pub struct Engine {
     pub(crate) training: Vec<Option<Training>>,
     pub(crate) updates: Vec<u64>,
     pub(crate) first_trainable_part: usize,
+    pub(crate) saving: Option<Saving>,
     /// Calls of `forward_backward` so far.
     pub(crate) steps_run: u64,
     pub(crate) custom_schedule: Option<Schedule>,

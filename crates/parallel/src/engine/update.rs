@@ -5,6 +5,7 @@ use ashloom_core::engine::{Cpu, Share, place};
 use ashloom_core::{Gradient, Update};
 use burn::Tensor;
 
+use crate::checkpoint::Saving;
 use crate::comm::Collective;
 use crate::mesh::Mesh;
 use crate::{Engine, Error, Layout, Result, Shard, tensor};
@@ -30,12 +31,6 @@ impl Engine {
         Ok(mesh.world.exchange("the gradient norm", own.to_bits())?.into_iter().map(f64::from_bits).sum::<f64>().sqrt())
     }
 
-    /// Whether every weight on every rank is finite.
-    pub fn weights_are_finite(&self) -> Result<bool> {
-        let own = self.shards.values().all(|shard| Cpu::best().sum_of_squares(&Values::of(shard.weight())).is_finite());
-        Ok(!self.mesh.world.exchange("checking the weights", own)?.contains(&false))
-    }
-
     /// Applies each parameter's optimizer to its gradient times `gradient_scale`, which is how to clip, and frees the
     /// gradients.
     pub fn update(&mut self, lr: f64, gradient_scale: f64) -> Result<()> {
@@ -44,6 +39,7 @@ impl Engine {
                 "there is no gradient to apply; call `forward_backward` before each `update`".into(),
             ));
         }
+        self.saving.iter_mut().for_each(Saving::make_room);
         for (count, _) in self.updates.iter_mut().zip(&self.training).filter(|(_, training)| training.is_some()) {
             *count += 1;
         }
@@ -120,7 +116,9 @@ impl Whole<'_> {
         if !self.needed || self.shard.region.len() == self.shard.param.count() {
             return whole;
         }
-        let (whole, index) = (Values::of(whole), self.shard.indices());
-        host::flat(Cpu::best().tabulate(self.shard.region.len(), |at| whole[index(at)]))
+        let (whole, region) = (Values::of(whole), &self.shard.region);
+        host::flat(
+            (0..region.len()).map(region.indices_in(&self.shard.param.shape())).map(|index| whole[index]).collect(),
+        )
     }
 }

@@ -103,6 +103,14 @@ impl RunConfig {
         }
         require(eval.batches > 0, "eval.batches", 0, "at least 1, or set eval.every to 0")?;
         not_negative("checkpoint.every_minutes", Some(checkpoint.every_minutes))?;
+        if let Some(url) = &checkpoint.url {
+            require(
+                url.contains("://") && !url.starts_with("file:"),
+                "checkpoint.url",
+                url,
+                "an object store, such as s3://bucket/run",
+            )?;
+        }
         require(checkpoint.keep > 0, "checkpoint.keep", 0, "at least 1, or the run could not resume")
     }
 }

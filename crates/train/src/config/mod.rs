@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ashloom_core::Pattern;
-use ashloom_parallel::Layout;
+use ashloom_parallel::{Layout, LoadRules};
 use ashloom_store::Budget;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,15 @@ pub struct RunConfig {
     pub eval: EvalSection,
     /// Saving.
     pub checkpoint: CheckpointSection,
+}
+
+impl RunConfig {
+    pub(crate) fn load_rules(&self) -> LoadRules {
+        let mut rules = LoadRules::default();
+        (rules.initialize, rules.ignore, rules.budget) =
+            (self.load.initialize.clone(), self.load.ignore.clone(), self.checkpoint.memory_budget);
+        rules
+    }
 }
 
 /// `[run]`.
@@ -221,12 +230,24 @@ pub struct CheckpointSection {
     pub keep: usize,
     /// Checkpoints at multiples of this step are kept as well; 0 is none.
     pub keep_every: u64,
+    /// Whether training goes on while one is written.
+    pub background: bool,
     /// The memory that each rank may use to read or write one.
     pub memory_budget: Budget,
+    /// An object store such as `s3://bucket/run`, which then holds them in place of the run folder.
+    pub url: Option<String>,
 }
 
 impl Default for CheckpointSection {
     fn default() -> Self {
-        Self { every: 0, every_minutes: 30.0, keep: 3, keep_every: 0, memory_budget: Budget::default() }
+        Self {
+            every: 0,
+            every_minutes: 30.0,
+            keep: 3,
+            keep_every: 0,
+            background: true,
+            memory_budget: Budget::default(),
+            url: None,
+        }
     }
 }

@@ -180,7 +180,7 @@ impl Segment {
             let path = path.display();
             Error::Input(format!("{path} is text, and the model has no tokenizer of its own; add --tokenizer bytes, or name a tokenizer.json"))
         })?;
-        let is_bytes = tokenizer.json().is_none();
+        let is_bytes = tokenizer.is_bytes();
         let limit = if is_bytes { MOST_TEXT } else { MOST_TOKENIZED_FILE };
         let mut text = text::read(path, limit, "split it into smaller files, or tokenize it into a .bin first")?;
         // Or its last word would run into the next file's first.

@@ -1,41 +1,36 @@
-//! The run folder's lock and its checkpoints.
+//! The run folder, its lock, and where its checkpoints are.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use ashloom_store::{sync_folder, write_atomically};
+use ashloom_store::{Location, MANIFEST, Series};
 
-use crate::config::CheckpointSection;
-use crate::{Error, Result, RunConfig};
+use crate::{Error, Result, RunConfig, text};
 
 const CHECKPOINTS: &str = "checkpoints";
 const CONFIG: &str = "config.toml";
 const METRICS: &str = "metrics.jsonl";
-/// Marks a checkpoint's folder while it is being written or removed.
-const UNFINISHED: &str = "partial";
+const LOGS: &str = "logs";
 
-/// The step in the name of a finished checkpoint's folder.
-pub(crate) fn step_of(checkpoint: &Path) -> Option<u64> {
-    let digits = checkpoint.file_name()?.to_str()?.strip_prefix("step-")?;
-    digits.parse().ok().filter(|step| digits == format!("{step:08}"))
+/// The checkpoints of a run whose folder, or `checkpoint.url`, is `run`.
+pub(crate) fn series_in(run: &Location) -> Series {
+    Series::new(run.join(CHECKPOINTS))
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(Vec::new()),
-        listed => listed
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-            .map_err(Error::io("list", folder)),
-    }
+/// The newest checkpoint of the run in the folder `run`, wherever its configuration says that they are kept.
+pub(crate) fn newest_of(run: &Location) -> Result<Option<Location>> {
+    let config = run.join(CONFIG);
+    let read = || text::decode(config.read(text::LARGEST_SETTINGS).ok()?, CONFIG).ok()?.parse::<toml::Table>().ok();
+    let url = read().and_then(|config| Some(config.get("checkpoint")?.get("url")?.as_str()?.to_owned()));
+    Ok(series_in(&url.map_or_else(|| Ok(run.clone()), |url| Location::parse(&url))?).newest()?)
 }
 
-/// A run's checkpoints, oldest first by their steps; modification times mean nothing after a copy.
-pub(crate) fn checkpoints_in(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
-    let mut found: Vec<_> =
-        entries(&run.join(CHECKPOINTS))?.into_iter().filter_map(|path| Some((step_of(&path)?, path))).collect();
-    found.sort();
-    Ok(found)
+/// The checkpoint at `place`, or the newest of the run there.
+pub(crate) fn checkpoint_at(place: &Location) -> Result<Option<Location>> {
+    // Without its manifest it is a damaged checkpoint, which the error of opening it should say.
+    let is_named_as_one =
+        Series::step_of(place.path()).is_some() && !place.list()?.is_empty() && !place.join("config.json").is_file()?;
+    if is_named_as_one || place.join(MANIFEST).is_file()? { Ok(Some(place.clone())) } else { newest_of(place) }
 }
 
 /// A run folder that this process alone writes to.
@@ -46,47 +41,32 @@ pub(crate) struct RunFolder {
 }
 
 impl RunFolder {
-    /// Creates the folder if need be, locks it, and clears away unfinished saves.
+    /// Creates the folder if need be, and locks it.
     pub(crate) fn open(root: &Path) -> Result<Self> {
         let refuse =
             |problem: String| Error::Input(format!("cannot use {} as the run folder: {problem}", root.display()));
-        if let Some(name) =
-            [CONFIG, METRICS].iter().find(|name| root.join(name).exists() && !root.join("logs").is_dir())
+        if let Some(name) = [CONFIG, METRICS].iter().find(|name| root.join(name).exists() && !root.join(LOGS).is_dir())
         {
             return Err(refuse(format!(
                 "it is not one, and its {name} would be replaced; move that file, or choose another --out"
             )));
         }
         let unwritable = |error| refuse(format!("{error}; choose another --out"));
-        [CHECKPOINTS, "logs"].iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(unwritable)?;
+        fs::create_dir_all(root.join(LOGS)).map_err(unwritable)?;
+        // Once more, to make its name as durable as the checkpoints in it.
+        Location::from(root).create_folder()?;
         let lock = File::create(root.join(".lock")).map_err(unwritable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                return Err(refuse("another run is using it; stop that run, or choose another --out".into()));
+                Err(refuse("another run is using it; stop that run, or choose another --out".into()))
             }
             // Some cluster file systems have no locks, and must still be usable.
-            Err(TryLockError::Error(_)) | Ok(()) => {}
+            Err(TryLockError::Error(_)) | Ok(()) => Ok(Self { root: root.to_owned(), _lock: lock }),
         }
-        for path in entries(&root.join(CHECKPOINTS))? {
-            if path.extension().is_some_and(|extension| extension == UNFINISHED)
-                && step_of(&path.with_extension("")).is_some()
-            {
-                fs::remove_dir_all(&path).map_err(Error::io("remove", &path))?;
-            }
-        }
-        Ok(Self { root: root.to_owned(), _lock: lock })
     }
 
-    pub(crate) fn checkpoints(&self) -> Result<Vec<(u64, PathBuf)>> {
-        checkpoints_in(&self.root)
-    }
-
-    pub(crate) fn checkpoint(&self, step: u64) -> PathBuf {
-        self.root.join(CHECKPOINTS).join(format!("step-{step:08}"))
-    }
-
-    pub(crate) fn unfinished_checkpoint(&self, step: u64) -> PathBuf {
-        self.checkpoint(step).with_extension(UNFINISHED)
+    pub(crate) fn location(&self) -> Location {
+        self.root.clone().into()
     }
 
     pub(crate) fn metrics(&self) -> PathBuf {
@@ -94,7 +74,7 @@ impl RunFolder {
     }
 
     pub(crate) fn log(&self, rank: usize) -> PathBuf {
-        self.root.join(format!("logs/workerlog.{rank}"))
+        self.root.join(LOGS).join(format!("workerlog.{rank}"))
     }
 
     pub(crate) fn write_config(&self, config: &RunConfig) -> Result<()> {
@@ -102,54 +82,6 @@ impl RunFolder {
             "# The resolved configuration. `ashloom train` takes this file, and resumes.\n\n{}",
             config.to_toml()?
         );
-        Ok(write_atomically(&self.root.join(CONFIG), text.as_bytes())?)
+        Ok(self.location().join(CONFIG).replace(text.as_bytes())?)
     }
-
-    /// Gives the written checkpoint of `step` its final name. Only then are older ones removed.
-    pub(crate) fn publish(&self, step: u64, retention: &CheckpointSection) -> Result<()> {
-        self.rename(&self.unfinished_checkpoint(step), &self.checkpoint(step))?;
-        for (step, path) in self.checkpoints()?.into_iter().rev().skip(retention.keep) {
-            if retention.keep_every == 0 || !step.is_multiple_of(retention.keep_every) {
-                // Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
-                let doomed = self.unfinished_checkpoint(step);
-                self.rename(&path, &doomed)?;
-                fs::remove_dir_all(&doomed).map_err(Error::io("remove", &doomed))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Moves a checkpoint into `checkpoints/<shelf>/`, where retention and resuming do not look.
-    pub(crate) fn set_aside(&self, step: u64, shelf: &str) -> Result<PathBuf> {
-        let shelf = self.root.join(CHECKPOINTS).join(shelf);
-        fs::create_dir_all(&shelf).map_err(Error::io("create", &shelf))?;
-        let (mut place, mut copy) = (shelf.join(format!("step-{step:08}")), 1);
-        while place.exists() {
-            copy += 1;
-            place.set_extension(copy.to_string());
-        }
-        self.rename(&self.checkpoint(step), &place).map(|()| place)
-    }
-
-    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        fs::rename(from, to).map_err(Error::io("rename", from))?;
-        Ok(sync_folder(&self.root.join(CHECKPOINTS))?)
-    }
-}
-
-#[test]
-fn retention_goes_by_step_and_spares_milestones_and_shelves() {
-    let root = tempfile::tempdir().unwrap();
-    let folder = RunFolder::open(root.path()).unwrap();
-    let retention = CheckpointSection { keep: 2, keep_every: 50, ..Default::default() };
-    for step in [9, 10, 50, 99, 100, 101] {
-        fs::create_dir(folder.unfinished_checkpoint(step)).unwrap();
-        folder.publish(step, &retention).unwrap();
-        if step == 10 {
-            assert!(folder.set_aside(10, "damaged").unwrap().ends_with("damaged/step-00000010"));
-        }
-    }
-    assert_eq!(folder.checkpoints().unwrap().iter().map(|(step, _)| *step).collect::<Vec<_>>(), [50, 100, 101]);
-    assert!(root.path().join("checkpoints/damaged/step-00000010").exists());
-    assert!(RunFolder::open(root.path()).err().unwrap().to_string().contains("another run is using it"));
 }

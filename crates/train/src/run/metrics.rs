@@ -73,8 +73,9 @@ impl MetricsFile {
         line.and_then(|line| self.file.write_all((line + "\n").as_bytes())).map_err(Error::io("write", &self.path))
     }
 
-    /// Called before a checkpoint is published, so that no step before one is ever missing.
-    pub(crate) fn sync(&self) -> Result<()> {
-        self.file.sync_data().map_err(Error::io("write", &self.path))
+    /// Something to call, on any thread, before a checkpoint is committed, so that no step before one is ever missing.
+    pub(crate) fn syncer(&self) -> Result<impl FnOnce() -> ashloom_store::Result<()> + Send + use<>> {
+        let (file, path) = (self.file.try_clone().map_err(Error::io("open", &self.path))?, self.path.clone());
+        Ok(move || file.sync_data().map_err(ashloom_store::Error::io("write", &path)))
     }
 }

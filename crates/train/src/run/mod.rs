@@ -6,8 +6,8 @@ mod metrics;
 mod progress;
 mod state;
 
-pub(crate) use folder::{RunFolder, checkpoints_in, step_of};
+pub(crate) use folder::{RunFolder, checkpoint_at, newest_of, series_in};
 pub(crate) use log::Log;
 pub(crate) use metrics::{MetricsFile, StepMetrics};
 pub(crate) use progress::Progress;
-pub(crate) use state::{MODEL, RunState, saved_tokenizer};
+pub(crate) use state::{RUN, RunState};

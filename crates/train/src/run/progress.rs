@@ -14,20 +14,40 @@ pub(crate) struct Progress {
     is_shown: bool,
     unit: &'static str,
     first: u64,
+    done: u64,
     total: u64,
     started: Instant,
     last_line: Instant,
+    least_pause: Duration,
 }
 
 impl Progress {
     /// Progress from `done` to `total` of some `unit`.
     pub(crate) fn new(unit: &'static str, done: u64, total: u64, is_shown: bool) -> Self {
         let bar = (is_shown && stderr().is_terminal()).then(ProgressBar::no_length).filter(|bar| !bar.is_hidden());
-        if let (Some(bar), Ok(style)) = (&bar, ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")) {
+        if let (Some(bar), Ok(style)) = (&bar, ProgressStyle::with_template("{wide_bar} {prefix} {pos}/{len}  {msg}")) {
             bar.set_style(style);
+            bar.set_prefix(unit);
             bar.set_length(total);
         }
-        Self { bar, is_shown, unit, first: done, total, started: Instant::now(), last_line: Instant::now() }
+        Self {
+            bar,
+            is_shown,
+            unit,
+            first: done,
+            done,
+            total,
+            started: Instant::now(),
+            last_line: Instant::now(),
+            least_pause: Duration::ZERO,
+        }
+    }
+
+    /// For work whose lines tell nothing but how far it is: they are left out where a bar shows that, and otherwise
+    /// come at most every few seconds.
+    pub(crate) fn sparse(mut self) -> Self {
+        self.least_pause = if self.bar.is_some() { Duration::MAX } else { Duration::from_secs(3) };
+        self
     }
 
     /// A line that stays. A closed standard error is no reason to stop.
@@ -47,9 +67,10 @@ impl Progress {
             bar.set_message(format!("{status}  {left:#} left"));
             bar.set_position(done);
         }
-        let is_regular = done == self.first + 1 || done == self.total || done.is_multiple_of(self.total.div_ceil(20));
+        let (before, twentieth) = (std::mem::replace(&mut self.done, done), self.total.div_ceil(20));
+        let is_regular = before == self.first || done == self.total || done / twentieth > before / twentieth;
         let is_overdue = self.last_line.elapsed() > LONGEST_SILENCE;
-        if !(is_notable || is_regular || is_overdue) {
+        if !(is_notable || is_regular || is_overdue) || self.last_line.elapsed() < self.least_pause {
             return None;
         }
         self.last_line = Instant::now();

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use ashloom_store::Checkpoint;
 use serde_json::{Value, json};
 
-use crate::{Error, ModelSource, Result, RunConfig, run};
+use crate::source::MODEL;
+use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The settings that decide a run's numbers. The layout, the micro-batch size, paths and saving do not.
 fn decisive(config: &RunConfig) -> BTreeMap<String, Value> {
@@ -42,7 +43,7 @@ pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
 }
 
 pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<()> {
-    let saved = checkpoint.manifest().metadata.get(run::MODEL).unwrap_or(&Value::Null);
+    let saved = checkpoint.manifest().metadata.get(MODEL).unwrap_or(&Value::Null);
     let found = match source.settings_of(saved) {
         Some(settings) => differences(&settings.into_iter().collect(), &source.settings.clone().into_iter().collect()),
         None => vec![format!("model_type was {} and is {}", saved["model_type"], source.config()["model_type"])],
@@ -52,7 +53,7 @@ pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) ->
     }
     Err(Error::Input(format!(
         "{} is a checkpoint of another model: {}. Give the same model to resume it, or another --out for a new run",
-        checkpoint.folder().display(),
+        checkpoint.folder(),
         found.join("; ")
     )))
 }

@@ -8,15 +8,17 @@ mod start;
 use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use ashloom_core::Optimizer;
 use ashloom_parallel::{EngineBuilder, LoadRules, MicroStepHook, Schedule, Trace, Training, Weights, launch};
+use ashloom_store::{Location, Series};
 pub use hooks::{Moment, TrainHook};
 use start::Start;
 
 use crate::data::{Data, DataSource};
 use crate::optim::{self, LrSchedule, builtin_schedule};
-use crate::run::{RunFolder, RunState};
+use crate::run::{self, RunFolder, RunState};
 use crate::{Error, ModelSource, Result, RunConfig, memory};
 
 /// Trains a model as a [`RunConfig`] says, resuming if its run folder has a checkpoint.
@@ -31,7 +33,9 @@ pub struct Trainer {
     hooks: Vec<Arc<dyn TrainHook>>,
     micro_step_hooks: Vec<Arc<dyn MicroStepHook>>,
     trace: Option<PathBuf>,
-    resume_from: Option<PathBuf>,
+    resume_from: Option<Location>,
+    storage: Option<Location>,
+    stop_flag: Arc<AtomicBool>,
     allow_change: bool,
     stop_after: Option<u64>,
     is_quiet: bool,
@@ -48,7 +52,9 @@ pub struct Summary {
     /// Its validation loss, if measured.
     pub val_loss: Option<f64>,
     /// Its checkpoint.
-    pub checkpoint: PathBuf,
+    pub checkpoint: Location,
+    /// Whether the flag of [`Trainer::stop_on`] stopped it early.
+    pub interrupted: bool,
 }
 
 /// A run that has passed every check.
@@ -59,6 +65,7 @@ struct Plan<'a> {
     training: Vec<Option<Training>>,
     micro_batch: usize,
     folder: RunFolder,
+    series: Series,
 }
 
 impl Trainer {
@@ -75,6 +82,8 @@ impl Trainer {
             micro_step_hooks: Vec::new(),
             trace: None,
             resume_from: None,
+            storage: None,
+            stop_flag: Arc::default(),
             allow_change: false,
             stop_after: None,
             is_quiet: false,
@@ -121,7 +130,7 @@ impl Trainer {
     }
 
     /// Goes on from this checkpoint: a branch if it is another run's, a rollback if it is this one's.
-    pub fn resume_from(self, checkpoint: impl Into<PathBuf>) -> Self {
+    pub fn resume_from(self, checkpoint: impl Into<Location>) -> Self {
         Self { resume_from: Some(checkpoint.into()), ..self }
     }
 
@@ -133,6 +142,16 @@ impl Trainer {
     /// Saves and returns after `step`, with the schedule unchanged.
     pub fn stop_after(self, step: u64) -> Self {
         Self { stop_after: Some(step), ..self }
+    }
+
+    /// Saves and returns after the first step that ends with `flag` set, as a signal handler might set it.
+    pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
+        Self { stop_flag: flag, ..self }
+    }
+
+    /// Keeps the checkpoints under `storage`, as `checkpoint.url` does, for a storage that no URL names.
+    pub fn checkpoints_in(self, storage: Location) -> Self {
+        Self { storage: Some(storage), ..self }
     }
 
     /// Writes nothing to standard error.
@@ -169,9 +188,6 @@ impl Trainer {
         let config = &self.config;
         let out = config.run.out.as_deref().filter(|out| !out.as_os_str().is_empty());
         let out = out.ok_or_else(|| Error::Input("there is no run folder; name one with --out".into()))?;
-        if let Some(named) = &self.resume_from {
-            start::check_named(named, out)?;
-        }
         if self.stop_after == Some(0) {
             return Err(Error::Input("--stop-after is 0, and steps count from 1; give at least 1".into()));
         }
@@ -196,7 +212,17 @@ impl Trainer {
         if data.validation.iter().chain([&data.train]).any(|source| source.count() == 0) {
             return Err(Error::Input("a data source has no samples; give it at least one".into()));
         }
-        Ok(Plan { trainer: self, source, data, training, micro_batch, folder: RunFolder::open(out)? })
+
+        let url = config.checkpoint.url.as_deref().map(Location::parse).transpose()?;
+        let series = run::series_in(&self.storage.clone().or(url).unwrap_or_else(|| out.into()));
+        config.checkpoint.memory_budget.check_for(series.root())?;
+        self.resume_from.iter().try_for_each(|named| start::check_named(named, &series))?;
+        let folder = RunFolder::open(out)?;
+        // The lock shows that no other writer is at work. An object store is cleaned only once it is taken over.
+        if !series.root().is_in_object_store() {
+            series.remove_unfinished()?;
+        }
+        Ok(Plan { trainer: self, source, data, training, micro_batch, folder, series })
     }
 
     /// The configuration with absolute paths, and with the defaults filled in that do not depend on a resume.
@@ -249,7 +275,7 @@ impl Plan<'_> {
         if let Some(checkpoint) = start.checkpoint.as_ref().filter(|_| start.state.step >= last_step && !start.is_turn)
         {
             rank::say_finished(self, start, notes);
-            return Ok(start.state.summary(checkpoint.clone()));
+            return Ok(start.state.summary(checkpoint.clone(), false));
         }
         if start.state.step >= last_step {
             return Err(Error::Input(format!(
@@ -260,9 +286,9 @@ impl Plan<'_> {
         let engine = self.engine(start, trace);
         let lr_schedule = self.trainer.lr_schedule_of(config)?;
         let shared = rank::Shared { plan: self, start, notes, lr_schedule: &*lr_schedule, last_step };
-        let mut states = launch(config.parallel.ranks(), config.run.threads, |world| shared.rank_main(&engine, world))?;
-        let state = states.swap_remove(0);
-        Ok(state.summary(self.folder.checkpoint(state.step)))
+        let mut ends = launch(config.parallel.ranks(), config.run.threads, |world| shared.rank_main(&engine, world))?;
+        let (state, interrupted) = ends.swap_remove(0);
+        Ok(state.summary(self.series.at(state.step), interrupted))
     }
 
     fn engine(&self, start: &Start, trace: Option<Arc<Trace>>) -> EngineBuilder {
@@ -283,22 +309,19 @@ impl Plan<'_> {
 
     /// If `error` is damage to the newest checkpoint and there is an older one, sets it aside and says so.
     fn fall_back(&self, error: &Error) -> Result<Option<String>> {
-        let checkpoints = self.folder.checkpoints()?;
-        let (Some(file), [.., _, (step, newest)]) = (error.damaged_file(), checkpoints.as_slice()) else {
-            return Ok(None);
-        };
-        if !file.starts_with(newest) {
+        let Some(file) = error.damaged_file() else { return Ok(None) };
+        let [.., _, step] = self.series.steps()?[..] else { return Ok(None) };
+        if !file.starts_with(self.series.at(step).describe()) {
             return Ok(None);
         }
-        let shelved = self.folder.set_aside(*step, "damaged")?;
-        let damage = error.to_string();
+        let (shelved, damage) = (self.series.set_aside(step, "damaged")?, error.to_string());
         let damage = damage.split(". Restore").next().unwrap_or_default();
-        Ok(Some(format!("warning: {damage}; moved it to {} and fell back to the checkpoint before", shelved.display())))
+        Ok(Some(format!("warning: {damage}; moved it to {shelved} and fell back to the checkpoint before")))
     }
 }
 
 impl RunState {
-    fn summary(&self, checkpoint: PathBuf) -> Summary {
-        Summary { step: self.step, loss: self.loss, val_loss: self.val_loss, checkpoint }
+    fn summary(&self, checkpoint: Location, interrupted: bool) -> Summary {
+        Summary { step: self.step, loss: self.loss, val_loss: self.val_loss, checkpoint, interrupted }
     }
 }

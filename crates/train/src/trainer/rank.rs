@@ -1,18 +1,21 @@
 //! The training loop of one rank.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use ashloom_core::engine::Cpu;
 use ashloom_parallel::comm::Communicator;
-use ashloom_parallel::{Engine, EngineBuilder, HookError};
+use ashloom_parallel::{Engine, EngineBuilder, HookError, Save, SaveReport};
+use ashloom_store::Retention;
+use indicatif::BinaryBytes;
 
 use super::{Moment, Plan, Start, TrainHook};
 use crate::data::SampleOrder;
 use crate::evaluate::score;
 use crate::optim::LrSchedule;
 use crate::run::{Log, MetricsFile, Progress, RunState, StepMetrics};
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result};
 
 /// What all ranks of one attempt are given.
 pub(super) struct Shared<'a> {
@@ -34,7 +37,8 @@ struct Rank<'a> {
     /// This step's line so far.
     metrics: StepMetrics,
     wants_stop: bool,
-    last_save: Instant,
+    /// When the last save started, and its step.
+    last_save: (Instant, u64),
 }
 
 pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
@@ -44,15 +48,17 @@ pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
 }
 
 impl Shared<'_> {
-    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Result<RunState> {
+    /// Returns the last state, and whether the stop flag ended the run early.
+    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Result<(RunState, bool)> {
         let (log, is_first) = (Log::append_to(&self.plan.folder.log(world.rank()))?, world.rank() == 0);
         let run = || {
             let (engine, state) = (engine.build(world)?, self.start.state.clone());
             // Nothing in the run folder changes until every rank has its weights.
             engine.exchange("starting", ())?;
+            self.take_over(&engine)?;
             let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
             let progress = Progress::new("step", state.step, self.last_step, is_first && !self.plan.trainer.is_quiet);
-            let (metrics, last_save) = (StepMetrics::default(), Instant::now());
+            let (metrics, last_save) = (StepMetrics::default(), (Instant::now(), state.step));
             Rank {
                 shared: self,
                 engine,
@@ -69,10 +75,29 @@ impl Shared<'_> {
         run().inspect_err(|error| log.line(&format!("error: {error}")))
     }
 
+    /// Makes this attempt the checkpoints' owner, which also shows whether all ranks see the same ones.
+    fn take_over(&self, engine: &Engine) -> Result<()> {
+        let series = &self.plan.series;
+        if engine.rank() == 0 {
+            series.take_over()?;
+        }
+        engine.exchange("taking over", ())?;
+        match engine.exchange("looking for the checkpoints", series.is_owned()?)?.iter().position(|&sees| !sees) {
+            Some(rank) => Err(Error::Input(format!(
+                "rank {rank} does not see what rank 0 wrote to {}; use a folder that all ranks share, \
+                 or an object store with checkpoint.url",
+                series.root()
+            ))),
+            None => Ok(()),
+        }
+    }
+
     fn prepare_folder(&self) -> Result<MetricsFile> {
-        let (folder, state) = (&self.plan.folder, &self.start.state);
-        for (step, _) in folder.checkpoints()?.into_iter().filter(|(step, _)| *step > state.step) {
-            folder.set_aside(step, "superseded")?;
+        let (Plan { folder, series, .. }, state) = (self.plan, &self.start.state);
+        series.settle()?;
+        // Oldest first, so that a kill halfway leaves the run as it was.
+        for step in series.steps()?.into_iter().filter(|&step| step > state.step) {
+            series.set_aside(step, "superseded")?;
         }
         folder.write_config(&state.config)?;
         MetricsFile::continue_after(folder.metrics(), state.step)
@@ -80,29 +105,35 @@ impl Shared<'_> {
 }
 
 impl Rank<'_> {
-    fn run(mut self) -> Result<RunState> {
+    fn run(mut self) -> Result<(RunState, bool)> {
         self.introduce();
         loop {
             self.train_step()?;
             self.validate()?;
             let (step, saving) = (self.state.step, &self.state.config.checkpoint);
             let is_overdue =
-                saving.every_minutes > 0.0 && self.last_save.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
+                saving.every_minutes > 0.0 && self.last_save.0.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
             let is_regular = step.is_multiple_of(saving.every) || step.is_multiple_of(saving.keep_every);
             // Clocks and hooks may differ between ranks, so they agree on what to do.
-            let [mut stops, is_overdue] =
-                self.any_rank([self.wants_stop || step == self.shared.last_step, is_overdue])?;
-            let saves = stops || is_overdue || is_regular;
+            let (is_last, is_flagged) =
+                (step == self.shared.last_step, self.shared.plan.trainer.stop_flag.load(Ordering::Relaxed));
+            let [mut stops, is_overdue, is_flagged] =
+                self.any_rank([self.wants_stop || is_last, is_overdue, is_flagged])?;
+            let saves = stops || is_flagged || is_overdue || is_regular;
             if saves {
                 self.call_hooks(|hook, moment| hook.before_save(moment))?;
-                [stops] = self.any_rank([stops || self.wants_stop])?;
+                [stops] = self.any_rank([stops || is_flagged || self.wants_stop])?;
             }
             self.report()?;
             if saves {
-                self.save()?;
+                self.finish_save()?;
+                self.start_save()?;
+            }
+            if stops || !self.engine.is_saving() || !self.state.config.checkpoint.background {
+                self.finish_save()?;
             }
             if stops {
-                return Ok(self.state);
+                return Ok((self.state, is_flagged && !is_last));
             }
         }
     }
@@ -148,8 +179,13 @@ impl Rank<'_> {
         self.metrics.tokens_per_second = losses.tokens as f64 / started.elapsed().as_secs_f64();
         if self.state.skips >= self.state.config.optim.max_skips {
             self.report()?;
+            self.finish_save()?;
             self.engine.exchange("giving up", ())?;
-            return Err(self.diverged(&format!("the gradient was not finite for {} steps in a row", self.state.skips)));
+            return Err(Error::Diverged(format!(
+                "training diverged at step {step}: the gradient was not finite for {} steps in a row. \
+                 Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be",
+                self.state.skips
+            )));
         }
         Ok(())
     }
@@ -175,33 +211,34 @@ impl Rank<'_> {
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))
     }
 
-    fn save(&mut self) -> Result<()> {
-        let (started, plan, step) = (Instant::now(), self.shared.plan, self.state.step);
-        // Or retention would in time replace every good checkpoint by a useless one.
-        if !self.engine.weights_are_finite()? {
-            return Err(self.diverged("the weights are not finite, and were not saved"));
-        }
-        let (settings, tokenizer) = (&self.state.config.checkpoint, plan.source.tokenizer());
-        let files: Vec<_> =
-            tokenizer.iter().filter_map(|own| Some((Tokenizer::FILE_NAME, own.json()?.as_bytes()))).collect();
-        let metadata = self.state.metadata(&plan.source)?;
-        let bytes =
-            self.engine.save(&plan.folder.unfinished_checkpoint(step), settings.memory_budget, metadata, &files)?;
-        if let Some(metrics_file) = &self.metrics_file {
-            metrics_file.sync()?;
-            plan.folder.publish(step, settings)?;
-        }
-        let (mib, seconds) = (bytes as f64 / f64::from(1 << 20), started.elapsed().as_secs_f64());
-        self.say(&format!("saved {} ({mib:.1} MiB in {seconds:.2} s)", plan.folder.checkpoint(step).display()));
-        self.last_save = Instant::now();
-        Ok(())
+    fn start_save(&mut self) -> Result<()> {
+        let (source, series, step) = (&self.shared.start.source, self.shared.plan.series.clone(), self.state.step);
+        let settings = &self.state.config.checkpoint;
+        let (retention, sync_metrics) = (
+            Retention::new(settings.keep, settings.keep_every),
+            self.metrics_file.as_ref().map(MetricsFile::syncer).transpose()?,
+        );
+        let save = Save::new(series.staging(step))
+            .budget(settings.memory_budget)
+            .metadata(source.metadata(source.context_len).into_iter().chain([self.state.metadata()?]))
+            .files(source.files().clone())
+            .commit_with(move |manifest| {
+                sync_metrics.map_or(Ok(()), |sync| sync()).and_then(|()| series.commit(step, manifest, retention))
+            });
+        self.last_save = (Instant::now(), step);
+        Ok(self.engine.start_save(save)?)
     }
 
-    fn diverged(&self, how: &str) -> Error {
-        Error::Diverged(format!(
-            "training diverged at step {}: {how}. Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be",
-            self.state.step
-        ))
+    fn finish_save(&mut self) -> Result<()> {
+        if let Some(SaveReport { bytes, duration, pause, peak_memory, .. }) = self.engine.finish_save()? {
+            let (checkpoint, [bytes, memory]) =
+                (self.shared.plan.series.at(self.last_save.1), [bytes, peak_memory].map(BinaryBytes));
+            let [duration, pause] = [duration, pause].map(|time| time.as_secs_f64());
+            self.say(&format!(
+                "saved {checkpoint}: {bytes} in {duration:.2} s, paused {pause:.3} s, peak memory {memory}"
+            ));
+        }
+        Ok(())
     }
 
     fn any_rank<const N: usize>(&self, own: [bool; N]) -> Result<[bool; N]> {
@@ -230,7 +267,7 @@ impl Rank<'_> {
             plan.micro_batch,
             Cpu::best().name()
         ));
-        start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {}", checkpoint.display())));
+        start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
         start.changes.iter().for_each(|change| self.say(&format!("accepted a change: {change}")));
     }
 

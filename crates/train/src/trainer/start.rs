@@ -1,46 +1,47 @@
 //! Where a run starts: anew, at its newest checkpoint, or at one that the user names.
 
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 
 use ashloom_parallel::Weights;
-use ashloom_store::{Checkpoint, MANIFEST};
+use ashloom_store::{Checkpoint, Location, Series};
 
 use super::{Plan, changes};
 use crate::run::{self, RunState};
-use crate::{Error, Result};
+use crate::{Error, ModelSource, Result};
 
 pub(super) struct Start {
     pub state: RunState,
+    /// On a resume, with the tokenizer and files of the checkpoint.
+    pub source: ModelSource,
     /// `None` for a new run.
-    pub checkpoint: Option<PathBuf>,
+    pub checkpoint: Option<Location>,
     /// Whether this is a branch or a rollback, which supersedes any later checkpoints.
     pub is_turn: bool,
     /// The settings that differ from the checkpoint's.
     pub changes: Vec<String>,
 }
 
-/// The checkpoint at `named`, or the newest in that run folder.
-fn checkpoint_at(named: &Path) -> Result<PathBuf> {
-    match run::checkpoints_in(named)?.pop() {
-        Some((_, newest)) => Ok(newest),
-        None if named.join(MANIFEST).exists() => Ok(named.to_owned()),
-        None => Err(Error::Input(format!(
-            "{} is no checkpoint; give a folder such as RUN/checkpoints/step-00000100",
-            named.display()
-        ))),
-    }
+fn named_checkpoint(named: &Location) -> Result<Location> {
+    let missing =
+        || Error::Input(format!("{named} is no checkpoint; give a folder such as RUN/checkpoints/step-00000100"));
+    run::checkpoint_at(named)?.ok_or_else(missing)
 }
 
 /// Checks the checkpoint to go on from before the run folder is made. A run under way may have pruned it since.
-pub(super) fn check_named(named: &Path, out: &Path) -> Result<()> {
-    if run::checkpoints_in(out)?.is_empty() { checkpoint_at(named).map(drop) } else { Ok(()) }
+pub(super) fn check_named(named: &Location, series: &Series) -> Result<()> {
+    if series.steps()?.is_empty() { named_checkpoint(named).map(drop) } else { Ok(()) }
+}
+
+/// A name that does not depend on the working directory.
+fn absolute(location: &Location) -> PathBuf {
+    let name = location.describe();
+    if location.is_in_object_store() { name } else { path::absolute(&name).unwrap_or(name) }
 }
 
 impl Start {
-    /// Changes nothing on disk.
+    /// Changes nothing in storage.
     pub(super) fn find(plan: &Plan) -> Result<Self> {
-        let newest = plan.folder.checkpoints()?.pop().map(|(_, path)| path);
-        let start = match (&plan.trainer.resume_from, newest) {
+        let start = match (&plan.trainer.resume_from, plan.series.newest()?) {
             (None, None) => Self::anew(plan)?,
             (None, Some(newest)) => Self::at(plan, newest)?,
             (Some(named), newest) => Self::turn(plan, named, newest)?,
@@ -49,9 +50,8 @@ impl Start {
             start.checkpoint.as_ref().filter(|_| !start.changes.is_empty() && !plan.trainer.allow_change)
         {
             return Err(Error::Input(format!(
-                "these settings differ from those of {}: {}. Restore them, add --allow-change to go on with the new ones, \
-                 or choose another --out for a new run",
-                checkpoint.display(),
+                "these settings differ from those of {checkpoint}: {}. Restore them, add --allow-change to go on with the \
+                 new ones, or choose another --out for a new run",
                 start.changes.join("; ")
             )));
         }
@@ -59,66 +59,72 @@ impl Start {
     }
 
     fn anew(plan: &Plan) -> Result<Self> {
+        if let Some(elsewhere) = run::newest_of(&plan.folder.location())? {
+            return Err(Error::Input(format!(
+                "this run has saved {elsewhere}, and would now start again in {}; restore checkpoint.url, \
+                 or move the run there with --resume-from {elsewhere}",
+                plan.series.root()
+            )));
+        }
         let mut config = plan.trainer.resolved(&plan.source)?;
         config.optim.warmup.get_or_insert(config.run.steps / 20);
-        let known_len = if *plan.source.weights() == Weights::Fresh { 0 } else { plan.source.context_len };
-        let state = RunState {
-            context_len: config.seq_len(plan.source.model()).max(known_len),
-            stop_tokens: plan.source.stop_tokens.clone(),
-            data: plan.data.train.fingerprint(),
-            config,
-            ..RunState::default()
-        };
-        Ok(Self { state, checkpoint: None, is_turn: false, changes: Vec::new() })
+        let mut source = plan.source.clone();
+        let known_len = if *source.weights() == Weights::Fresh { 0 } else { source.context_len };
+        source.context_len = config.seq_len(source.model()).max(known_len);
+        let state = RunState { data: plan.data.train.fingerprint(), config, ..RunState::default() };
+        Ok(Self { state, source, checkpoint: None, is_turn: false, changes: Vec::new() })
     }
 
-    fn at(plan: &Plan, path: PathBuf) -> Result<Self> {
-        let checkpoint = Checkpoint::open(&path, plan.trainer.config.checkpoint.memory_budget)?;
+    fn at(plan: &Plan, location: Location) -> Result<Self> {
+        let checkpoint = Checkpoint::open(location.clone(), plan.trainer.config.checkpoint.memory_budget)?;
         let mut state = RunState::of(&checkpoint)?.ok_or_else(|| {
-            Error::Input(format!(
-                "{} holds weights but no run to resume; give it as --model of a new run",
-                path.display()
-            ))
+            Error::Input(format!("{location} holds weights but no run to resume; give it as --model of a new run"))
         })?;
         changes::check_same_model(&plan.source, &checkpoint)?;
-        run::saved_tokenizer(&checkpoint)?;
 
         let (mut config, data) = (plan.trainer.resolved(&plan.source)?, plan.data.train.fingerprint());
         config.optim.warmup = config.optim.warmup.or(state.config.optim.warmup);
         let mut changes = changes::between(&state.config, &config);
         let (old_len, new_len) = (state.config.seq_len(plan.source.model()), config.seq_len(plan.source.model()));
         // Samples of another length are numbered anew; this keeps the place in the epoch.
-        state.samples = state.samples * old_len as u64 / new_len as u64;
+        state.samples = state.samples.saturating_mul(old_len as u64) / new_len as u64;
+        let mut source = plan.source.clone().saved_in(&checkpoint)?;
+        source.context_len = source.context_len.max(new_len);
         if data != state.data {
             changes.push(format!("the training data was {} and is {data}", state.data));
             state.samples = 0;
         }
+        if config.data.tokenizer.is_some() {
+            source = plan.source.tokenizer().into_iter().try_fold(source, ModelSource::with_tokenizer)?;
+        }
         state.changes.extend(changes.iter().map(|change| (state.step, change.clone())));
-        let state = RunState { context_len: state.context_len.max(new_len), config, data, ..state };
-        Ok(Self { state, checkpoint: Some(path), is_turn: false, changes })
+        Ok(Self {
+            state: RunState { config, data, ..state },
+            source,
+            checkpoint: Some(location),
+            is_turn: false,
+            changes,
+        })
     }
 
-    fn turn(plan: &Plan, named: &Path, newest: Option<PathBuf>) -> Result<Self> {
-        let origin = path::absolute(named).map_err(Error::unreadable(named))?;
+    fn turn(plan: &Plan, named: &Location, newest: Option<Location>) -> Result<Self> {
+        let origin = Some(absolute(named));
         // The same command again goes on from where it got to, instead of turning back once more.
-        let went_on = newest.clone().map(|newest| Self::at(plan, newest));
-        match went_on {
-            Some(Ok(start)) if start.state.origin.as_ref() == Some(&origin) && start.changes.is_empty() => {
-                return Ok(start);
-            }
+        match newest.clone().map(|newest| Self::at(plan, newest)) {
+            Some(Ok(start)) if start.state.origin == origin && start.changes.is_empty() => return Ok(start),
+            Some(Err(error)) if error.damaged_file().is_some() && plan.series.steps()?.len() > 1 => return Err(error),
             _ => {}
         }
-        let checkpoint = checkpoint_at(named)?;
-        let folder_of = |checkpoint: &Path| Some(checkpoint.canonicalize().ok()?.parent()?.to_owned());
-        if newest.is_some_and(|newest| folder_of(&newest) != folder_of(&checkpoint)) {
+        let checkpoint = named_checkpoint(named)?;
+        let real = |location: &Location| location.describe().canonicalize().unwrap_or_else(|_| location.describe());
+        if newest.is_some() && real(&checkpoint).parent() != Some(&real(plan.series.root())) {
             return Err(Error::Input(format!(
-                "the run folder already has checkpoints, and {} is not one of them; choose a new --out for a branch, \
-                 or leave out --resume-from to resume",
-                checkpoint.display()
+                "the run already has checkpoints, and {checkpoint} is not one of them; choose a new --out for a branch, \
+                 or leave out --resume-from to resume"
             )));
         }
         let mut start = Self::at(plan, checkpoint)?;
-        (start.state.origin, start.is_turn) = (Some(origin), true);
+        (start.state.origin, start.is_turn) = (origin, true);
         Ok(start)
     }
 }

@@ -1,0 +1,245 @@
+//! A file or folder in some storage, and the small durable operations on it.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::storage::{Disk, FileSystem, Kind, Storage};
+use crate::stream::{ReadAhead, WriteBehind};
+use crate::{Budget, Error, Result};
+
+/// A file or folder on disk, in an object store, or in a [`Storage`] of your own.
+#[derive(Clone)]
+pub struct Location {
+    storage: Arc<dyn Storage>,
+    path: PathBuf,
+}
+
+impl<P: AsRef<OsStr> + ?Sized> From<&P> for Location {
+    fn from(path: &P) -> Self {
+        PathBuf::from(path).into()
+    }
+}
+
+impl From<PathBuf> for Location {
+    fn from(path: PathBuf) -> Self {
+        Self::new(Arc::new(Disk), path)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.describe().display().fmt(f)
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.describe().fmt(f)
+    }
+}
+
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        self.describe() == other.describe()
+    }
+}
+
+impl Eq for Location {}
+
+/// Sixteen hex digits that no other attempt has.
+pub(crate) fn unique_tag() -> String {
+    format!("{:016x}", RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now())))
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+impl Location {
+    /// A path within `storage`.
+    pub fn new(storage: Arc<dyn Storage>, path: impl Into<PathBuf>) -> Self {
+        Self { storage, path: path.into() }
+    }
+
+    /// A path on disk, or a URL such as `s3://bucket/run`, reached as the `AWS_` environment variables say.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_with(text, &[])
+    }
+
+    /// [`Location::parse`] with settings such as `aws_endpoint`, which override the variables of those names.
+    pub fn parse_with(text: &str, settings: &[(&str, &str)]) -> Result<Self> {
+        let refuse = |reason: &str| Error::Request(format!("cannot use {text}: {reason}"));
+        match text.split_once("://") {
+            None => Ok(text.into()),
+            Some(("file", path)) => Ok(path.into()),
+            Some(("s3", rest)) => match rest.split_once('/').unwrap_or((rest, "")) {
+                ("", _) => Err(refuse("name a bucket, as in s3://bucket/run")),
+                #[cfg(feature = "s3")]
+                (bucket, path) => {
+                    let store = crate::storage::S3::connect(bucket, settings)
+                        .map_err(|error| refuse(&format!("{error}; check the AWS_ variables")))?;
+                    Ok(Self::new(Arc::new(store), path.trim_matches('/')))
+                }
+                #[cfg(not(feature = "s3"))]
+                _ => {
+                    let _ = settings;
+                    Err(refuse("this build has no S3 support; turn on the feature `s3`"))
+                }
+            },
+            Some(_) => Err(refuse(
+                "the only object store is s3://; reach others through their S3 interface, with AWS_ENDPOINT_URL",
+            )),
+        }
+    }
+
+    /// The file or folder `name` within this one.
+    #[must_use]
+    pub fn join(&self, name: impl AsRef<Path>) -> Self {
+        Self::new(self.storage.clone(), self.path.join(name))
+    }
+
+    /// Its path within its storage; on disk, the usual one.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its path or URL, as messages show it.
+    pub fn describe(&self) -> PathBuf {
+        self.storage.describe(&self.path)
+    }
+
+    /// Whether it is in an object store, which has neither renaming nor locks.
+    pub fn is_in_object_store(&self) -> bool {
+        self.file_system().is_none()
+    }
+
+    /// Whether it is a file.
+    pub fn is_file(&self) -> Result<bool> {
+        match self.storage.open(&self.path) {
+            Err(error) if is_absent(&error) => Ok(false),
+            opened => opened.map(|_| true).map_err(self.failed("open")),
+        }
+    }
+
+    /// The names in this folder; none if it does not exist.
+    pub fn list(&self) -> Result<Vec<String>> {
+        match self.storage.list(&self.path) {
+            Err(error) if is_absent(&error) => Ok(Vec::new()),
+            listed => listed.map_err(self.failed("list")),
+        }
+    }
+
+    /// Removes this file, or this folder and all in it, if it exists.
+    pub fn remove(&self) -> Result<()> {
+        match self.storage.remove(&self.path) {
+            Err(error) if is_absent(&error) => Ok(()),
+            removed => removed.map_err(self.failed("remove")),
+        }
+    }
+
+    /// Reads a small file. One of more than `limit` bytes counts as damaged.
+    pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
+        let mut file = ReadAhead::open(self.clone(), Budget::LEAST)?;
+        if file.len() > limit {
+            return Err(Error::damaged(
+                &self.describe(),
+                format!("it has {} bytes, and at most {limit} are expected", file.len()),
+            ));
+        }
+        let mut bytes = vec![0; file.len() as usize];
+        file.read_at(0, &mut bytes).map(|()| bytes)
+    }
+
+    /// Writes a small file, so that a crash at any instant leaves either the old contents or the new.
+    pub fn replace(&self, bytes: &[u8]) -> Result<()> {
+        if self.is_in_object_store() {
+            return self.write_new(bytes);
+        }
+        let temporary = Self::new(self.storage.clone(), self.path.with_added_extension("tmp"));
+        temporary.remove()?;
+        temporary.write_new(bytes)?;
+        temporary.rename(self)
+    }
+
+    /// Creates this folder and its parents, durably. An object store has no folders to create.
+    pub fn create_folder(&self) -> Result<()> {
+        let Some(system) = self.file_system() else { return Ok(()) };
+        let mut created = system.create_folder(&self.path);
+        if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) && self.parent() != *self {
+            self.parent().create_folder()?;
+            created = system.create_folder(&self.path);
+        }
+        match created {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(self.failed("create")(error)),
+            _ => self.parent().sync_folder(),
+        }
+    }
+
+    /// Renames it within its file system, durably.
+    pub fn rename(&self, to: &Self) -> Result<()> {
+        let system = self
+            .file_system()
+            .ok_or_else(|| Error::Request(format!("{self} is in an object store, which cannot rename")))?;
+        system.rename(&self.path, &to.path).map_err(self.failed("rename"))?;
+        to.parent().sync_folder()?;
+        if self.parent() == to.parent() { Ok(()) } else { self.parent().sync_folder() }
+    }
+
+    /// Makes a small file appear whole, unless it exists. Files written beside it before are durable first.
+    pub(crate) fn commit(&self, bytes: &[u8]) -> Result<()> {
+        let Kind::ObjectStore(store) = self.storage.kind() else {
+            if self.is_file()? {
+                return Err(Error::Exists(self.describe()));
+            }
+            return self.parent().sync_folder().and_then(|()| self.replace(bytes));
+        };
+        let mut attempts = 0;
+        loop {
+            let Err(error) = store.put_new(&self.path, bytes) else { return Ok(()) };
+            // The put may have happened and only its reply been lost.
+            if self.is_file()? {
+                let is_ours = self.read(u64::MAX)? == bytes;
+                return if is_ours { Ok(()) } else { Err(Error::Exists(self.describe())) };
+            }
+            attempts += 1;
+            if attempts == 3 {
+                return Err(self.failed("write")(error));
+            }
+        }
+    }
+
+    pub(crate) fn write_new(&self, bytes: &[u8]) -> Result<()> {
+        let mut file = WriteBehind::create(self.clone(), bytes.len() as u64, Budget::least_for(self))?;
+        file.write(bytes).and_then(|()| file.finish()).map(drop)
+    }
+
+    pub(crate) fn storage(&self) -> &dyn Storage {
+        &*self.storage
+    }
+
+    /// For `map_err`.
+    pub(crate) fn failed(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {
+        move |source| Error::Io { action, path: self.describe(), source }
+    }
+
+    fn file_system(&self) -> Option<&dyn FileSystem> {
+        if let Kind::FileSystem(system) = self.storage.kind() { Some(system) } else { None }
+    }
+
+    fn parent(&self) -> Self {
+        Self::new(self.storage.clone(), self.path.parent().unwrap_or(&self.path))
+    }
+
+    fn sync_folder(&self) -> Result<()> {
+        self.file_system().map_or(Ok(()), |system| system.sync_folder(&self.path).map_err(self.failed("sync")))
+    }
+}
+
+/// Whether `name` is a file's name alone, which cannot lead out of its folder.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':', '\0']) && name.len() <= 255
+}

@@ -1,0 +1,196 @@
+//! The numbered checkpoints of one run.
+//!
+//! On a file system a checkpoint is written under a provisional name and renamed, and the caller's lock keeps other
+//! writers out. An object store can do neither. There a checkpoint is one from the moment it has a manifest, and the
+//! newest attempt names itself the owner, which stops an earlier one from committing or deleting anything.
+
+use std::path::Path;
+
+use crate::location::unique_tag;
+use crate::storage::Kind;
+use crate::{Error, Location, MANIFEST, Manifest, Result};
+
+/// Ends the name of a checkpoint's folder while it is being written or removed.
+const UNFINISHED: &str = ".partial";
+const OWNER: &str = ".owner";
+
+/// Which checkpoints stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Retention {
+    /// How many of the newest.
+    pub newest: usize,
+    /// Also those at multiples of this step, unless it is 0.
+    pub every: u64,
+}
+
+impl Retention {
+    /// Keeps the `newest`, at least one, and those at multiples of `every`.
+    pub fn new(newest: usize, every: u64) -> Self {
+        Self { newest, every }
+    }
+}
+
+/// A folder of checkpoints named `step-00000100`, as one attempt at a run uses it.
+#[derive(Clone, Debug)]
+pub struct Series {
+    root: Location,
+    attempt: String,
+}
+
+impl Series {
+    /// The series in `root`, which need not exist.
+    pub fn new(root: Location) -> Self {
+        Self { root, attempt: unique_tag() }
+    }
+
+    /// The step in the name of a checkpoint's folder.
+    pub fn step_of(checkpoint: &Path) -> Option<u64> {
+        let digits = checkpoint.file_name()?.to_str()?.strip_prefix("step-")?;
+        digits.parse().ok().filter(|step| digits == format!("{step:08}"))
+    }
+
+    /// The folder.
+    pub fn root(&self) -> &Location {
+        &self.root
+    }
+
+    /// The steps of the finished checkpoints, ascending. Modification times, which a copy changes, play no part.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        let mut steps = Vec::new();
+        for step in self.root.list()?.iter().filter_map(|name| Self::step_of(name.as_ref())) {
+            if !self.root.is_in_object_store() || self.at(step).join(MANIFEST).is_file()? {
+                steps.push(step);
+            }
+        }
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    /// The finished checkpoint with the highest step.
+    pub fn newest(&self) -> Result<Option<Location>> {
+        Ok(self.steps()?.last().map(|&step| self.at(step)))
+    }
+
+    /// Where the finished checkpoint of `step` is, or will be.
+    pub fn at(&self, step: u64) -> Location {
+        self.root.join(format!("step-{step:08}"))
+    }
+
+    /// Where the files of `step` are to be written.
+    pub fn staging(&self, step: u64) -> Location {
+        if self.root.is_in_object_store() {
+            self.at(step)
+        } else {
+            self.root.join(format!("step-{step:08}{UNFINISHED}"))
+        }
+    }
+
+    /// Makes this attempt the series' only writer, and removes what earlier ones left unfinished.
+    pub fn take_over(&self) -> Result<()> {
+        self.root.create_folder()?;
+        self.root.join(OWNER).replace(self.attempt.as_bytes())?;
+        self.remove_unfinished()
+    }
+
+    /// Whether the last [`Series::take_over`] that this process can see was this attempt's.
+    pub fn is_owned(&self) -> Result<bool> {
+        let owner = self.root.join(OWNER);
+        Ok(owner.is_file()? && owner.read(1024)? == self.attempt.as_bytes())
+    }
+
+    /// Removes the mark of [`Series::take_over`] where a lock does its job.
+    pub fn settle(&self) -> Result<()> {
+        if self.root.is_in_object_store() { Ok(()) } else { self.root.join(OWNER).remove() }
+    }
+
+    /// Removes saves that were never committed, and removals that were cut short. No other writer may be at work.
+    pub fn remove_unfinished(&self) -> Result<()> {
+        let finished = self.steps()?;
+        for name in self.root.list()? {
+            let step = Self::step_of(name.strip_suffix(UNFINISHED).unwrap_or(&name).as_ref());
+            if step.is_some_and(|step| name.ends_with(UNFINISHED) || !finished.contains(&step)) {
+                self.root.join(name).remove()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finishes the checkpoint whose files are in [`Series::staging`]. Only then are older ones removed.
+    pub fn commit(&self, step: u64, manifest: Manifest, retention: Retention) -> Result<()> {
+        self.check_owned()?;
+        let staging = self.staging(step);
+        match manifest.clone().commit(&staging) {
+            // An earlier attempt got its manifest in just as this one took over and removed its files.
+            Err(Error::Exists(_)) if staging.is_in_object_store() => {
+                self.check_owned()?;
+                staging.join(MANIFEST).remove()?;
+                manifest.commit(&staging)?;
+            }
+            committed => committed?,
+        }
+        if !staging.is_in_object_store() {
+            staging.rename(&self.at(step))?;
+        }
+        // Not later steps: such a stray one must not push out a sound checkpoint.
+        let earlier = self.steps()?.into_iter().rev().filter(|&other| other <= step).skip(retention.newest.max(1));
+        earlier.filter(|&step| retention.every == 0 || !step.is_multiple_of(retention.every)).try_for_each(|step| {
+            self.check_owned()?;
+            self.remove(step)
+        })
+    }
+
+    /// Moves a checkpoint into the folder `shelf`, where neither retention nor resuming looks.
+    pub fn set_aside(&self, step: u64, shelf: &str) -> Result<Location> {
+        let (from, shelf) = (self.at(step), self.root.join(shelf));
+        shelf.create_folder()?;
+        let (taken, mut name, mut copy) = (shelf.list()?, format!("step-{step:08}"), 1);
+        while taken.contains(&name) {
+            copy += 1;
+            name = format!("step-{step:08}.{copy}");
+        }
+        let to = shelf.join(name);
+        let Kind::ObjectStore(store) = self.root.storage().kind() else { return from.rename(&to).map(|()| to) };
+        let mut names = from.list()?;
+        names.sort_by_key(|name| name == MANIFEST);
+        for name in names {
+            store.copy(from.join(&name).path(), to.join(&name).path()).map_err(from.join(&name).failed("copy"))?;
+        }
+        self.remove(step).map(|()| to)
+    }
+
+    /// It stops being a checkpoint in one step, so that a kill cannot leave half of one.
+    fn remove(&self, step: u64) -> Result<()> {
+        match self.root.is_in_object_store() {
+            true => self.at(step).join(MANIFEST).remove()?,
+            false => self.at(step).rename(&self.staging(step))?,
+        }
+        self.staging(step).remove()
+    }
+
+    fn check_owned(&self) -> Result<()> {
+        if self.root.is_in_object_store() && !self.is_owned()? {
+            Err(Error::TakenOver(self.root.describe()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[test]
+fn retention_goes_by_step_and_spares_milestones_and_shelves() {
+    let root = tempfile::tempdir().unwrap();
+    let series = Series::new(root.path().into());
+    for step in [9, 10, 50, 99, 100, 101] {
+        series.staging(step).create_folder().unwrap();
+        series.commit(step, Manifest::default(), Retention::new(2, 50)).unwrap();
+        // Each checkpoint looks older than those before it.
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1000 - step);
+        std::fs::File::open(series.at(step).path()).unwrap().set_modified(time).unwrap();
+        if step == 10 {
+            assert!(series.set_aside(10, "damaged").unwrap().path().ends_with("damaged/step-00000010"));
+        }
+    }
+    assert_eq!(series.steps().unwrap(), [50, 100, 101]);
+    assert!(root.path().join("damaged/step-00000010").join(MANIFEST).exists());
+}

@@ -1,0 +1,126 @@
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
+use crate::store::{Budget, Dtype, Location, parse_size};
+use crate::train::convert::{self, Destination, Export};
+use crate::train::{ModelSource, Registry, Result, RunConfig};
+
+#[derive(Subcommand)]
+#[command(after_help = ABOUT_MODELS)]
+pub(super) enum Checkpoint {
+    /// List a model's tensors, reading none of them
+    Inspect(Examine),
+    /// Read every byte of a model, and check every checksum
+    Verify(Examine),
+    /// Write a model's weights, configuration and tokenizer as a checkpoint
+    Import(Convert),
+    /// Write a model as a Hugging Face folder
+    Export {
+        #[command(flatten)]
+        convert: Convert,
+        /// The type of the weights [default: as published, else as stored]
+        #[arg(long, help_heading = None)]
+        dtype: Option<WeightType>,
+        /// The most bytes in one file [default: 4GiB]
+        #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = None)]
+        max_shard_size: Option<u64>,
+    },
+    /// Copy a checkpoint into the files that another layout would write
+    Reshard {
+        #[command(flatten)]
+        convert: Convert,
+        #[command(flatten)]
+        layout: LayoutFlags,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum WeightType {
+    F32,
+    Bf16,
+    F16,
+}
+
+#[derive(Args)]
+pub(super) struct Examine {
+    /// The model
+    model: String,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Memory for reading weights
+    #[arg(long, value_name = "SIZE", default_value_t)]
+    memory_budget: Budget,
+}
+
+#[derive(Args)]
+pub(super) struct Convert {
+    /// The model
+    model: String,
+    /// A new or empty folder, or an s3:// URL
+    #[arg(long, value_name = "DIR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    to: String,
+    /// Replace a model's files in that folder, and leave any others
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+impl Convert {
+    fn run(
+        &self,
+        registry: &Registry,
+        mut config: RunConfig,
+        convert: impl FnOnce(&ModelSource, &Destination, &RunConfig) -> Result<()>,
+    ) -> Result<String> {
+        self.common.apply(&mut config)?;
+        let mut to = Destination::from(Location::parse(&self.to)?);
+        to.overwrite = self.overwrite;
+        convert(&registry.resolve(&self.model)?, &to, &config)?;
+        Ok(format!("wrote {}\n", to.folder))
+    }
+}
+
+impl Checkpoint {
+    pub(super) fn run(self, registry: &Registry) -> Result<()> {
+        let mut config = RunConfig::default();
+        let result = match self {
+            Self::Inspect(Examine { model, json, memory_budget }) => {
+                let found = convert::inspect(registry, &model, memory_budget)?;
+                if json { format!("{}\n", serde_json::json!(found)) } else { found.to_string() }
+            }
+            Self::Verify(Examine { model, json, memory_budget }) => {
+                let found = convert::verify(registry, &model, memory_budget)?;
+                let (location, tensors, bytes) = (found.location, found.tensors.len(), found.bytes);
+                match (json, found.format_version) {
+                    (true, version) => {
+                        let checksums = version.is_some();
+                        format!(
+                            "{}\n",
+                            serde_json::json!({"ok": true, "location": location, "tensors": tensors, "bytes": bytes, "checksums": checksums})
+                        )
+                    }
+                    (false, Some(_)) => {
+                        format!("ok: every checksum of {location} matches ({tensors} tensors, {bytes} bytes)\n")
+                    }
+                    (false, None) => {
+                        format!("ok: {location} is whole ({tensors} tensors, {bytes} bytes); it has no checksums\n")
+                    }
+                }
+            }
+            Self::Import(command) => command.run(registry, config, convert::import)?,
+            Self::Reshard { convert: command, layout } => {
+                layout.apply(&mut config)?;
+                command.run(registry, config, convert::reshard)?
+            }
+            Self::Export { convert: command, dtype, max_shard_size } => {
+                let mut options = Export::default();
+                options.dtype = dtype.map(|dtype| [Dtype::F32, Dtype::Bf16, Dtype::F16][dtype as usize]);
+                override_with! { options.shard_bytes => max_shard_size }
+                command.run(registry, config, |source, to, config| convert::export(source, to, config, &options))?
+            }
+        };
+        super::print(&result).map(drop)
+    }
+}
