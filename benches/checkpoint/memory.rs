@@ -12,8 +12,12 @@ use serde_json::{Value, json};
 use crate::common::{Result, measure, status_mib};
 use crate::{alone, llama_of, page_cache, train_step};
 
+const LOAD_IN_SMALL_PAGES: &str = "load, with huge pages off";
 /// Each with a folder that is no longer needed after it.
-const OPERATIONS: [(&str, Option<&str>); 8] = [
+const OPERATIONS: [(&str, Option<&str>); 10] = [
+    // Huge pages make the gaps between tensors resident too, with or without a checkpoint. These tell the two apart.
+    ("allocate without reading", None),
+    (LOAD_IN_SMALL_PAGES, None),
     ("load", None),
     ("save", Some("saved")),
     ("background save", Some("saved")),
@@ -30,6 +34,7 @@ pub fn report(scratch: &Path, gib: f64) -> Result<()> {
     measure::<Value>(&mut alone("memory", "create", folder, gib)?)?;
     for (operation, finished) in OPERATIONS {
         let (mut command, mut cached, mut samples) = (alone("memory", operation, folder, gib)?, 0.0f64, 0);
+        command.envs((operation == LOAD_IN_SMALL_PAGES).then_some(("MIMALLOC_ALLOW_THP", "0")));
         let result: Value = std::thread::scope(|scope| {
             let child = scope.spawn(|| measure(&mut command));
             while !child.is_finished() {
@@ -60,15 +65,21 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
     let (source, fresh) = llama_of(gib)?;
     let loader = fresh.clone().weights(Weights::Resume("state".into()), LoadRules::default());
     let save = |name| Save::new(name).metadata([("model".to_owned(), source.config().clone())]);
+    let state_mib = 12.0 * source.model().param_count() as f64 / f64::from(1 << 20);
     let on_one_rank = |world| match operation {
         "create" => rise_of(0.0, || {
             let mut engine = fresh.build(world)?;
             train_step(&mut engine, 1, 1)?;
             Ok(engine.save(save("state")).map(drop)?)
         }),
-        "load" => rise_of(12.0 * source.model().param_count() as f64 / f64::from(1 << 20), || {
-            Ok(loader.build(world).map(drop)?)
+        "allocate without reading" => rise_of(state_mib, || {
+            let counts = || source.model().params().iter().map(Param::count);
+            let tensors: Vec<_> =
+                counts().chain(counts().flat_map(|count| [count; 2])).map(|count| vec![1f32; count]).collect();
+            drop(std::hint::black_box(tensors));
+            Ok(())
         }),
+        "load" | LOAD_IN_SMALL_PAGES => rise_of(state_mib, || Ok(loader.build(world).map(drop)?)),
         "save" => {
             let mut engine = loader.build(world)?;
             rise_of(0.0, || Ok(engine.save(save("saved")).map(drop)?))

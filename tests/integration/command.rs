@@ -28,7 +28,7 @@ impl Workspace {
         workspace.write("model.json", ModelSource::fresh(&model).unwrap().config().to_string());
         workspace.write(
             "text.txt",
-            (0..30).map(|n| format!("line {n:02}: the café is {:3}\n", n * n)).collect::<String>()[..750].to_owned(),
+            &(0..30).map(|n| format!("line {n:02}: the café is {:3}\n", n * n)).collect::<String>()[..750],
         );
         workspace
     }

@@ -120,7 +120,8 @@ fn a_background_save_holds_the_state_of_its_start_while_training_goes_on() {
     let gate = Arc::new((Mutex::new(false), Condvar::new()));
     let waiting = gate.clone();
     let folder = intercepted(&SimulatedDisk::new(None), move |_| {
-        Ok(drop(waiting.1.wait_while(waiting.0.lock().unwrap(), |is_open| !*is_open)))
+        drop(waiting.1.wait_while(waiting.0.lock().unwrap(), |is_open| !*is_open));
+        Ok(())
     });
     let (builder, batch) =
         (adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 1)), random_batches(1, 2).remove(0));

@@ -186,3 +186,22 @@ fn an_error_in_a_hook_stops_all_ranks_and_names_it() {
     let message = failure(Arc::new(InForward));
     assert!(message.starts_with("rank 5: the hook `") && message.ends_with("InForward` failed: tripped"), "{message}");
 }
+
+#[test]
+fn evaluation_is_forward_only_and_says_so() {
+    #[derive(Default)]
+    struct Seen(Mutex<Vec<(bool, Work, u64)>>);
+
+    impl MicroStepHook for Seen {
+        fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
+            self.0.lock().unwrap().push((event.training, event.work, event.step));
+            Ok(())
+        }
+    }
+
+    let seen = Arc::new(Seen::default());
+    let builder = sgd_engine(&built(&llama(2, |_| ())), &Layout::new(1, 1, 2)).hook(seen.clone());
+    let batch = [ashloom::Batch::new(random_batches(1, 2).remove(0), 0).unwrap()];
+    launch(2, Some(1), |world| builder.build(world)?.evaluate(9, &batch)).unwrap();
+    assert_eq!(*seen.0.lock().unwrap(), [(false, Work::Forward, 9); 4]);
+}

@@ -7,6 +7,9 @@ mod crashes;
 #[allow(dead_code)]
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
+#[allow(dead_code)]
+#[path = "../../examples/gated_llama.rs"]
+mod gated_llama;
 mod hooks;
 mod language;
 mod layouts;

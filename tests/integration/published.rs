@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use ashloom::train::testing::check_layouts;
+use ashloom::train::{Registry, RunConfig, evaluate};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
@@ -103,6 +105,7 @@ fn missing_unknown_and_misshapen_tensors_are_named_unless_a_pattern_excuses_them
 
     publish("gpt2", |config, _| config["n_inner"] = json!(24))
         .assert_refused(EVAL, "`transformer.h.0.mlp.c_fc.weight` has the shape [16, 22]");
+    publish("gpt2", |config, _| config["num_attention_heads"] = json!(2)).assert_refused(EVAL, "give it as `n_head`");
     publish("gpt2", |config, _| config["activation_function"] = json!("relu"))
         .assert_refused(EVAL, "`relu`, which is not implemented");
 }
@@ -123,4 +126,20 @@ fn a_pretrained_model_can_be_given_new_parameters_and_trained() {
     workspace.expect(0, "train run/config.toml");
     let loss = |scores: &str| serde_json::from_str::<Value>(scores).unwrap()["loss"].as_f64().unwrap();
     assert!(loss(&workspace.expect(0, &EVAL.replace("model", "run")).0) < loss(&before) / 2.0);
+}
+
+#[test]
+fn a_gate_can_be_added_to_a_pretrained_llama() {
+    let workspace = publish("llama", |_, _| ());
+    let registry = Registry::new().with::<crate::gated_llama::GatedLlama>();
+    let mut config = RunConfig::default();
+    (config.data.paths, config.run.seq_len) = (vec![workspace.path("tokens.bin")], Some(16));
+    let source = registry.resolve(workspace.path("model").to_str().unwrap()).unwrap();
+    assert!(evaluate(&source, &config).unwrap_err().to_string().contains("lacks the tensor `model.layers.0.gate`"));
+
+    // The gates start open, so the model starts as it was published.
+    config.set("load.initialize=*.gate").unwrap();
+    let published: Value = serde_json::from_str(&workspace.expect(0, EVAL).0).unwrap();
+    assert_close(evaluate(&source, &config).unwrap().loss, published["loss"].as_f64().unwrap(), 1e-6, "the loss");
+    check_layouts(source.model().clone(), &[layout(2, 2, 2, |layout| layout.sequence_parallel = true)]).unwrap();
 }

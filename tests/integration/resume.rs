@@ -104,7 +104,8 @@ fn a_damaged_checkpoint_is_named_kept_and_passed_over() {
         let at = bytes.len() / 10 * 9;
         bytes[at] ^= 4;
     };
-    let damages: [(&str, &dyn Fn(&mut Vec<u8>)); 4] = [
+    type Damage<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let damages: [(&str, Damage); 4] = [
         ("shard-00001-000.safetensors", &flip),
         ("shard-00000-000.safetensors", &|bytes| bytes.truncate(5000)),
         ("shard-00001-000.safetensors", &Vec::clear),

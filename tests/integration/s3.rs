@@ -84,13 +84,23 @@ fn damage_and_rollbacks_are_shelved() {
     assert_eq!(series.root().join("damaged").list().unwrap(), ["step-00000008"]);
 }
 
+#[test]
+#[ignore = "needs an S3 server"]
+fn a_wrong_key_or_url_is_named_before_any_step() {
+    let (mut workspace, url, _) = connect(&server());
+    workspace.1.push(("AWS_SECRET_ACCESS_KEY", "wrong".into()));
+    let said = workspace.expect(1, &format!("{RUN} --out run --set checkpoint.url={url}")).1;
+    assert!(said.contains(&url) && said.contains("the credentials") && !workspace.path("run").exists(), "{said}");
+    workspace.assert_refused(&format!("{RUN} --out run --set checkpoint.url=s3://"), "name a bucket");
+}
+
 /// Uploads a tensor of 12 MiB, all `value`, that `abandons` halfway if asked to.
 fn upload(series: &Series, step: u64, value: f32, abandons: bool) -> Result<Manifest> {
     let mut manifest = Manifest::default();
     manifest.tensors.insert("w".into(), TensorRecord::new(Dtype::F32, vec![3 << 20], SplitRule::whole(0)));
-    let source = |_: &str, region: &Region, out: &mut [f32]| match abandons && region.window().start > 2 << 20 {
-        true => Err(Error::Request("abandoned".into())),
-        false => Ok(out.fill(value)),
+    let source = |_: &str, region: &Region, out: &mut [f32]| {
+        out.fill(value);
+        if abandons && region.window().start > 2 << 20 { Err(Error::Request("abandoned".into())) } else { Ok(()) }
     };
     manifest.files = write_shard(&series.staging(step), &manifest, 0, "16MiB".parse()?, source)?.files;
     Ok(manifest)

@@ -6,7 +6,7 @@ mod gpt2;
 mod llama;
 
 pub use gpt2::Gpt2Config;
-pub use llama::LlamaConfig;
+pub use llama::{LlamaBlock, LlamaConfig};
 
 use ashloom_core::{Error, Result};
 

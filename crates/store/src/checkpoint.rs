@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::manifest::hex_checksum;
 use crate::shard_file::{ShardFile, StoredEntry};
+use crate::stream::Buffers;
 use crate::writer::{entries_of, sized};
 use crate::{Budget, Error, Location, MANIFEST, Manifest, Region, Result, TensorRecord};
 
@@ -15,7 +16,7 @@ pub struct Checkpoint {
 
 struct OpenFiles {
     folder: Location,
-    budget: Budget,
+    buffers: Buffers,
     by_writer: BTreeMap<usize, Vec<usize>>,
     /// The most recently used, newest last. Only that one has buffers.
     open: Vec<(usize, ShardFile)>,
@@ -30,7 +31,7 @@ impl Checkpoint {
         for (index, file) in manifest.files.iter().enumerate() {
             by_writer.entry(file.writer).or_default().push(index);
         }
-        Ok(Self { manifest, files: OpenFiles { folder, budget, by_writer, open: Vec::new() } })
+        Ok(Self { manifest, files: OpenFiles { folder, buffers: Buffers::new(budget), by_writer, open: Vec::new() } })
     }
 
     /// The checkpoint's folder.
@@ -85,7 +86,7 @@ impl Checkpoint {
     pub fn verify(&mut self, mut on_progress: impl FnMut(u64)) -> Result<()> {
         let (manifest, files) = (&self.manifest, &mut self.files);
         (0..manifest.files.len()).try_for_each(|index| files.switch_to(manifest, index).map(drop))?;
-        let (mut values, mut done, window) = (Vec::new(), 0, files.budget.chunk() / size_of::<f32>());
+        let (mut values, mut done, window) = (Vec::new(), 0, files.buffers.chunk() / size_of::<f32>());
         for writer in files.by_writer.keys().copied().collect::<Vec<_>>() {
             for expected in entries_of(manifest, writer) {
                 let (key, _) = expected.tensor.entry(expected.name, expected.part, &expected.region.window());
@@ -139,10 +140,10 @@ impl OpenFiles {
                 // Headers count against the budget too.
                 let table_bytes =
                     |open: &[(usize, ShardFile)]| open.iter().map(|(_, file)| file.table_bytes()).sum::<usize>();
-                while self.open.len() >= Self::MOST_OPEN || table_bytes(&self.open) > self.budget.chunk() {
+                while self.open.len() >= Self::MOST_OPEN || table_bytes(&self.open) > self.buffers.chunk() {
                     self.open.remove(0);
                 }
-                ShardFile::open(&self.folder, &manifest.files[index], manifest.block_bytes, self.budget)?
+                ShardFile::open(&self.folder, &manifest.files[index], manifest.block_bytes, &self.buffers)?
             }
         };
         Ok(&mut self.open.push_mut((index, file)).1)

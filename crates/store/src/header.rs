@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::stream::ReadAhead;
+use crate::stream::{HEADER_FETCH, ReadAhead};
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -19,8 +19,7 @@ pub(crate) struct Header {
 impl Header {
     pub(crate) fn read(file: &mut ReadAhead) -> Result<Self> {
         let mut prefix = [0; 8];
-        // Most headers then come with the first request.
-        file.expect(0, 64 << 10);
+        file.expect(0, HEADER_FETCH);
         file.read_at(0, &mut prefix)?;
         let json_len = u64::from_le_bytes(prefix);
         if json_len > LONGEST_HEADER.min(file.len().saturating_sub(8)) {

@@ -16,7 +16,10 @@
 //! manifest.tensors.insert("table".into(), TensorRecord::new(Dtype::F32, vec![3, 4], split));
 //! manifest.metadata.insert("epoch".into(), 7.into());
 //! for writer in 0..2 {
-//!     let fill = |_: &str, _: &Region, values: &mut [f32]| Ok::<_, Error>(values.fill(writer as f32));
+//!     let fill = |_: &str, _: &Region, values: &mut [f32]| {
+//!         values.fill(writer as f32);
+//!         Ok::<_, Error>(())
+//!     };
 //!     let written = write_shard(&location, &manifest, writer, budget, fill)?;
 //!     manifest.files.extend(written.files);
 //! }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::storage::{Disk, FileSystem, Kind, Storage};
-use crate::stream::{ReadAhead, WriteBehind};
+use crate::stream::{Buffers, ReadAhead, WriteBehind};
 use crate::{Budget, Error, Result};
 
 /// A file or folder on disk, in an object store, or in a [`Storage`] of your own.
@@ -143,7 +143,7 @@ impl Location {
 
     /// Reads a small file. One of more than `limit` bytes counts as damaged.
     pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
-        let mut file = ReadAhead::open(self.clone(), Budget::LEAST)?;
+        let mut file = ReadAhead::open(self.clone(), &Buffers::new(Budget::LEAST))?;
         if file.len() > limit {
             return Err(Error::damaged(
                 &self.describe(),

@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::header::Header;
 use crate::manifest::hex_checksum;
-use crate::stream::ReadAhead;
-use crate::{Budget, Dtype, Error, FileRecord, Location, Result};
+use crate::stream::{Buffers, ReadAhead};
+use crate::{Dtype, Error, FileRecord, Location, Result};
 
 /// The file's last entry: a checksum for each block of each other entry. Last, so that a file is written in one pass.
 pub(crate) const CHECKSUMS: &str = "__checksums__";
@@ -31,8 +31,8 @@ pub(crate) struct ShardFile {
 }
 
 impl ShardFile {
-    pub(crate) fn open(folder: &Location, record: &FileRecord, block_bytes: usize, budget: Budget) -> Result<Self> {
-        let mut file = ReadAhead::open(folder.join(&record.name), budget)?;
+    pub(crate) fn open(folder: &Location, record: &FileRecord, block_bytes: usize, buffers: &Buffers) -> Result<Self> {
+        let mut file = ReadAhead::open(folder.join(&record.name), buffers)?;
         let path = &file.path();
         if file.len() != record.bytes {
             return Err(Error::damaged(path, format!("it has {} bytes, not {}", file.len(), record.bytes)));

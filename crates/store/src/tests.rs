@@ -210,7 +210,8 @@ fn large_tensors_stream_through_small_buffers_in_any_order() {
     let (folder, budget, shape) = (tempfile::tempdir().unwrap(), "4MiB".parse().unwrap(), [1000, 3001]);
     let (location, mut manifest) = (Location::from(folder.path()), Manifest::default());
     let source = |_: &str, region: &Region, out: &mut [f32]| {
-        Ok::<_, Error>(region.window().zip(out).for_each(|(at, out)| *out = at as f32))
+        region.window().zip(out).for_each(|(at, out)| *out = at as f32);
+        Ok::<_, Error>(())
     };
     manifest.tensors.insert("w".into(), TensorRecord::new(Dtype::F32, shape.into(), SplitRule::whole(0)));
     let written = write_shard(&location, &manifest, 0, budget, source).unwrap();

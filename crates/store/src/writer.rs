@@ -101,11 +101,11 @@ pub(crate) fn write_files<E: From<Error>>(
     Ok(written)
 }
 
-/// The first `len` values of a buffer that grows only as far as it must.
+/// The first `len` values of a buffer that grows by powers of two, and so seldom.
 pub(crate) fn sized(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
     if values.len() < len {
         *values = Vec::new();
-        *values = vec![0.0; len];
+        *values = vec![0.0; len.next_power_of_two()];
     }
     &mut values[..len]
 }

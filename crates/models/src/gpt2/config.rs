@@ -1,5 +1,8 @@
+use std::collections::BTreeMap;
+
 use ashloom_core::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{require, require_positive};
 
@@ -40,6 +43,9 @@ pub struct Gpt2Config {
     pub tie_word_embeddings: bool,
     /// Must be false.
     pub add_cross_attention: bool,
+    /// transformers also takes four of the sizes under Llama's names, which must not be ignored.
+    #[serde(flatten, skip_serializing)]
+    other_keys: BTreeMap<String, Value>,
 }
 
 impl Default for Gpt2Config {
@@ -61,6 +67,7 @@ impl Default for Gpt2Config {
             scale_attn_by_inverse_layer_idx: false,
             tie_word_embeddings: true,
             add_cross_attention: false,
+            other_keys: BTreeMap::new(),
         }
     }
 }
@@ -99,6 +106,16 @@ impl Gpt2Config {
             ("n_head", self.n_head),
             ("n_inner", self.n_inner.unwrap_or(1)),
         ])?;
+        for (alias, key, size) in [
+            ("hidden_size", "n_embd", self.n_embd),
+            ("max_position_embeddings", "n_positions", self.n_positions),
+            ("num_attention_heads", "n_head", self.n_head),
+            ("num_hidden_layers", "n_layer", self.n_layer),
+        ] {
+            require(self.other_keys.get(alias).is_none_or(|value| *value == size), || {
+                format!("`{alias}` differs from `{key}`, which is {size}; give it as `{key}` alone")
+            })?;
+        }
         require(self.n_embd.is_multiple_of(self.n_head), || {
             format!("`n_head` ({}) must divide `n_embd` ({}); change one", self.n_head, self.n_embd)
         })?;

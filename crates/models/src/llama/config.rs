@@ -40,7 +40,7 @@ pub struct LlamaConfig {
     /// The dropout rate of attention weights.
     pub attention_dropout: f64,
     /// The base of the rotary frequencies, unless `rope_parameters` has one.
-    pub rope_theta: f64,
+    pub rope_theta: Option<f64>,
     /// The scaling of rotary frequencies, as written before transformers 5.
     pub rope_scaling: Option<Map<String, Value>>,
     /// The base and scaling of rotary frequencies, as transformers 5 writes them.
@@ -65,7 +65,7 @@ impl Default for LlamaConfig {
             attention_bias: false,
             mlp_bias: false,
             attention_dropout: 0.0,
-            rope_theta: 10_000.0,
+            rope_theta: Some(10_000.0),
             rope_scaling: None,
             rope_parameters: None,
         }
@@ -89,7 +89,7 @@ impl LlamaConfig {
             num_key_value_heads: Some(8),
             max_position_embeddings: 131_072,
             rms_norm_eps: 1e-5,
-            rope_theta: 500_000.0,
+            rope_theta: Some(500_000.0),
             rope_scaling: scaling.as_object().cloned(),
             ..size
         };

@@ -13,6 +13,13 @@ impl Architecture for LlamaConfig {
     const TRANSFORMERS_CLASS: Option<&'static str> = Some("LlamaForCausalLM");
 
     fn build(&self) -> Result<Model> {
+        self.build_with(|_, block| block)
+    }
+}
+
+impl LlamaConfig {
+    /// Builds Llama with each block inside one of your own, which `wrap` declares in that block's scope.
+    pub fn build_with<B: Block>(&self, mut wrap: impl FnMut(&Scope, LlamaBlock) -> B) -> Result<Model> {
         self.check()?;
         let (vocab, embed) = (Axis::new("vocab", self.vocab_size), Axis::new("embed", self.hidden_size));
         let init = Init::Normal(self.initializer_range as f32);
@@ -23,7 +30,8 @@ impl Architecture for LlamaConfig {
             Embedding::new(&scope.at("model.embed_tokens"), vocab, embed, init)
         })
         .blocks(self.num_hidden_layers, |scope, index| {
-            Layer::new(&scope.at("model.layers").at(index), self, embed, rotary.clone())
+            let scope = scope.at("model.layers").at(index);
+            wrap(&scope, LlamaBlock::new(&scope, self, embed, rotary.clone()))
         })
         .published_buffer("*.rotary_emb.inv_freq")
         .published_copy("lm_head.weight", "model.embed_tokens.weight")
@@ -34,7 +42,8 @@ impl Architecture for LlamaConfig {
     }
 }
 
-struct Layer {
+/// One of Llama's blocks: attention, then the MLP.
+pub struct LlamaBlock {
     attention_norm: RmsNorm,
     q: Linear,
     k: Linear,
@@ -48,7 +57,7 @@ struct Layer {
     down: Linear,
 }
 
-impl Layer {
+impl LlamaBlock {
     fn new(scope: &Scope, config: &LlamaConfig, embed: Axis, rotary: Rotary) -> Self {
         let heads = Axis::new("heads", config.num_attention_heads).of_width(config.head_size());
         let kv_heads = Axis::new("kv_heads", config.kv_heads()).of_width(config.head_size());
@@ -73,7 +82,7 @@ impl Layer {
 }
 
 // ANCHOR: block
-impl Block for Layer {
+impl Block for LlamaBlock {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let normed = self.attention_norm.forward(x.clone(), ctx)?;
         let [q, k, v] = Linear::expand_all([&self.q, &self.k, &self.v], normed, ctx)?;

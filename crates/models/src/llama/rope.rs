@@ -19,7 +19,7 @@ pub(super) fn frequencies(config: &LlamaConfig) -> Result<Vec<f32>> {
     require(positive("partial_rotary_factor", Some(1.0))? == 1.0, || {
         "`partial_rotary_factor` is not implemented; use a model that rotates whole heads".into()
     })?;
-    let plain = Rotary::frequencies(config.head_size(), positive("rope_theta", Some(config.rope_theta))?);
+    let plain = Rotary::frequencies(config.head_size(), positive("rope_theta", config.rope_theta.or(Some(10_000.0)))?);
 
     let kind = get("rope_type").or(get("type"));
     match kind.map_or(Some("default"), Value::as_str) {

@@ -37,7 +37,9 @@ pub(crate) struct Outcome {
     pub gradients: BTreeMap<usize, Tensor<1>>,
 }
 
-/// Maps are keyed by chunk and micro-batch.
+/// For each chunk and micro-batch, something of each of its parts.
+type ByPart<T> = HashMap<(usize, usize), Vec<(usize, T)>>;
+
 pub(crate) struct Executor<'a> {
     engine: &'a Engine,
     goal: Goal<'a>,
@@ -46,8 +48,8 @@ pub(crate) struct Executor<'a> {
     counts: Counts,
     gatherer: Gatherer<'a>,
     reducer: Reducer<'a>,
-    saved: HashMap<(usize, usize), Vec<(usize, Saved)>>,
-    deferred: HashMap<(usize, usize), Vec<(usize, Vec<Deferred>)>>,
+    saved: ByPart<Saved>,
+    deferred: ByPart<Vec<Deferred>>,
     outcome: Outcome,
 }
 

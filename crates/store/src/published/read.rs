@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{INDEX, SINGLE_FILE};
 use crate::header::Header;
 use crate::location::is_plain_name;
-use crate::stream::ReadAhead;
+use crate::stream::{Buffers, ReadAhead};
 use crate::{Budget, Dtype, Error, Location, Region, Result};
 
 const DECODED_AT_ONCE: usize = 64 << 10;
@@ -20,7 +20,7 @@ struct Stored {
 /// The safetensors weights of a Hugging Face folder, in one file or in several with an index, read lazily.
 pub struct Published {
     folder: Location,
-    budget: Budget,
+    buffers: Buffers,
     files: Vec<Location>,
     tensors: BTreeMap<String, Stored>,
     /// The file last read from, with its number.
@@ -30,11 +30,11 @@ pub struct Published {
 impl Published {
     /// Reads the headers of the weights in `folder`.
     pub fn open(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
-        let folder = folder.into();
+        let (folder, buffers) = (folder.into(), Buffers::new(budget));
         let files: Vec<_> = file_names(&folder)?.iter().map(|name| folder.join(name)).collect();
         let mut tensors = BTreeMap::new();
         for (file, location) in files.iter().enumerate() {
-            let header = Header::read(&mut ReadAhead::open(location.clone(), budget)?)?;
+            let header = Header::read(&mut ReadAhead::open(location.clone(), &buffers)?)?;
             for (name, info) in header.table.tensors() {
                 let bytes = (header.bytes.len() + info.data_offsets.0) as u64
                     ..(header.bytes.len() + info.data_offsets.1) as u64;
@@ -46,7 +46,7 @@ impl Published {
                 }
             }
         }
-        Ok(Self { folder, budget, files, tensors, open: None })
+        Ok(Self { folder, buffers, files, tensors, open: None })
     }
 
     /// The folder.
@@ -77,7 +77,7 @@ impl Published {
             Some((open, file)) if open == number => file,
             other => {
                 drop(other);
-                ReadAhead::open(self.files[number].clone(), self.budget)?
+                ReadAhead::open(self.files[number].clone(), &self.buffers)?
             }
         };
         let mut buffer = Vec::new();

@@ -9,7 +9,7 @@ use std::io;
 use std::thread::{self, JoinHandle};
 
 pub use buffer::Buffer;
-pub(crate) use read_ahead::ReadAhead;
+pub(crate) use read_ahead::{Buffers, HEADER_FETCH, ReadAhead};
 pub(crate) use write_behind::WriteBehind;
 
 /// A transfer on a thread of its own. Dropping it waits, so no I/O outlives its caller.

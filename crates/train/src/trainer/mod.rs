@@ -206,7 +206,6 @@ impl Trainer {
         let training = optim::assign(source.model(), &config.optim, &self.optimizers)?;
         self.resolved(&source)?.to_toml()?;
         hooks::check_names(&self.hooks)?;
-        source.engine(config).check()?;
         memory::check_fits(source.model(), least_copies(&source, config, &training))?;
         let data = self.data.clone().map_or_else(|| Data::open(config, &source, config.data.validation), Ok)?;
         if data.validation.iter().chain([&data.train]).any(|source| source.count() == 0) {
@@ -216,7 +215,13 @@ impl Trainer {
         let url = config.checkpoint.url.as_deref().map(Location::parse).transpose()?;
         let series = run::series_in(&self.storage.clone().or(url).unwrap_or_else(|| out.into()));
         config.checkpoint.memory_budget.check_for(series.root())?;
-        self.resume_from.iter().try_for_each(|named| start::check_named(named, &series))?;
+        // A run under way needs neither its first weights nor the checkpoint it branched from, which may be gone.
+        if series.steps()?.is_empty() {
+            match &self.resume_from {
+                Some(named) => start::named_checkpoint(named).map(drop)?,
+                None => source.engine(config).check()?,
+            }
+        }
         let folder = RunFolder::open(out)?;
         // The lock shows that no other writer is at work. An object store is cleaned only once it is taken over.
         if !series.root().is_in_object_store() {

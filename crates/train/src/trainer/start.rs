@@ -3,7 +3,7 @@
 use std::path::{self, PathBuf};
 
 use ashloom_parallel::Weights;
-use ashloom_store::{Checkpoint, Location, Series};
+use ashloom_store::{Checkpoint, Location};
 
 use super::{Plan, changes};
 use crate::run::{self, RunState};
@@ -21,15 +21,10 @@ pub(super) struct Start {
     pub changes: Vec<String>,
 }
 
-fn named_checkpoint(named: &Location) -> Result<Location> {
+pub(super) fn named_checkpoint(named: &Location) -> Result<Location> {
     let missing =
         || Error::Input(format!("{named} is no checkpoint; give a folder such as RUN/checkpoints/step-00000100"));
     run::checkpoint_at(named)?.ok_or_else(missing)
-}
-
-/// Checks the checkpoint to go on from before the run folder is made. A run under way may have pruned it since.
-pub(super) fn check_named(named: &Location, series: &Series) -> Result<()> {
-    if series.steps()?.is_empty() { named_checkpoint(named).map(drop) } else { Ok(()) }
 }
 
 /// A name that does not depend on the working directory.
