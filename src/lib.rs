@@ -62,7 +62,10 @@ pub mod prelude {
 
 /// The built-in model types and their presets.
 pub fn registry() -> train::Registry {
-    let registry = train::Registry::new();
+    let registry = train::Registry::new()
+        .with::<models::MistralConfig>()
+        .with::<models::Qwen2Config>()
+        .with::<models::Qwen3Config>();
     let registry =
         models::Gpt2Config::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset));
     models::LlamaConfig::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset))

@@ -9,7 +9,7 @@ use crate::train::{Result, RunConfig};
 
 pub(super) const ABOUT_MODELS: &str = "\
 MODEL is a preset (gpt-tiny, llama-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
-Hugging Face folder; a checkpoint; or a run folder, meaning its newest checkpoint.";
+Hugging Face folder, or a name on the hub (owner/name[@revision]); a checkpoint; or a run folder, meaning its newest checkpoint.";
 
 /// Replaces each setting whose flag was given.
 macro_rules! override_with {
@@ -23,7 +23,7 @@ pub(super) use override_with;
 
 #[derive(Args)]
 pub(super) struct DataFlags {
-    /// Text files, folders of them, or .bin token files
+    /// Text, JSON Lines, Parquet, .bin token files, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Option<Vec<PathBuf>>,
     /// Tokens per sequence
@@ -35,12 +35,29 @@ pub(super) struct DataFlags {
     /// Sequences per forward pass on a rank [default: about 1,024 tokens' worth]
     #[arg(long, value_name = "N")]
     micro_batch: Option<usize>,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+#[derive(Args)]
+pub(super) struct TextFlags {
+    /// The field of JSON Lines, or column of Parquet, that holds a document [default: text]
+    #[arg(long, value_name = "NAME")]
+    pub field: Option<String>,
+    /// The token after each document, as its text or its id [default: the tokenizer's own]
+    #[arg(long, value_name = "TOKEN")]
+    pub end_of_text: Option<String>,
 }
 
 impl DataFlags {
     pub(super) fn apply(&self, config: &mut RunConfig) {
+        if self.data.is_some() {
+            config.data.source.clear();
+        }
         override_with! {
             config.data.paths => self.data,
+            config.data.field => self.text.field,
+            config.data.end_of_text => self.text.end_of_text,
             config.run.seq_len => self.seq_len,
             config.run.batch => self.batch,
             config.run.micro_batch => self.micro_batch,
@@ -87,7 +104,7 @@ impl LayoutFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Model and machine")]
 pub(super) struct CommonFlags {
-    /// `bytes` or a tokenizer.json [default: the model's own; bytes for a vocabulary of 256]
+    /// `bytes`, a tokenizer.json or a name on the hub [default: the model's own; bytes for a vocabulary of 256]
     #[arg(long, value_name = "TOKENIZER")]
     tokenizer: Option<String>,
     /// Fixes fresh weights and every random choice [default: 0]

@@ -17,6 +17,9 @@ pub(super) struct Generate {
     /// The text to continue; only the continuation is printed
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     prompt: String,
+    /// Take the prompt as a user's message, and put it through the model's chat template
+    #[arg(long)]
+    chat: bool,
     /// The most tokens to generate [default: 200]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -43,7 +46,7 @@ impl Generate {
             sampling.top_k => self.top_k,
             sampling.top_p => self.top_p,
         }
-        sampling.seed = config.run.seed;
+        (sampling.seed, sampling.chat) = (config.run.seed, self.chat);
 
         let mut printed = Ok(true);
         generate_with(&registry.resolve(&self.model)?, &config, &self.prompt, &sampling, |piece| {

@@ -4,6 +4,7 @@ mod checkpoint;
 mod eval;
 mod flags;
 mod generate;
+mod prepare;
 mod signals;
 mod train;
 
@@ -27,6 +28,8 @@ enum Command {
     Eval(Box<eval::Eval>),
     /// Continue a text
     Generate(Box<generate::Generate>),
+    /// Tokenize a corpus into token files
+    Prepare(Box<prepare::Prepare>),
     /// Look into checkpoints, and convert them
     #[command(subcommand)]
     Checkpoint(Box<checkpoint::Checkpoint>),
@@ -56,6 +59,7 @@ fn run_with(
         }
         Ok(Command::Eval(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Generate(command)) => command.run(registry).map(|()| 0),
+        Ok(Command::Prepare(command)) => command.run().map(|()| 0),
         Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
         Err(usage) => {
             let _ = usage.print();

@@ -99,7 +99,9 @@ impl Train {
                 .ok_or_else(|| Error::Input("there is no model; name one with --model, such as llama-tiny".into()));
         };
         let has_gone = self.model.is_none() && model.contains(path::MAIN_SEPARATOR) && !Path::new(model).exists();
-        match if has_gone { of_checkpoint()? } else { None } {
+        // A name on the hub may by now stand for another commit, or be out of reach.
+        let started_from = || of_checkpoint().ok().flatten().filter(|source| source.descends_from(model));
+        match if has_gone { of_checkpoint()? } else { started_from() } {
             Some(source) => Ok(source),
             None => registry.resolve(model),
         }

@@ -56,7 +56,8 @@ fn run_case(case: u64) {
             (config.vocab_size, config.intermediate_size, config.hidden_size) = (vocab, mlp, 12 + odd);
             (config.num_attention_heads, config.head_dim) = (12, Some(4));
             config.num_key_value_heads = Some([1, 2, 3, 4, 6, 12][draw(case, "kv heads", 6)]);
-            (config.attention_dropout, config.tie_word_embeddings, config.mlp_bias) = (dropout, tied == 1, odd == 1);
+            (config.attention_dropout, config.tie_word_embeddings, config.variant.mlp_bias) =
+                (dropout, tied == 1, odd == 1);
         })),
         1 => built(&gpt(layers, |config| {
             (config.vocab_size, config.n_inner, config.n_head, config.n_embd) = (vocab, Some(mlp), 12, 24 + 12 * odd);

@@ -3,16 +3,21 @@
 mod command;
 mod common;
 mod convert;
+mod corpus;
 mod crashes;
 #[allow(dead_code)]
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
+mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]
 mod gated_llama;
 mod hooks;
+#[cfg(feature = "hub")]
+mod hub;
 mod language;
 mod layouts;
+mod mixtures;
 mod pitfalls;
 mod published;
 mod reference;

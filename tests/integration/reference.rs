@@ -11,7 +11,7 @@ use safetensors::SafeTensors;
 
 use crate::common::*;
 
-const MODELS: [&str; 3] = ["gpt2", "llama", "llama-scaled"];
+const MODELS: [&str; 6] = ["gpt2", "llama", "llama-scaled", "mistral", "qwen2", "qwen3"];
 const BATCH: usize = 8;
 
 pub struct Reference {

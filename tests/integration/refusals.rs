@@ -17,7 +17,7 @@ fn bad_input_gets_one_clear_message_and_leaves_nothing() {
         ("broken.json", b"{\"model_type\": \"llama\",}"),
         ("bert.json", b"{\"model_type\": \"bert\"}"),
         ("typed.json", b"{\"model_type\": \"llama\", \"hidden_size\": \"wide\"}"),
-        ("yarn.json", b"{\"model_type\": \"llama\", \"rope_scaling\": {\"type\": \"yarn\"}}"),
+        ("rope.json", b"{\"model_type\": \"llama\", \"rope_scaling\": {\"type\": \"longrope\"}}"),
         ("project/config.toml", b"# someone's own"),
     ];
     files.iter().for_each(|(name, contents)| workspace.write(name, contents));
@@ -77,7 +77,7 @@ fn bad_input_gets_one_clear_message_and_leaves_nothing() {
         ("--model broken.json", "broken.json is not valid JSON"),
         ("--model bert.json", "the model type `bert` is not implemented; use one of: gpt2, llama"),
         ("--model typed.json", "typed.json: `hidden_size` is wrong"),
-        ("--model yarn.json", "the rotary scaling \"yarn\" is not implemented"),
+        ("--model rope.json", "the rotary scaling \"longrope\" is not implemented"),
         ("--out text.txt", "cannot use text.txt as the run folder"),
         ("--out project", "its config.toml would be replaced"),
         ("--resume-from nothing", "nothing is no checkpoint"),

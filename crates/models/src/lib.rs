@@ -1,4 +1,4 @@
-//! GPT-2 and Llama, written in Ashloom's language and configured by Hugging Face's `config.json`.
+//! GPT-2 and the Llama family, written in Ashloom's language and configured by Hugging Face's `config.json`.
 //!
 //! This crate depends on `ashloom-core` alone, so nothing in it can know how a model is spread over ranks.
 
@@ -6,7 +6,10 @@ mod gpt2;
 mod llama;
 
 pub use gpt2::Gpt2Config;
-pub use llama::{LlamaBlock, LlamaConfig};
+pub use llama::{
+    FamilyConfig, Llama, LlamaBlock, LlamaConfig, Mistral, MistralConfig, Qwen2, Qwen2Config, Qwen3, Qwen3Config,
+    QwenWindows,
+};
 
 use ashloom_core::{Error, Result};
 

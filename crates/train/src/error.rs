@@ -13,6 +13,9 @@ pub enum Error {
     /// A setting or an input file is wrong.
     #[error("{0}")]
     Input(String),
+    /// The hub could not be reached, or did not deliver.
+    #[error("{0}")]
+    Download(String),
     /// The numbers stopped being finite.
     #[error("{0}")]
     Diverged(String),

@@ -20,6 +20,22 @@ pub struct Evaluation {
     pub tokens: u64,
 }
 
+impl Evaluation {
+    fn of(loss: f64, tokens: u64) -> Self {
+        Self { loss, perplexity: loss.exp(), tokens }
+    }
+
+    /// The score on the targets of all `parts` together.
+    pub(crate) fn pooled(parts: &[Self]) -> Self {
+        let tokens = parts.iter().map(|part| part.tokens).sum();
+        let parts = parts.iter().filter(|part| part.tokens > 0);
+        Self::of(
+            parts.map(|part| part.loss * (part.tokens as f64 / tokens as f64)).reduce(|a, b| a + b).unwrap_or(f64::NAN),
+            tokens,
+        )
+    }
+}
+
 /// Scores every whole sample of `config`'s data, under its layout, showing progress on standard error.
 ///
 /// The batch size only sets how many samples are scored at a time, and is rounded up to suit the layout.
@@ -33,13 +49,20 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
     let builder = source.engine(&config);
     builder.check()?;
     memory::check_fits(source.model(), if config.parallel.zero == 3 { 1.0 } else { config.parallel.dp as f64 })?;
-    let Data { train: data, notes, .. } = Data::open(&config, &source, 0.0)?;
+    (config.data.validation, config.eval.set) = (0.0, Vec::new());
+    let Data { train: data, notes, .. } = Data::open(&config, &source, None, true)?;
+    let batches_of = |data: &dyn DataSource| data.count().div_ceil(shape.0 as u64);
 
     let results = launch(config.parallel.ranks(), config.run.threads, |world| {
-        let mut progress = Progress::new("batch", 0, data.count().div_ceil(shape.0 as u64), world.rank() == 0).sparse();
+        let mut progress = Progress::new("batch", 0, data.sources().map(batches_of).sum(), world.rank() == 0).sparse();
         notes.iter().for_each(|note| progress.say(note));
-        let advance = |batches, loss| drop(progress.advance(batches, &format!("loss {loss:.4}"), false));
-        score(&builder.build(world)?, &*data, u64::MAX, 0, shape, advance)
+        let (engine, mut done, mut scores) = (builder.build(world)?, 0, Vec::new());
+        for data in data.sources() {
+            let advance = |batches, loss| drop(progress.advance(done + batches, &format!("loss {loss:.4}"), false));
+            scores.push(score(&engine, data, u64::MAX, 0, shape, advance)?);
+            done += batches_of(data);
+        }
+        Ok::<_, Error>(Evaluation::pooled(&scores))
     })?;
     Ok(results[0])
 }
@@ -70,6 +93,5 @@ pub(crate) fn score(
         (sum, tokens) = (sum + losses.loss * losses.targets as f64, tokens + losses.targets);
         advance(done + 1, sum / tokens as f64);
     }
-    let loss = sum / tokens as f64;
-    Ok(Evaluation { loss, perplexity: loss.exp(), tokens })
+    Ok(Evaluation::of(sum / tokens as f64, tokens))
 }

@@ -22,11 +22,13 @@ pub struct Sampling {
     pub top_p: f64,
     /// Fixes the draws.
     pub seed: u64,
+    /// Whether the prompt is a user's message, to be put through the model's chat template.
+    pub chat: bool,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { max_tokens: 200, temperature: 1.0, top_k: None, top_p: 1.0, seed: 0 }
+        Self { max_tokens: 200, temperature: 1.0, top_k: None, top_p: 1.0, seed: 0, chat: false }
     }
 }
 
@@ -87,8 +89,12 @@ pub fn generate_with(
     };
     let tokenizer = source.tokenizer().ok_or_else(missing)?;
     tokenizer.check_fits(source.model())?;
-    let stop_tokens = source.stop_tokens()?;
-    let mut prompt = tokenizer.encode_as(prompt, true)?;
+    let mut stop_tokens = source.stop_tokens()?;
+    stop_tokens.extend(tokenizer.end_of_text(config.data.end_of_text.as_deref())?);
+    let mut prompt = match sampling.chat {
+        true => tokenizer.encode(&tokenizer.chat_template()?.prompt(prompt)?)?,
+        false => [tokenizer.frame()?.0, tokenizer.encode(prompt)?].concat(),
+    };
     if prompt.is_empty() {
         // Start as after the end of a document, or of a line.
         prompt = stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;

@@ -8,6 +8,7 @@ pub mod data;
 mod error;
 mod evaluate;
 mod generate;
+mod hub;
 mod memory;
 pub mod optim;
 mod registry;

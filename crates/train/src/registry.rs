@@ -6,6 +6,7 @@ use ashloom_store::{Location, MANIFEST};
 use serde_json::Value;
 
 use crate::error::suggest;
+use crate::hub::{HubName, Snapshot, Wanted};
 use crate::source::{Build, CONFIG_FILE, build, config_of, parse_config};
 use crate::{Error, ModelSource, Result, run, text};
 
@@ -37,9 +38,17 @@ impl Registry {
 
     /// Finds a model by a preset's name, or by the path or URL of a `config.json`, a Hugging Face folder, a checkpoint
     /// or a run, which stands for its newest checkpoint. A preset wins over a path of the same name.
+    ///
+    /// Failing those, `owner/name` or `owner/name@revision` is downloaded from the Hugging Face Hub.
     pub fn resolve(&self, model: &str) -> Result<ModelSource> {
         if let Some(config) = self.presets.get(model) {
             return self.source_of(config.clone(), model);
+        }
+        if let Some(name) = HubName::unless_local(model) {
+            let Snapshot { folder, pinned } = name.fetch(Wanted::Model)?;
+            let mut source = ModelSource::of_published(folder.into(), self)?;
+            source.pinned = Some(pinned);
+            return Ok(source);
         }
         if let Some(checkpoint) = self.find_checkpoint(model)? {
             return self.open_checkpoint(checkpoint);
@@ -55,6 +64,12 @@ impl Registry {
             format!(
                 "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished checkpoint; \
                  give a Hugging Face folder, a checkpoint, or the folder of a run that has saved one"
+            )
+        } else if model.contains('/') {
+            let on_hub = HubName::parse(model).map(|_| format!(", or for a model on the hub write {model}@main"));
+            format!(
+                "the model `{model}` is neither a path that exists nor a preset; check the path{}",
+                on_hub.unwrap_or_default()
             )
         } else {
             let presets = suggest(model, self.presets.keys().map(String::as_str));

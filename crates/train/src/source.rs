@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::error::suggest;
+use crate::hub::HubName;
 use crate::tokenizer::{Files, read_files};
 use crate::{Error, Registry, Result, RunConfig, Tokenizer, text};
 
@@ -26,6 +27,7 @@ struct About {
     context_len: Option<usize>,
     published_dtype: Option<Dtype>,
     byte_tokenizer: bool,
+    hub: Option<String>,
 }
 
 /// Builds one type of model from its JSON; also returns every setting that the type reads, defaults included.
@@ -45,7 +47,11 @@ pub(crate) fn config_of<A: Architecture>(architecture: &A) -> Value {
     // Stated, or transformers would assume those of the original model's vocabulary.
     let mut config = json!({"bos_token_id": null, "eos_token_id": null});
     if let Ok(Value::Object(settings)) = serde_json::to_value(architecture) {
-        settings.into_iter().for_each(|(key, value)| config[key] = value);
+        // For some keys transformers takes a missing value, but not a null.
+        let defaults = A::deserialize(json!({})).ok().and_then(|defaults| serde_json::to_value(defaults).ok());
+        let is_unset = |key: &str| defaults.as_ref().is_some_and(|defaults| defaults[key].is_null());
+        let stated = settings.into_iter().filter(|(key, value)| !(value.is_null() && is_unset(key)));
+        stated.for_each(|(key, value)| config[key] = value);
     }
     config["model_type"] = A::MODEL_TYPE.into();
     if let Some(class) = A::TRANSFORMERS_CLASS {
@@ -79,6 +85,8 @@ pub struct ModelSource {
     pub(crate) context_len: usize,
     /// How the weights that it descends from were published.
     pub(crate) published_dtype: Option<Dtype>,
+    /// The commit on the hub that they came from.
+    pub(crate) pinned: Option<HubName>,
 }
 
 impl ModelSource {
@@ -100,6 +108,7 @@ impl ModelSource {
             files: Files::new(),
             context_len,
             published_dtype: None,
+            pinned: None,
         })
     }
 
@@ -143,6 +152,7 @@ impl ModelSource {
             tokenizer: if about.byte_tokenizer { Some(Tokenizer::bytes()) } else { Tokenizer::among(&files, folder) },
             context_len: about.context_len.unwrap_or(self.context_len).clamp(1, self.model.max_positions()),
             published_dtype: about.published_dtype,
+            pinned: about.hub.as_deref().and_then(HubName::parse),
             weights: Weights::Checkpoint(folder.clone()),
             files,
             ..self
@@ -152,7 +162,10 @@ impl ModelSource {
     /// What a checkpoint's manifest records of this model.
     pub(crate) fn metadata(&self, context_len: usize) -> BTreeMap<String, Value> {
         let byte_tokenizer = self.tokenizer().is_some_and(|tokenizer| tokenizer.is_bytes());
-        let about = json!({"context_len": context_len, "published_dtype": self.published_dtype, "byte_tokenizer": byte_tokenizer});
+        let about = json!({
+            "context_len": context_len, "published_dtype": self.published_dtype,
+            "byte_tokenizer": byte_tokenizer, "hub": self.pinned.as_ref().map(HubName::to_string),
+        });
         [(MODEL.to_owned(), self.config.clone()), (ABOUT.to_owned(), about)].into()
     }
 
@@ -162,6 +175,11 @@ impl ModelSource {
 
     pub(crate) fn files(&self) -> &Files {
         &self.files
+    }
+
+    /// Whether its weights descend from the model of this `name` on the hub.
+    pub fn descends_from(&self, name: &str) -> bool {
+        self.pinned.as_ref().is_some_and(|pinned| pinned.is_meant_by(name))
     }
 
     /// The model.

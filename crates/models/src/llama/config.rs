@@ -2,13 +2,14 @@ use ashloom_core::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::variants::{LlamaConfig, Variant};
 use crate::{require, require_positive};
 
-/// Llama's `config.json`, with transformers' names and defaults.
+/// The `config.json` of a model of the Llama family, with transformers' names and defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, bound = "V: Variant")]
 #[non_exhaustive]
-pub struct LlamaConfig {
+pub struct FamilyConfig<V> {
     /// The number of token ids.
     pub vocab_size: usize,
     /// The width of the hidden state.
@@ -33,10 +34,6 @@ pub struct LlamaConfig {
     pub rms_norm_eps: f64,
     /// Whether the output layer is the embedding.
     pub tie_word_embeddings: bool,
-    /// Whether attention's linear layers have biases.
-    pub attention_bias: bool,
-    /// Whether the MLP's linear layers have biases.
-    pub mlp_bias: bool,
     /// The dropout rate of attention weights.
     pub attention_dropout: f64,
     /// The base of the rotary frequencies, unless `rope_parameters` has one.
@@ -45,11 +42,14 @@ pub struct LlamaConfig {
     pub rope_scaling: Option<Map<String, Value>>,
     /// The base and scaling of rotary frequencies, as transformers 5 writes them.
     pub rope_parameters: Option<Map<String, Value>>,
+    /// The settings that only this member of the family has.
+    #[serde(flatten)]
+    pub variant: V,
 }
 
-impl Default for LlamaConfig {
+impl<V: Variant> Default for FamilyConfig<V> {
     fn default() -> Self {
-        Self {
+        V::adjust_defaults(Self {
             vocab_size: 32_000,
             hidden_size: 4096,
             intermediate_size: 11_008,
@@ -62,13 +62,12 @@ impl Default for LlamaConfig {
             initializer_range: 0.02,
             rms_norm_eps: 1e-6,
             tie_word_embeddings: false,
-            attention_bias: false,
-            mlp_bias: false,
             attention_dropout: 0.0,
             rope_theta: Some(10_000.0),
             rope_scaling: None,
             rope_parameters: None,
-        }
+            variant: V::default(),
+        })
     }
 }
 
@@ -109,7 +108,9 @@ impl LlamaConfig {
     ) -> Self {
         Self { num_hidden_layers, hidden_size, num_attention_heads, intermediate_size, ..Self::default() }
     }
+}
 
+impl<V> FamilyConfig<V> {
     pub(super) fn kv_heads(&self) -> usize {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }

@@ -79,7 +79,7 @@ impl Engine {
         mut sample: impl FnMut(usize) -> Result<Sample, E>,
     ) -> Result<Vec<Batch>, E> {
         let size = self.layout.micro_batch_size(batch, self.layout.tp, Some(micro_batch))?;
-        let rows = self.rows_of(batch);
+        let rows = self.rows(batch);
         let micro_batch = |first| {
             let samples = (first..first + size).map(&mut sample).collect::<Result<_, E>>()?;
             Ok(Batch::new(samples, first).map_err(Error::from)?)
@@ -87,7 +87,8 @@ impl Engine {
         rows.step_by(size).map(micro_batch).collect()
     }
 
-    fn rows_of(&self, batch: usize) -> Range<usize> {
+    /// The rows of a global batch that this rank reads.
+    pub fn rows(&self, batch: usize) -> Range<usize> {
         ashloom_store::balanced(batch, self.layout.dp, self.mesh.at.dp)
     }
 

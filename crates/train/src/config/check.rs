@@ -1,5 +1,7 @@
 //! The limits of each setting.
 
+use std::collections::BTreeSet;
+
 use ashloom_core::Model;
 
 use super::RunConfig;
@@ -37,16 +39,46 @@ impl RunConfig {
         )
     }
 
+    pub(crate) fn check_seq_len(&self, model: &Model) -> Result<usize> {
+        let (seq_len, positions) = (self.seq_len(model), model.max_positions());
+        let wanted = format!("1 to {positions}, the model's positions");
+        require((1..=positions).contains(&seq_len), "run.seq_len (--seq-len)", seq_len, &wanted).map(|()| seq_len)
+    }
+
+    fn check_sources(&self) -> Result<()> {
+        let (sources, sets) = (&self.data.source, &self.eval.set);
+        if !sources.is_empty() && !self.data.paths.is_empty() {
+            return Err(Error::Input(
+                "both data.paths and [[data.source]] are given; make those paths a source".into(),
+            ));
+        }
+        let mut names = BTreeSet::new();
+        for (name, paths) in
+            sources.iter().map(|one| (&one.name, &one.paths)).chain(sets.iter().map(|one| (&one.name, &one.paths)))
+        {
+            require(
+                !name.is_empty() && names.insert(name),
+                "the name of a source or validation set",
+                name,
+                "each its own",
+            )?;
+            require(!paths.is_empty(), &format!("`paths` of `{name}`"), paths, "at least one file or folder")?;
+        }
+        sources.iter().try_for_each(|one| not_negative(&format!("the weight of `{}`", one.name), Some(one.weight)))?;
+        let total: f64 = sources.iter().map(|one| one.weight).sum();
+        require(
+            sources.is_empty() || total.is_normal(),
+            "the sum of the sources' weights",
+            total,
+            "a positive, finite one",
+        )
+    }
+
     /// Checks all that evaluation needs, and returns the size of a micro-batch.
     pub(crate) fn check_shape(&self, model: &Model) -> Result<usize> {
-        let (run, seq_len, positions) = (&self.run, self.seq_len(model), model.max_positions());
         self.check_machine()?;
-        require(
-            (1..=positions).contains(&seq_len),
-            "run.seq_len (--seq-len)",
-            seq_len,
-            &format!("1 to {positions}, the model's positions"),
-        )?;
+        self.check_sources()?;
+        let (run, seq_len) = (&self.run, self.check_seq_len(model)?);
         let most = MOST_TOKENS_PER_STEP / seq_len;
         require(
             (1..=most).contains(&run.batch),

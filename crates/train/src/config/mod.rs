@@ -1,6 +1,7 @@
 //! A run's configuration, as in its TOML file.
 
 mod check;
+mod data;
 mod read;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use ashloom_core::Pattern;
 use ashloom_parallel::{Layout, LoadRules};
 use ashloom_store::Budget;
+pub use data::{DataSection, EvalSection, EvalSet, MixtureSource};
 use serde::{Deserialize, Serialize};
 
 /// Everything that defines a run, one field per section of its TOML file.
@@ -101,22 +103,6 @@ pub struct LoadSection {
     pub ignore: Vec<Pattern>,
 }
 
-/// `[data]`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct DataSection {
-    /// Text files, folders and token files, joined in this order.
-    #[serde(deserialize_with = "read::one_or_many")]
-    pub paths: Vec<PathBuf>,
-    /// `bytes` or the path of a `tokenizer.json`; by default the model's own.
-    pub tokenizer: Option<String>,
-    /// The fraction held out from the end of the data.
-    pub validation: f64,
-    /// A token id that ends a document. Attention and positions start anew after it.
-    pub document_end: Option<u32>,
-}
-
 /// `[optim]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -197,23 +183,6 @@ impl ParamGroup {
     /// A group that is not trained.
     pub fn frozen(pattern: &str) -> Self {
         Self { frozen: Some(true), ..Self::new(pattern) }
-    }
-}
-
-/// `[eval]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct EvalSection {
-    /// Steps between validations; 0 leaves only the one at the last step, which covers all held-out data.
-    pub every: u64,
-    /// Batches in each of the others, spread evenly over the held-out data.
-    pub batches: u64,
-}
-
-impl Default for EvalSection {
-    fn default() -> Self {
-        Self { every: 250, batches: 20 }
     }
 }
 

@@ -16,6 +16,14 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>, T: DeserializeOwned>(deseri
     serde_json::from_value(if value.is_array() { value } else { vec![value].into() }).map_err(D::Error::custom)
 }
 
+/// Lets an id be written without quotes.
+pub(super) fn text_or_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Number(number) => Ok(Some(number.to_string())),
+        other => serde_json::from_value(other).map_err(D::Error::custom),
+    }
+}
+
 /// TOML's values as JSON's, which have neither dates nor infinities.
 fn to_json(value: toml::Value) -> Value {
     match value {

@@ -9,5 +9,5 @@ mod state;
 pub(crate) use folder::{RunFolder, checkpoint_at, newest_of, series_in};
 pub(crate) use log::Log;
 pub(crate) use metrics::{MetricsFile, StepMetrics};
-pub(crate) use progress::Progress;
+pub(crate) use progress::{Progress, say};
 pub(crate) use state::{RUN, RunState};

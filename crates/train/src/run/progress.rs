@@ -8,6 +8,11 @@ use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 /// Besides a line for every twentieth of the work, there is one at least this often.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
+/// A line on standard error. Its being closed is no reason to stop.
+pub(crate) fn say(text: &str) {
+    let _ = writeln!(stderr(), "{text}");
+}
+
 pub(crate) struct Progress {
     /// `None` when there is no terminal, or nothing is to be shown.
     bar: Option<ProgressBar>,
@@ -50,11 +55,23 @@ impl Progress {
         self
     }
 
-    /// A line that stays. A closed standard error is no reason to stop.
+    /// Progress through a number of bytes, shown in MiB if there are several.
+    pub(crate) fn of_bytes(total: u64, is_shown: bool) -> Self {
+        Self::new("MiB", 0, (total >> 20).max(1), is_shown && total >> 20 > 1).sparse()
+    }
+
+    pub(crate) fn advance_bytes(&mut self, done: u64, status: &str) {
+        let done = (done >> 20).min(self.total);
+        if done > self.done {
+            self.advance(done, status, false);
+        }
+    }
+
+    /// A line that stays.
     pub(crate) fn say(&self, text: &str) {
         match &self.bar {
             Some(bar) => bar.println(text),
-            None if self.is_shown => drop(writeln!(stderr(), "{text}")),
+            None if self.is_shown => say(text),
             None => {}
         }
     }

@@ -7,6 +7,7 @@ use ashloom_store::Checkpoint;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::data::Position;
 use crate::{Error, Result, RunConfig};
 
 /// Its key in the manifest's metadata.
@@ -16,8 +17,10 @@ pub(crate) const RUN: &str = "run";
 pub(crate) struct RunState {
     /// The last step taken.
     pub step: u64,
-    /// The data position: how many samples of the order were used.
+    /// The data position: how many samples were drawn, in all and from each source by its fingerprint.
     pub samples: u64,
+    #[serde(default)]
+    pub samples_by_source: BTreeMap<String, u64>,
     pub tokens: u64,
     /// Steps in a row whose gradient was not finite.
     pub skips: u64,
@@ -44,6 +47,19 @@ impl RunState {
                 checkpoint.folder()
             ))
         })
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        let mut by_source = self.samples_by_source.clone();
+        // A run on one source may have recorded only the total.
+        if by_source.is_empty() && self.samples > 0 {
+            by_source.insert(self.data.clone(), self.samples);
+        }
+        Position { samples: self.samples, by_source }
+    }
+
+    pub(crate) fn move_to(&mut self, position: Position) {
+        (self.samples, self.samples_by_source) = (position.samples, position.by_source);
     }
 
     /// Its entry in the manifest's metadata.

@@ -19,14 +19,14 @@ use start::Start;
 use crate::data::{Data, DataSource};
 use crate::optim::{self, LrSchedule, builtin_schedule};
 use crate::run::{self, RunFolder, RunState};
-use crate::{Error, ModelSource, Result, RunConfig, memory};
+use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, memory};
 
 /// Trains a model as a [`RunConfig`] says, resuming if its run folder has a checkpoint.
 #[must_use]
 pub struct Trainer {
     source: ModelSource,
     config: RunConfig,
-    data: Option<Data>,
+    data: Option<(Arc<dyn DataSource>, Option<Arc<dyn DataSource>>)>,
     optimizers: BTreeMap<String, Arc<dyn Optimizer>>,
     lr_schedules: BTreeMap<String, Arc<dyn LrSchedule>>,
     pipeline_schedule: Option<Schedule>,
@@ -92,7 +92,7 @@ impl Trainer {
 
     /// Trains, and validates, on your own data instead of the configuration's files.
     pub fn data(self, train: Arc<dyn DataSource>, validation: Option<Arc<dyn DataSource>>) -> Self {
-        Self { data: Some(Data { train, validation, notes: Vec::new() }), ..self }
+        Self { data: Some((train, validation)), ..self }
     }
 
     /// Adds an optimizer that `optim.name` or a group can name.
@@ -207,10 +207,7 @@ impl Trainer {
         self.resolved(&source)?.to_toml()?;
         hooks::check_names(&self.hooks)?;
         memory::check_fits(source.model(), least_copies(&source, config, &training))?;
-        let data = self.data.clone().map_or_else(|| Data::open(config, &source, config.data.validation), Ok)?;
-        if data.validation.iter().chain([&data.train]).any(|source| source.count() == 0) {
-            return Err(Error::Input("a data source has no samples; give it at least one".into()));
-        }
+        let data = Data::open(config, &source, self.data.clone(), !self.is_quiet)?;
 
         let url = config.checkpoint.url.as_deref().map(Location::parse).transpose()?;
         let series = run::series_in(&self.storage.clone().or(url).unwrap_or_else(|| out.into()));
@@ -235,7 +232,20 @@ impl Trainer {
         let mut config = self.config.clone();
         let absolute = |path: &Path| path::absolute(path).map_err(Error::unreadable(path));
         config.run.out = config.run.out.as_deref().map(absolute).transpose()?;
-        config.data.paths = config.data.paths.iter().map(|path| absolute(path)).collect::<Result<_>>()?;
+        let data = &mut config.data;
+        let lists = data.source.iter_mut().map(|source| &mut source.paths).chain([&mut data.paths]);
+        for path in lists.chain(config.eval.set.iter_mut().map(|set| &mut set.paths)).flatten().chain(&mut data.cache) {
+            *path = absolute(path)?;
+        }
+        let tokenizer = source.tokenizer();
+        for (name, pinned) in [
+            (&mut config.run.model, source.pinned.as_ref()),
+            (&mut config.data.tokenizer, tokenizer.as_ref().and_then(Tokenizer::pinned)),
+        ] {
+            if let Some((name, pinned)) = name.as_mut().zip(pinned).filter(|(name, pinned)| pinned.is_meant_by(name)) {
+                *name = pinned.to_string();
+            }
+        }
         let is_preset = config.run.model.as_ref().is_some_and(|name| Path::new(name).is_dir())
             && *source.weights() == Weights::Fresh;
         let names = [

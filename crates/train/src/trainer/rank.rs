@@ -11,8 +11,8 @@ use ashloom_store::Retention;
 use indicatif::BinaryBytes;
 
 use super::{Moment, Plan, Start, TrainHook};
-use crate::data::SampleOrder;
-use crate::evaluate::score;
+use crate::data::{DataSource, Prefetcher};
+use crate::evaluate::{Evaluation, score};
 use crate::optim::LrSchedule;
 use crate::run::{Log, MetricsFile, Progress, RunState, StepMetrics};
 use crate::{Error, Result};
@@ -30,6 +30,7 @@ struct Rank<'a> {
     shared: &'a Shared<'a>,
     engine: Engine,
     state: RunState,
+    batches: Prefetcher,
     log: &'a Log,
     progress: Progress,
     /// On rank 0 only.
@@ -59,8 +60,11 @@ impl Shared<'_> {
             let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
             let progress = Progress::new("step", state.step, self.last_step, is_first && !self.plan.trainer.is_quiet);
             let (metrics, last_save) = (StepMetrics::default(), (Instant::now(), state.step));
+            let (run, steps) = (&state.config.run, self.last_step - state.step);
+            let (mixture, rows) = (self.plan.data.train.clone(), (run.batch, engine.rows(run.batch)));
             Rank {
                 shared: self,
+                batches: Prefetcher::start(mixture, run.seed, state.position(), rows, steps)?,
                 engine,
                 state,
                 log: &log,
@@ -141,9 +145,9 @@ impl Rank<'_> {
     fn train_step(&mut self) -> Result<()> {
         let (started, Shared { plan, lr_schedule, .. }) = (Instant::now(), self.shared);
         let (step, config) = (self.state.step + 1, &self.state.config);
-        let (batch, clip, order) =
-            (config.run.batch, config.optim.clip, SampleOrder::new(config.run.seed, plan.data.train.count()));
-        let sample = |row| plan.data.train.sample(order.index(self.state.samples + row as u64));
+        let (batch, clip, (samples, position)) = (config.run.batch, config.optim.clip, self.batches.next()?);
+        let first_row = self.engine.rows(batch).start;
+        let sample = |row: usize| Ok::<_, Error>(samples[row - first_row].clone());
         let micro_batches = self.engine.micro_batches(batch, plan.micro_batch, sample)?;
         let losses = self.engine.forward_backward(step, &micro_batches)?;
         let (grad_norm, lr) = (self.engine.gradient_norm()?, lr_schedule.lr(step));
@@ -154,7 +158,8 @@ impl Rank<'_> {
             _ => (!is_finite).then_some("the gradient is not finite"),
         };
         let state = &mut self.state;
-        (state.step, state.samples, state.tokens) = (step, state.samples + batch as u64, state.tokens + losses.tokens);
+        (state.step, state.tokens) = (step, state.tokens + losses.tokens);
+        state.move_to(position);
         (state.skips, state.loss, state.val_loss) =
             (if is_finite { 0 } else { state.skips + 1 }, is_finite.then_some(losses.loss), None);
         self.metrics = StepMetrics {
@@ -192,22 +197,22 @@ impl Rank<'_> {
 
     fn validate(&mut self) -> Result<()> {
         let (plan, step, config) = (self.shared.plan, self.state.step, &self.state.config);
-        let Some(data) = plan
-            .data
-            .validation
-            .as_deref()
-            .filter(|_| step == config.run.steps || step.is_multiple_of(config.eval.every))
-        else {
+        if plan.data.validation.is_empty() || !(step == config.run.steps || step.is_multiple_of(config.eval.every)) {
             return Ok(());
-        };
+        }
         let most = if step == config.run.steps {
             u64::MAX
         } else {
             config.eval.batches.saturating_mul(config.run.batch as u64)
         };
-        let scores = score(&self.engine, data, most, step, (config.run.batch, plan.micro_batch), |_, _| ())?;
-        (self.metrics.val_loss, self.state.val_loss) =
-            (Some(scores.loss), Some(scores.loss).filter(|loss| loss.is_finite()));
+        let mut pooled = Vec::new();
+        for set in &plan.data.validation {
+            let scores = score(&self.engine, &*set.data, most, step, (config.run.batch, plan.micro_batch), |_, _| ())?;
+            self.metrics.named.extend(set.name.iter().map(|name| (format!("val_loss/{name}"), scores.loss)));
+            pooled.extend(set.is_pooled.then_some(scores));
+        }
+        let loss = Evaluation::pooled(&pooled).loss;
+        (self.metrics.val_loss, self.state.val_loss) = (Some(loss), loss.is_finite().then_some(loss));
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))
     }
 
@@ -263,7 +268,7 @@ impl Rank<'_> {
         self.say(&format!(
             "training {} parameters on {} samples; {layout}; micro-batches of {}; {} kernels",
             plan.source.model().param_count(),
-            plan.data.train.count(),
+            plan.data.train.sources().map(DataSource::count).sum::<u64>(),
             plan.micro_batch,
             Cpu::best().name()
         ));

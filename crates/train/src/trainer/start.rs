@@ -82,12 +82,16 @@ impl Start {
         let mut changes = changes::between(&state.config, &config);
         let (old_len, new_len) = (state.config.seq_len(plan.source.model()), config.seq_len(plan.source.model()));
         // Samples of another length are numbered anew; this keeps the place in the epoch.
-        state.samples = state.samples.saturating_mul(old_len as u64) / new_len as u64;
+        let mut position = state.position();
+        position
+            .by_source
+            .values_mut()
+            .for_each(|count| *count = count.saturating_mul(old_len as u64) / new_len as u64);
+        state.move_to(position);
         let mut source = plan.source.clone().saved_in(&checkpoint)?;
         source.context_len = source.context_len.max(new_len);
         if data != state.data {
             changes.push(format!("the training data was {} and is {data}", state.data));
-            state.samples = 0;
         }
         if config.data.tokenizer.is_some() {
             source = plan.source.tokenizer().into_iter().try_fold(source, ModelSource::with_tokenizer)?;

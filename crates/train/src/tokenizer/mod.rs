@@ -1,4 +1,10 @@
+//! Text to token ids and back.
+
+mod chat;
+mod special;
+
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -6,6 +12,9 @@ use ashloom_core::Model;
 use ashloom_store::Location;
 use serde_json::{Map, Value, json};
 
+pub(crate) use chat::ChatTemplate;
+
+use crate::hub::{HubName, Wanted};
 use crate::{Error, Result, text};
 
 /// Small files by name, kept as they came.
@@ -25,6 +34,8 @@ pub struct Tokenizer(Option<Arc<FromFiles>>);
 struct FromFiles {
     files: Files,
     origin: String,
+    /// Where on the hub it was named to come from.
+    pinned: Option<HubName>,
     /// Parsed at its first use, since it can take more memory than all the rest of a conversion.
     parsed: OnceLock<Result<tokenizers::Tokenizer, String>>,
 }
@@ -52,7 +63,11 @@ impl Tokenizer {
 
     /// Reads a Hugging Face `tokenizer.json`, or the one in a folder.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, name) = (path.as_ref(), Self::FILE_NAMES[0]);
+        Self::read(path.as_ref(), None)
+    }
+
+    fn read(path: &Path, pinned: Option<HubName>) -> Result<Self> {
+        let name = Self::FILE_NAMES[0];
         let path = &if path.is_dir() { path.join(name) } else { path.to_owned() };
         let beside = path.parent().filter(|_| path.ends_with(name));
         let mut files = beside
@@ -63,20 +78,28 @@ impl Tokenizer {
             name.to_owned(),
             text::read(path, Self::LARGEST_FILE, "check that it is a tokenizer.json")?.into_bytes().into(),
         );
-        let tokenizer = Self::of_files(files, path.display().to_string());
+        let tokenizer = Self::of_files(files, path.display().to_string(), pinned);
         tokenizer.parsed()?;
         Ok(tokenizer)
     }
 
-    /// `bytes`, or a path.
+    /// `bytes`, a path, or a name on the Hugging Face Hub such as `openai-community/gpt2`.
     pub fn named(name: &str) -> Result<Self> {
-        match name {
-            Self::BYTES => Ok(Self::bytes()),
-            path if Path::new(path).exists() => Self::from_file(path),
+        match (name, HubName::unless_local(name)) {
+            (Self::BYTES, _) => Ok(Self::bytes()),
+            (_, Some(name)) => {
+                name.fetch(Wanted::Tokenizer).and_then(|found| Self::read(&found.folder, Some(found.pinned)))
+            }
+            (path, _) if Path::new(path).exists() => Self::from_file(path),
             _ => Err(Error::Input(format!(
-                "there is no tokenizer `{name}`; give `bytes` or the path of a tokenizer.json"
+                "there is no tokenizer `{name}`; give `bytes`, the path of a tokenizer.json, or a name on the hub such \
+                 as openai-community/gpt2"
             ))),
         }
+    }
+
+    pub(crate) fn pinned(&self) -> Option<&HubName> {
+        self.0.as_ref()?.pinned.as_ref()
     }
 
     /// The tokenizer among a model's files, if there is one.
@@ -86,16 +109,16 @@ impl Tokenizer {
             .iter()
             .filter(|(name, _)| Self::FILE_NAMES.contains(&name.as_str()))
             .map(|(name, bytes)| (name.clone(), bytes.clone()));
-        files.contains_key(name).then(|| Self::of_files(own.collect(), folder.join(name).to_string()))
+        files.contains_key(name).then(|| Self::of_files(own.collect(), folder.join(name).to_string(), None))
     }
 
-    fn of_files(files: Files, origin: String) -> Self {
-        Self(Some(Arc::new(FromFiles { files, origin, parsed: OnceLock::new() })))
+    fn of_files(files: Files, origin: String, pinned: Option<HubName>) -> Self {
+        Self(Some(Arc::new(FromFiles { files, origin, pinned, parsed: OnceLock::new() })))
     }
 
     /// `None` for bytes.
     fn parsed(&self) -> Result<Option<&tokenizers::Tokenizer>> {
-        let Some(FromFiles { files, origin, parsed }) = self.0.as_deref() else { return Ok(None) };
+        let Some(FromFiles { files, origin, parsed, .. }) = self.0.as_deref() else { return Ok(None) };
         let parse = || {
             let json = text::decode(files[Self::FILE_NAMES[0]].to_vec(), origin)?;
             let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
@@ -111,17 +134,17 @@ impl Tokenizer {
 
     /// The ids of `text`, with no special tokens added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_as(text, false)
+        let Some(tokenizer) = self.parsed()? else { return Ok(text.bytes().map(u32::from).collect()) };
+        Ok(tokenizer.encode_fast(text, false).map_err(cannot_encode)?.get_ids().to_vec())
     }
 
-    /// With `is_prompt`, adds the special tokens that the tokenizer puts around a text.
-    pub(crate) fn encode_as(&self, text: &str, is_prompt: bool) -> Result<Vec<u32>> {
-        let Some(tokenizer) = self.parsed()? else { return Ok(text.bytes().map(u32::from).collect()) };
-        let encoding = tokenizer.encode_fast(text, is_prompt);
-        Ok(encoding
-            .map_err(|error| Error::Input(format!("the tokenizer cannot encode the text: {error}")))?
-            .get_ids()
-            .to_vec())
+    /// [`Tokenizer::encode`], with the bytes of `text` that each token stands for.
+    pub(crate) fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let Some(tokenizer) = self.parsed()? else {
+            return Ok((self.encode(text)?, (0..text.len()).map(|at| at..at + 1).collect()));
+        };
+        let encoding = tokenizer.encode(text, false).map_err(cannot_encode)?;
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().iter().map(|&(start, end)| start..end).collect()))
     }
 
     /// The text of `ids`. Bytes that form no character become U+FFFD, and unknown ids are left out.
@@ -175,6 +198,10 @@ impl Tokenizer {
              or for fresh weights add --set model.vocab_size={own}"
         )))
     }
+}
+
+fn cannot_encode(error: tokenizers::Error) -> Error {
+    Error::Input(format!("the tokenizer cannot encode the text ({error}); use one with a token for unknown words"))
 }
 
 /// Byte-level BPE with no merges. It spells a printable byte as itself, and the others as the characters from U+0100 on.

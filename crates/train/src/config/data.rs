@@ -1,0 +1,98 @@
+//! The sections that name data.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::read::{one_or_many, text_or_number};
+
+/// `[data]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DataSection {
+    /// Files and folders, joined in this order.
+    #[serde(deserialize_with = "one_or_many")]
+    pub paths: Vec<PathBuf>,
+    /// `bytes`, the path of a `tokenizer.json`, or a name on the hub; by default the model's own.
+    pub tokenizer: Option<String>,
+    /// The field of JSON Lines, or column of Parquet, that holds a document. By default it is `text`, unless the
+    /// records are examples for fine-tuning.
+    pub field: Option<String>,
+    /// The token after each document, as its text or its id; by default the tokenizer's own.
+    #[serde(deserialize_with = "text_or_number")]
+    pub end_of_text: Option<String>,
+    /// Where tokenized text is kept; by default `ASHLOOM_CACHE`, or else `~/.cache/ashloom`.
+    pub cache: Option<PathBuf>,
+    /// The fraction held out from the end of the data, or of each source.
+    pub validation: f64,
+    /// A token id that ends a document. Attention and positions start anew after it.
+    pub document_end: Option<u32>,
+    /// A mixture, in place of `paths`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub source: Vec<MixtureSource>,
+}
+
+/// `[[data.source]]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MixtureSource {
+    /// Its name in messages and metrics.
+    pub name: String,
+    /// Files and folders, joined in this order.
+    #[serde(deserialize_with = "one_or_many")]
+    pub paths: Vec<PathBuf>,
+    /// Its share of the samples, relative to the other weights. At 0 it is not read.
+    pub weight: f64,
+    /// Replaces `data.field`.
+    pub field: Option<String>,
+}
+
+impl MixtureSource {
+    /// A source of these files.
+    pub fn new(name: &str, paths: impl IntoIterator<Item = impl Into<PathBuf>>, weight: f64) -> Self {
+        Self { name: name.into(), paths: paths.into_iter().map(Into::into).collect(), weight, field: None }
+    }
+}
+
+/// `[eval]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EvalSection {
+    /// Steps between validations; 0 leaves only the one at the last step, which covers all held-out data.
+    pub every: u64,
+    /// Batches in each of the others, spread evenly over the held-out data.
+    pub batches: u64,
+    /// Further data to validate on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub set: Vec<EvalSet>,
+}
+
+impl Default for EvalSection {
+    fn default() -> Self {
+        Self { every: 250, batches: 20, set: Vec::new() }
+    }
+}
+
+/// `[[eval.set]]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EvalSet {
+    /// Its loss is logged as `val_loss/NAME`.
+    pub name: String,
+    /// Files and folders, joined in this order.
+    #[serde(deserialize_with = "one_or_many")]
+    pub paths: Vec<PathBuf>,
+    /// Replaces `data.field`.
+    pub field: Option<String>,
+}
+
+impl EvalSet {
+    /// A validation set of these files.
+    pub fn new(name: &str, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { name: name.into(), paths: paths.into_iter().map(Into::into).collect(), field: None }
+    }
+}
