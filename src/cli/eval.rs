@@ -1,6 +1,7 @@
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags};
+use crate::parallel::Job;
 use crate::train::{Evaluation, Registry, Result, RunConfig, evaluate};
 
 #[derive(Args)]
@@ -24,15 +25,16 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
-        let mut config = RunConfig::default();
+        let (job, mut config) = (Job::current()?, RunConfig::default());
         self.data.apply(&mut config);
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
+        self.layout.check_against(job, &config)?;
         let scores @ Evaluation { loss, perplexity, tokens, .. } = evaluate(&registry.resolve(&self.model)?, &config)?;
         let text = match self.json {
             true => serde_json::json!(scores).to_string(),
             false => format!("loss {loss:.4}  perplexity {perplexity:.3}  tokens {tokens}"),
         };
-        super::print(&(text + "\n")).map(drop)
+        super::print_once(&(text + "\n"))
     }
 }

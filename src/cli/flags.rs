@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use crate::parallel::{DeviceChoice, Job};
 use crate::store::Budget;
 use crate::train::{Result, RunConfig};
 
@@ -68,7 +69,7 @@ impl DataFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Layout")]
 pub(super) struct LayoutFlags {
-    /// Ranks that divide the batch [default: 1]
+    /// Ranks that divide the batch [default: 1, or under mpirun and srun all that are left]
     #[arg(long, value_name = "N")]
     dp: Option<usize>,
     /// Ranks that divide heads, MLP and vocabulary [default: 1]
@@ -92,6 +93,11 @@ pub(super) struct LayoutFlags {
 }
 
 impl LayoutFlags {
+    /// The library takes a `dp` of 1 as one to fit to the job, but one that was typed is meant.
+    pub(super) fn check_against(&self, job: &Job, config: &RunConfig) -> Result<()> {
+        if self.dp == Some(1) { Ok(job.check_ranks(config.parallel.ranks())?) } else { Ok(()) }
+    }
+
     pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
         let layout = &mut config.parallel;
         override_with! { layout.dp => self.dp, layout.tp => self.tp, layout.pp => self.pp, layout.zero => self.zero }
@@ -110,9 +116,12 @@ pub(super) struct CommonFlags {
     /// Fixes fresh weights and every random choice [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Where to compute [default: cpu]
+    /// Where to compute: cpu, wgpu or cuda; or one GPU, as in cuda:1 [default: cpu]
     #[arg(long, value_name = "DEVICE")]
-    device: Option<String>,
+    device: Option<DeviceChoice>,
+    /// Let several ranks use one GPU
+    #[arg(long)]
+    share_devices: bool,
     /// The type of all arithmetic [default: f32]
     #[arg(long, value_name = "TYPE")]
     precision: Option<String>,
@@ -138,6 +147,7 @@ impl CommonFlags {
             config.run.threads => self.threads,
             config.checkpoint.memory_budget => self.memory_budget,
         }
+        config.run.share_devices |= self.share_devices;
         self.set.iter().try_for_each(|setting| config.set(setting))
     }
 }

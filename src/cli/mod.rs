@@ -1,6 +1,7 @@
 //! The command line, as a library: a program that registers its own model types gets every subcommand for them.
 
 mod checkpoint;
+mod doctor;
 mod eval;
 mod flags;
 mod generate;
@@ -16,6 +17,7 @@ use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
 
+use crate::parallel::Job;
 use crate::train::{Error, Registry, Result};
 
 /// Train transformers under any mix of data, tensor and pipeline parallelism.
@@ -33,6 +35,8 @@ enum Command {
     /// Look into checkpoints, and convert them
     #[command(subcommand)]
     Checkpoint(Box<checkpoint::Checkpoint>),
+    /// List the devices and the launcher, and test them
+    Doctor(doctor::Doctor),
 }
 
 /// Runs the process's arguments as an `ashloom` command, with the models of `registry`.
@@ -40,20 +44,30 @@ enum Command {
 /// The status is 0 on success, 2 for bad usage, configuration or input, 75 if a signal made a run save and stop, and 1
 /// for any other failure.
 pub fn main(registry: &Registry) -> ExitCode {
-    run_with(registry, std::env::args_os(), signals::stop_flag)
+    let result = run_with(registry, std::env::args_os(), signals::stop_flag);
+    Job::conclude(status_of(&result), result.as_ref().err().map(|error| || report(error)));
+    status_of(&result).into()
 }
 
 /// [`main`] with the given arguments, the first of which is the program's name. It leaves signals alone.
 pub fn run(registry: &Registry, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
-    run_with(registry, arguments.into_iter().map(Into::into), Arc::default)
+    status_of(&run_with(registry, arguments.into_iter().map(Into::into), Arc::default).inspect_err(report)).into()
+}
+
+fn status_of(result: &Result<u8>) -> u8 {
+    result.as_ref().map_or_else(|error| if error.is_bad_input() { 2 } else { 1 }, |&status| status)
+}
+
+fn report(error: &Error) {
+    let _ = writeln!(io::stderr(), "error: {error}");
 }
 
 fn run_with(
     registry: &Registry,
     arguments: impl Iterator<Item = OsString>,
     stop_flag: fn() -> Arc<AtomicBool>,
-) -> ExitCode {
-    let status = match Command::try_parse_from(arguments) {
+) -> Result<u8> {
+    match Command::try_parse_from(arguments) {
         Ok(Command::Train(command)) => {
             command.run(registry, stop_flag()).map(|summary| if summary.interrupted { 75 } else { 0 })
         }
@@ -61,15 +75,17 @@ fn run_with(
         Ok(Command::Generate(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Prepare(command)) => command.run().map(|()| 0),
         Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
+        Ok(Command::Doctor(command)) => command.run().map(|()| 0),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })
         }
-    };
-    ExitCode::from(status.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "error: {error}");
-        if error.is_bad_input() { 2 } else { 1 }
-    }))
+    }
+}
+
+/// [`print`], on the first of a job's processes alone.
+fn print_once(text: &str) -> Result<()> {
+    if Job::current()?.index() == 0 { print(text).map(drop) } else { Ok(()) }
 }
 
 /// Writes a result to standard output. Returns false if its reader has gone, as `head` does, which is no failure.

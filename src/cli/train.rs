@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, override_with};
+use crate::parallel::Job;
 use crate::store::Location;
 use crate::train::{Error, ModelSource, Registry, Result, RunConfig, Summary, Trainer};
 
@@ -48,6 +49,9 @@ pub(super) struct Train {
     /// Write a timeline of each rank's compute, communication and waiting, in Chrome's trace format
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// On a GPU, capture each chunk's forward and backward work once and replay it
+    #[arg(long)]
+    graphs: bool,
     #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
@@ -56,6 +60,8 @@ pub(super) struct Train {
 
 impl Train {
     pub(super) fn run(self, registry: &Registry, stop_flag: Arc<AtomicBool>) -> Result<Summary> {
+        // First, so that processes which take long to get their model are known to be alive.
+        let job = Job::current()?;
         let mut config = self.file.as_ref().map_or_else(|| Ok(RunConfig::default()), RunConfig::from_file)?;
         override_with! {
             config.run.model => self.model,
@@ -66,7 +72,9 @@ impl Train {
         }
         self.data.apply(&mut config);
         self.layout.apply(&mut config)?;
+        config.run.graphs |= self.graphs;
         self.common.apply(&mut config)?;
+        self.layout.check_against(job, &config)?;
 
         let mut trainer = Trainer::new(self.source(registry, &config)?, config).stop_on(stop_flag);
         trainer = self.stop_after.into_iter().fold(trainer, Trainer::stop_after);
@@ -83,7 +91,8 @@ impl Train {
         let losses = [("loss", summary.loss), ("val_loss", summary.val_loss)];
         let losses: String =
             losses.iter().filter_map(|(name, loss)| loss.map(|loss| format!("  {name} {loss:.4}"))).collect();
-        super::print(&format!("step {}{losses}  checkpoint {}\n", summary.step, summary.checkpoint)).map(|_| summary)
+        super::print_once(&format!("step {}{losses}  checkpoint {}\n", summary.step, summary.checkpoint))
+            .map(|()| summary)
     }
 
     /// A run that has a checkpoint no longer needs the model it started from, which may have moved or been pruned.

@@ -48,12 +48,18 @@ impl Workspace {
 
     /// Arguments are split at white space.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ashloom"));
+        self.program(env!("CARGO_BIN_EXE_ashloom"), arguments)
+    }
+
+    pub fn program(&self, program: &str, arguments: &str) -> Command {
+        let mut command = Command::new(program);
         // No test may reach the real hub, or the user's own caches.
         command
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HUB_CACHE", self.path(".hub"))
             .env("ASHLOOM_CACHE", self.path(".cache"));
+        // Without this, Mesa prints errors of its own.
+        command.env("XDG_RUNTIME_DIR", self.0.path());
         command.current_dir(self.0.path()).args(arguments.split_whitespace()).envs(self.1.clone());
         command
     }

@@ -12,12 +12,16 @@ mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]
 mod gated_llama;
+#[cfg(feature = "wgpu")]
+mod gpu;
 mod hooks;
 #[cfg(feature = "hub")]
 mod hub;
 mod language;
 mod layouts;
 mod mixtures;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod pitfalls;
 mod published;
 mod reference;

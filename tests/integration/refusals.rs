@@ -34,7 +34,10 @@ fn bad_input_gets_one_clear_message_and_leaves_nothing() {
         ("--seq-len 1000", "the data has 750 tokens, and one sample needs 1001"),
         ("--stop-after 0", "steps count from 1"),
         ("--threads 0", "threads, not 0"),
-        ("--device cuda", "give cpu"),
+        ("--device gpu", "give cpu"),
+        ("--device cuda:99", "cuda"),
+        ("--graphs", "graphs cannot capture work on the CPU"),
+        ("--set run.deadline_seconds=0", "at least 1"),
         ("--memory-budget lots", "such as 64MiB"),
         ("--trace missing/trace.json", "cannot write the trace"),
         ("--dp 0", "dp is 0; give at least 1"),
@@ -100,6 +103,20 @@ fn bad_input_gets_one_clear_message_and_leaves_nothing() {
         workspace.assert_refused(arguments, expected);
     }
     assert_eq!(workspace.read("project/config.toml"), "# someone's own");
+}
+
+#[test]
+fn copies_that_cannot_reach_each_other_refuse_to_train() {
+    let mut workspace = Workspace::new();
+    let mut launchers = vec![("RANK", "WORLD_SIZE")];
+    if !cfg!(feature = "mpi") {
+        launchers.extend([("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]);
+    }
+    for (rank, size) in launchers {
+        workspace.1 = vec![(rank, "1".into()), (size, "2".into())];
+        workspace.assert_refused("train --model llama-tiny --data text.txt --out run", "would each train alone");
+    }
+    assert!(!workspace.path("run").exists());
 }
 
 #[cfg(target_os = "linux")]

@@ -105,6 +105,12 @@ impl Batch {
         }
     }
 
+    /// The position of every token within its document, after `cached` earlier ones.
+    pub(crate) fn positions(&self, cached: usize) -> Vec<u32> {
+        let indices = (0..self.seq_len() as u32).cycle();
+        self.document_starts().into_iter().zip(indices).map(|(start, at)| cached as u32 + at - start).collect()
+    }
+
     /// For each position of each sample, where its document starts.
     pub(crate) fn document_starts(&self) -> Vec<u32> {
         let mut starts = Vec::with_capacity(self.samples.len() * self.seq_len());

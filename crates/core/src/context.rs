@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use ashloom_kernels::{Cpu, Key};
 use burn::Tensor;
-use burn::tensor::{Device, Int, TensorData};
+use burn::tensor::{Device, Int};
 
-use crate::engine::{Divisor, Extent, Pass, Runtime, Term};
+use crate::engine::{Arithmetic, Divisor, Extent, Facts, Pass, Runtime, Term};
 use crate::model::Part;
 use crate::{Error, Param, Result, Sample, Split};
 
@@ -64,7 +64,8 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// The step, counted from 1.
     pub fn step(&self) -> u64 {
-        self.pass.step
+        self.pass.feeds.told_step.set(true);
+        self.pass.facts.step
     }
 
     /// Whether this is training, rather than evaluation or generation.
@@ -79,34 +80,42 @@ impl Context<'_> {
 
     /// The input tokens, `[batch, seq]`.
     pub fn tokens(&self) -> Tensor<2, Int> {
-        self.ids(self.per_token(|sample, at| sample.inputs[at]))
+        self.ids("tokens", |sample, at| sample.inputs[at])
     }
 
     /// Each token's position within its document, `[batch, seq]`.
     pub fn positions(&self) -> Tensor<2, Int> {
-        let (all, seq_len) = (self.all_positions(), self.pass.batch.seq_len());
-        self.ids(all.chunks(seq_len).flat_map(|row| row[self.held_positions()].to_vec()).collect())
+        let (held, cached) = (self.held_positions(), self.cached_len());
+        let name = format!("positions in {held:?}");
+        let positions = move |facts: Facts| {
+            let all = facts.batch.positions(cached);
+            all.chunks(facts.batch.seq_len()).flat_map(|row| &row[held.clone()]).map(|&at| at as i32).collect()
+        };
+        self.feed_ints(name, positions).reshape(self.token_shape())
     }
 
     /// Each token's document, `[batch, seq]`; zero where the data has none.
     pub fn documents(&self) -> Tensor<2, Int> {
-        self.ids(self.per_token(|sample, at| sample.documents.as_ref().map_or(0, |documents| documents[at])))
+        self.ids("documents", |sample, at| sample.documents.as_ref().map_or(0, |documents| documents[at]))
     }
 
     /// One where there is a target and zero where it is masked, `[batch, seq]`.
     pub fn target_mask(&self) -> Tensor<2> {
         let mask = self.per_token(|sample, at| f32::from(sample.targets[at].is_some()));
-        Tensor::from_data(TensorData::new(mask, self.token_shape()), &self.device())
+        self.feed(format!("mask in {:?}", self.held_positions()), mask).reshape(self.token_shape())
     }
 
     /// One of the samples' own fields, `[batch, seq, values per position]`, or `None` if they lack it, as they do
     /// during generation.
     pub fn field(&self, name: &str) -> Option<Tensor<3>> {
-        let (batch, held) = (self.pass.batch, self.held_positions());
+        let (batch, held, own_name) = (self.pass.facts.batch, self.held_positions(), name.to_owned());
         let width = batch.samples()[0].fields.get(name)?.len() / batch.seq_len();
-        let rows = batch.samples().iter().flat_map(|sample| &sample.fields[name][held.start * width..held.end * width]);
-        let data = TensorData::new(rows.copied().collect(), [batch.rows().len(), held.len(), width]);
-        Some(Tensor::from_data(data, &self.device()))
+        let values = move |facts: Facts| {
+            let rows = facts.batch.samples().iter().map(|sample| &sample.fields[&own_name]);
+            rows.flat_map(|row| &row[held.start * width..held.end * width]).copied().collect()
+        };
+        let [rows, seq] = self.token_shape();
+        Some(self.feed(format!("field {name} in {:?}", self.held_positions()), values).reshape([rows, seq, width]))
     }
 
     /// Keeps a value for later parts, on whichever pipeline stage they run. Gradients flow back through it.
@@ -155,7 +164,28 @@ impl Context<'_> {
 
     /// The fused kernels, where tensors are on the CPU.
     pub(crate) fn cpu(&self) -> Option<Cpu> {
-        self.pass.kernels
+        self.pass.arithmetic.kernels
+    }
+
+    pub(crate) fn arithmetic(&self) -> Arithmetic {
+        self.pass.arithmetic
+    }
+
+    /// A flat tensor from the batch. It is made once per pass for each `name`.
+    pub(crate) fn feed(&self, name: String, recipe: impl Fn(Facts) -> Vec<f32> + Send + 'static) -> Tensor<1> {
+        self.pass.feeds.floats(name, self.pass.facts, &self.device(), recipe)
+    }
+
+    pub(crate) fn feed_ints(
+        &self,
+        name: String,
+        recipe: impl Fn(Facts) -> Vec<i32> + Send + 'static,
+    ) -> Tensor<1, Int> {
+        self.pass.feeds.ints(name, self.pass.facts, &self.device(), recipe)
+    }
+
+    pub(crate) fn numbers(&self, range: Range<usize>) -> Tensor<1, Int> {
+        self.feed_ints(format!("{range:?}"), move |_| range.clone().map(|number| number as i32).collect())
     }
 
     pub(crate) fn mistake(&self, what: String) -> Error {
@@ -183,45 +213,48 @@ impl Context<'_> {
     }
 
     /// Numbers the calls within the part that need an identity. Every layout makes them in the same order.
-    pub(crate) fn next_site(&self) -> u64 {
-        self.sites.replace(self.sites.get() + 1)
-    }
-
-    /// A fresh key for each sample, which depends on its place in the global batch and not on the layout.
-    pub(crate) fn sample_keys(&self) -> impl Iterator<Item = Key> + use<> {
-        let step = Key::new(self.pass.seed).named("dropout").at(self.step());
-        let site = step.at(self.part.index as u64).at(self.next_site());
-        self.pass.batch.rows().map(move |row| site.at(row as u64))
+    pub(crate) fn next_site(&self) -> Site {
+        Site { part: self.part.index, call: self.sites.replace(self.sites.get() + 1) }
     }
 
     /// The positions that whole tensors hold.
     pub(crate) fn held_positions(&self) -> Range<usize> {
-        let (seq_len, peers) = (self.pass.batch.seq_len(), self.runtime().peers());
+        let (seq_len, peers) = (self.pass.facts.batch.seq_len(), self.runtime().peers());
         if self.sequence_split { peers.range_of(seq_len) } else { 0..seq_len }
     }
 
-    /// The position within its document of every token, held or not.
-    pub(crate) fn all_positions(&self) -> Vec<u32> {
-        let cached = self.pass.cache.map_or(0, |cache| cache.borrow().len()) as u32;
-        let indices = (0..self.pass.batch.seq_len() as u32).cycle();
-        self.pass.batch.document_starts().into_iter().zip(indices).map(|(start, at)| cached + at - start).collect()
+    /// The number of earlier tokens in the generation cache.
+    pub(crate) fn cached_len(&self) -> usize {
+        self.pass.cache.map_or(0, |cache| cache.borrow().len())
     }
 
     pub(crate) fn token_shape(&self) -> [usize; 2] {
-        [self.pass.batch.rows().len(), self.held_positions().len()]
+        [self.pass.facts.batch.rows().len(), self.held_positions().len()]
     }
 
-    fn per_token<T>(&self, value: impl Fn(&Sample, usize) -> T + Copy) -> Vec<T> {
-        self.pass
-            .batch
-            .samples()
-            .iter()
-            .flat_map(|sample| self.held_positions().map(move |at| value(sample, at)))
-            .collect()
+    fn per_token<T>(&self, value: fn(&Sample, usize) -> T) -> impl Fn(Facts) -> Vec<T> + Send + use<T> {
+        let held = self.held_positions();
+        move |facts| facts.batch.samples().iter().flat_map(|sample| held.clone().map(|at| value(sample, at))).collect()
     }
 
-    fn ids(&self, ids: Vec<u32>) -> Tensor<2, Int> {
-        let ids = ids.into_iter().map(|id| id as i32).collect();
-        Tensor::from_data(TensorData::new(ids, self.token_shape()), &self.device())
+    fn ids(&self, name: &str, id: fn(&Sample, usize) -> u32) -> Tensor<2, Int> {
+        let (name, ids) = (format!("{name} in {:?}", self.held_positions()), self.per_token(id));
+        self.feed_ints(name, move |facts| ids(facts).into_iter().map(u32::cast_signed).collect())
+            .reshape(self.token_shape())
+    }
+}
+
+/// One call within one part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Site {
+    part: usize,
+    call: u64,
+}
+
+impl Site {
+    /// A key for each sample, which depends on its place in the global batch and not on the layout.
+    pub(crate) fn sample_keys(self, facts: Facts) -> impl Iterator<Item = Key> + use<> {
+        let site = Key::new(facts.seed).named("dropout").at(facts.step).at(self.part as u64).at(self.call);
+        facts.batch.rows().map(move |row| site.at(row as u64))
     }
 }

@@ -77,6 +77,11 @@ impl DropoutMask {
         Self { threshold: (rate * (1u64 << 32) as f64) as u32, scale: (1.0 / (1.0 - rate)) as f32 }
     }
 
+    /// The least hash that keeps a value, and the factor of those kept.
+    pub fn threshold_and_scale(self) -> (u32, f32) {
+        (self.threshold, self.scale)
+    }
+
     /// The factor at `column` of the row named by `key`.
     #[inline(always)]
     pub fn factor(self, key: Key, column: usize) -> f32 {

@@ -10,6 +10,9 @@ pub enum Error {
     /// The layout or schedule does not suit the model or the batch.
     #[error("{0}")]
     Layout(String),
+    /// The device that was asked for cannot be had.
+    #[error("{0}")]
+    Device(String),
     /// Stored weights do not belong to the model.
     #[error("{0}")]
     Weights(String),
@@ -48,6 +51,11 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn of_panic(panic: &(dyn std::any::Any + Send)) -> Self {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Self::Panicked(message.unwrap_or("no message").to_owned())
+    }
+
     /// The error of the hook `name`.
     pub fn hook(name: &str, source: HookError) -> Self {
         Self::Hook { name: name.to_owned(), source }

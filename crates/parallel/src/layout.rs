@@ -146,11 +146,6 @@ impl Layout {
         }
     }
 
-    /// Checks that one process can run all ranks, and returns the threads of each: `wanted`, or an equal share.
-    pub fn local_threads(&self, wanted: Option<usize>) -> Result<usize> {
-        crate::launch::threads_per_rank(self.ranks(), wanted)
-    }
-
     pub(crate) fn check_seq_len(&self, seq_len: usize) -> Result<()> {
         if self.sequence_parallel && !seq_len.is_multiple_of(self.tp) {
             let tp = self.tp;

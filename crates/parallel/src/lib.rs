@@ -5,9 +5,13 @@
 mod checkpoint;
 pub mod comm;
 mod data;
+mod device;
+mod doctor;
 mod engine;
 mod error;
+mod graphs;
 mod hooks;
+mod job;
 mod launch;
 mod layout;
 mod mesh;
@@ -20,11 +24,15 @@ mod trace;
 #[doc(hidden)]
 pub use checkpoint::{LAYOUT, param_of_state};
 pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};
+pub use device::DeviceChoice;
 pub use engine::{Engine, EngineBuilder, Generation, Losses, Training};
 pub use error::{Error, Result};
 pub use hooks::{Communication, Edge, HookError, MicroStep, MicroStepHook};
-pub use launch::{RankFailure, launch};
+pub use job::Job;
+pub use launch::{RankFailure, launch, launch_threads};
 pub use layout::Layout;
 pub use pipeline::{Action, Schedule, ScheduleKind, Work};
 pub use shard::Shard;
 pub use trace::Trace;
+#[doc(hidden)]
+pub use {doctor::examine, launch::threads_per_rank};

@@ -48,13 +48,15 @@ impl Mesh {
                 world.subgroup("tied", &format!("{holders:?}"), holders.iter().copied().map(by_stage))?,
             ))
         });
+        let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?;
+        pipeline.transport().connect_neighbours()?;
         Ok(Self {
             at,
+            pipeline,
             tensor: world.subgroup("tensor", "", (0..layout.tp).map(by_tp))?,
             data: world.subgroup("data", "", (0..layout.dp).map(by_dp))?,
             shards: world.subgroup("shards", "", run_around(at.dp, shards).map(by_dp))?,
             replicas: world.subgroup("replicas", "", (at.dp % shards..layout.dp).step_by(shards).map(by_dp))?,
-            pipeline: world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?,
             saves: world.subgroup("saves", "", 0..world.size())?.unobserved(),
             copies: copies.collect::<Result<_>>()?,
             tied: tied.collect::<Result<_>>()?,

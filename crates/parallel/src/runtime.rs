@@ -28,6 +28,7 @@ pub(crate) struct Deferred {
 pub(crate) struct RankRuntime {
     layout: Layout,
     group: Group,
+    device: Device,
     trainable: Vec<bool>,
     values: Mutex<Vec<Option<Tensor<1>>>>,
     accumulators: Mutex<Vec<Accumulator>>,
@@ -40,10 +41,15 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl RankRuntime {
-    pub(crate) fn new(layout: Layout, group: Group, trainable: Vec<bool>) -> Self {
+    pub(crate) fn new(layout: Layout, group: Group, device: Device, trainable: Vec<bool>) -> Self {
         let values = Mutex::new(vec![None; trainable.len()]);
         let accumulators = Mutex::new(vec![Accumulator::default(); trainable.len()]);
-        Self { layout, group, trainable, values, accumulators, deferred: Mutex::default() }
+        Self { layout, group, device, trainable, values, accumulators, deferred: Mutex::default() }
+    }
+
+    /// One for the same rank, with no values or gradients.
+    pub(crate) fn like(other: &Self) -> Self {
+        Self::new(other.layout.clone(), other.group.clone(), other.device.clone(), other.trainable.clone())
     }
 
     pub(crate) fn trains(&self, param: usize) -> bool {
@@ -78,7 +84,7 @@ impl RankRuntime {
 
 impl Runtime for RankRuntime {
     fn device(&self) -> Device {
-        Device::flex()
+        self.device.clone()
     }
 
     fn peers(&self) -> Peers {

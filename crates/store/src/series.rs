@@ -44,6 +44,17 @@ impl Series {
         Self { root, attempt: unique_tag() }
     }
 
+    /// What tells this attempt from others.
+    pub fn attempt(&self) -> &str {
+        &self.attempt
+    }
+
+    /// The series as a further process of that `attempt` uses it.
+    #[must_use]
+    pub fn for_attempt(self, attempt: String) -> Self {
+        Self { attempt, ..self }
+    }
+
     /// The step in the name of a checkpoint's folder.
     pub fn step_of(checkpoint: &Path) -> Option<u64> {
         let digits = checkpoint.file_name()?.to_str()?.strip_prefix("step-")?;

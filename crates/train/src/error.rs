@@ -41,7 +41,7 @@ impl Error {
         use ashloom_core::Error as Model;
         use ashloom_parallel::Error as Engine;
         match self.cause() {
-            Self::Input(_) | Self::Engine(Engine::Layout(_) | Engine::Weights(_)) => true,
+            Self::Input(_) | Self::Engine(Engine::Layout(_) | Engine::Device(_) | Engine::Weights(_)) => true,
             Self::Engine(Engine::Model(error)) => matches!(error, Model::Config(_) | Model::Data(_)),
             Self::Engine(Engine::Store(error)) => {
                 !matches!(error, ashloom_store::Error::Io { .. } | ashloom_store::Error::TakenOver(_))

@@ -1,12 +1,12 @@
 //! A model's loss on data, without training.
 
 use ashloom_core::Sample;
-use ashloom_parallel::{Engine, launch};
+use ashloom_parallel::{Engine, Job, launch};
 use serde::Serialize;
 
 use crate::data::{Data, DataSource};
 use crate::run::Progress;
-use crate::{Error, ModelSource, Result, RunConfig, memory};
+use crate::{Error, ModelSource, Result, RunConfig, agreement, memory};
 
 /// A model's score on some data.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -40,7 +40,13 @@ impl Evaluation {
 ///
 /// The batch size only sets how many samples are scored at a time, and is rounded up to suit the layout.
 pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> {
-    let (source, mut config) = (source.configured(config)?, config.clone());
+    let mut config = config.clone();
+    let (job, _) = config.join_job()?;
+    evaluate_in(job, source, config).inspect_err(|_| job.fail())
+}
+
+fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result<Evaluation> {
+    let source = source.configured(&config)?;
     config.parallel.check(source.model())?;
     let unit = (config.parallel.dp * config.parallel.pp).saturating_mul(config.run.micro_batch.unwrap_or(1).max(1));
     config.run.batch = config.run.batch.checked_next_multiple_of(unit).unwrap_or(usize::MAX);
@@ -48,9 +54,15 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
     let shape = (config.run.batch, config.check_shape(source.model())?);
     let builder = source.engine(&config);
     builder.check()?;
-    memory::check_fits(source.model(), if config.parallel.zero == 3 { 1.0 } else { config.parallel.dp as f64 })?;
+    memory::check_fits(
+        source.model(),
+        &config,
+        if config.parallel.zero == 3 { 1.0 } else { config.parallel.dp as f64 },
+    )?;
     (config.data.validation, config.eval.set) = (0.0, Vec::new());
-    let Data { train: data, notes, .. } = Data::open(&config, &source, None, true)?;
+    let data = Data::open(&config, &source, None, job.index() == 0)?;
+    agreement::check(job, &config, &source, &data, serde_json::Value::Null)?;
+    let Data { train: data, notes, .. } = data;
     let batches_of = |data: &dyn DataSource| data.count().div_ceil(shape.0 as u64);
 
     let results = launch(config.parallel.ranks(), config.run.threads, |world| {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::{Mutex, PoisonError};
 
 use ashloom_core::Key;
-use ashloom_parallel::launch;
+use ashloom_parallel::launch_threads;
 
 use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, memory};
 
@@ -99,10 +99,10 @@ pub fn generate_with(
         // Start as after the end of a document, or of a line.
         prompt = stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
     }
-    memory::check_fits(source.model(), 1.0)?;
+    memory::check_fits(source.model(), config, 1.0)?;
     let (builder, on_text, known) = (source.engine(config), Mutex::new(on_text), tokenizer.vocab_size()?.max(1));
 
-    let mut texts = launch(1, config.run.threads, |world| {
+    let mut texts = launch_threads(1, config.run.threads, |world| {
         let (engine, mut on_text) = (builder.build(world)?, on_text.lock().unwrap_or_else(PoisonError::into_inner));
         let (mut generation, mut stream) =
             (engine.generation(source.context_len), TextStream::after(&tokenizer, &prompt));

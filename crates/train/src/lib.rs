@@ -2,6 +2,7 @@
 //!
 //! It knows no particular model. A [`ModelSource`] supplies one, from code or through a [`Registry`].
 
+mod agreement;
 pub mod config;
 pub mod convert;
 pub mod data;

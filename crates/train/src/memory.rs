@@ -1,12 +1,20 @@
 //! Refuses a model that cannot fit, which the system would otherwise kill without a word.
 
 use ashloom_core::Model;
+use ashloom_parallel::Job;
 
-use crate::{Error, Result};
+use crate::{Error, Result, RunConfig};
 
-/// `copies` is how many `f32` values the process holds at the least for each of the model's.
-pub(crate) fn check_fits(model: &Model, copies: f64) -> Result<()> {
-    let needed = 4.0 * copies * model.param_count() as f64;
+/// `copies` is how many `f32` values all ranks together hold at the least for each of the model's.
+pub(crate) fn check_fits(model: &Model, config: &RunConfig, copies: f64) -> Result<()> {
+    if !config.run.device.is_cpu() {
+        return Ok(());
+    }
+    let share = match config.parallel.ranks() {
+        1 => 1.0,
+        _ => Job::current().map(|job| job.processes_here() as f64 / job.processes() as f64)?,
+    };
+    let needed = 4.0 * copies * share * model.param_count() as f64;
     let gib = |bytes: f64| bytes / f64::from(1 << 30);
     match machine_memory() {
         Some(memory) if needed > memory => Err(Error::Input(format!(

@@ -252,7 +252,8 @@ impl ModelSource {
 
     /// An engine that loads this model as `config` says, with every parameter frozen.
     pub(crate) fn engine(&self, config: &RunConfig) -> EngineBuilder {
-        Engine::builder(self.model.clone(), config.parallel.clone())
+        let engine = Engine::builder(self.model.clone(), config.parallel.clone()).device(config.run.device);
+        if config.run.share_devices { engine.share_devices() } else { engine }
             .seed(config.run.seed)
             .weights(self.weights.clone(), config.load_rules())
     }

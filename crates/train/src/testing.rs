@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ashloom_core::engine::host::Values;
 use ashloom_core::{Key, Model, Sample};
-use ashloom_parallel::{Engine, Layout, Training, launch};
+use ashloom_parallel::{Engine, Layout, Training, launch_threads};
 
 use crate::optim::Sgd;
 use crate::{Error, Result};
@@ -35,7 +35,7 @@ pub fn check_layout_on(model: impl Into<Arc<Model>>, layout: &Layout, batch: &[S
         let builder = Engine::builder(model.clone(), layout.clone())
             .training(|_| Some(Training::new(Arc::new(Sgd::default()), 0.0)));
         builder.check()?;
-        let snapshots = launch(layout.ranks(), None, |world| {
+        let snapshots = launch_threads(layout.ranks(), None, |world| {
             let mut engine = builder.build(world)?;
             let micro_batches =
                 engine.micro_batches(batch.len(), micro_batch, |row| Ok::<_, Error>(batch[row].clone()))?;

@@ -2,12 +2,13 @@ use std::collections::HashMap;
 
 use burn::Tensor;
 
+use crate::context::Site;
+
 /// The keys and values of the tokens that generation has already read.
 #[derive(Debug, Default)]
 pub struct KvCache {
     len: usize,
-    /// By part, and by call within the part.
-    entries: HashMap<(usize, u64), [Tensor<3>; 2]>,
+    entries: HashMap<Site, [Tensor<3>; 2]>,
 }
 
 impl KvCache {
@@ -27,7 +28,7 @@ impl KvCache {
     }
 
     /// Appends new keys and values, and returns them all.
-    pub(crate) fn extend(&mut self, site: (usize, u64), [k, v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
+    pub(crate) fn extend(&mut self, site: Site, [k, v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
         let all = match self.entries.remove(&site) {
             Some([old_k, old_v]) => [Tensor::cat(vec![old_k, k], 1), Tensor::cat(vec![old_v, v], 1)],
             None => [k, v],

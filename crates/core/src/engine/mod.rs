@@ -1,13 +1,17 @@
 //! What an engine needs to run a model. Models never use this module, and `ashloom` does not export it.
 
+mod arithmetic;
 mod cache;
+mod feeds;
 pub mod host;
 mod pass;
 mod runtime;
 mod tape;
 
+pub use arithmetic::Arithmetic;
 pub use ashloom_kernels::Cpu;
 pub use cache::KvCache;
+pub use feeds::{Facts, Fed, Feeds};
 pub use pass::{Activations, Counts, Divisor, Pass, Record, Step, Term};
 pub use runtime::{Extent, GradientJob, Peers, Runtime, Share};
 pub use tape::Tape;

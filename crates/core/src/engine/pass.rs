@@ -7,10 +7,10 @@ use std::sync::Arc;
 use burn::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::{Cpu, KvCache, Runtime, Tape};
+use super::{Arithmetic, Facts, Feeds, KvCache, Runtime, Tape};
 use crate::model::{Code, Part};
 use crate::ops::{self, exchange};
-use crate::{Axis, Batch, Carried, Context, Error, Model, Per, Result, Split};
+use crate::{Axis, Carried, Context, Error, Model, Per, Result, Split};
 
 /// What one part hands to the next: the hidden state first, then the kept values by name.
 #[derive(Clone, Debug, Default)]
@@ -99,16 +99,12 @@ pub struct Pass<'a> {
     pub model: &'a Model,
     /// Its parameters and the other ranks.
     pub runtime: Arc<dyn Runtime>,
-    /// The fused kernels, or `None` for the portable definitions.
-    pub kernels: Option<Cpu>,
-    /// The micro-batch.
-    pub batch: &'a Batch,
-    /// The size of the global batch that it belongs to.
-    pub counts: Counts,
-    /// The run's seed.
-    pub seed: u64,
-    /// The step, from 1.
-    pub step: u64,
+    /// How operations are computed.
+    pub arithmetic: Arithmetic,
+    /// The micro-batch, and its place in the run.
+    pub facts: Facts<'a>,
+    /// The tensors made from those so far.
+    pub feeds: &'a Feeds,
     /// Whether dropout is on.
     pub training: bool,
     /// Whether tokenwise blocks divide the positions among peers.
@@ -119,7 +115,28 @@ pub struct Pass<'a> {
     pub cache: Option<&'a RefCell<KvCache>>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    /// A pass for evaluation, with no option on.
+    pub fn new(
+        model: &'a Model,
+        runtime: Arc<dyn Runtime>,
+        arithmetic: Arithmetic,
+        facts: Facts<'a>,
+        feeds: &'a Feeds,
+    ) -> Self {
+        Self {
+            model,
+            runtime,
+            arithmetic,
+            facts,
+            feeds,
+            training: false,
+            sequence_parallel: false,
+            probing: false,
+            cache: None,
+        }
+    }
+
     /// Runs part `index` on the output of the part before it.
     pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<Step> {
         let part = &self.model.parts()[index];
@@ -127,7 +144,7 @@ impl Pass<'_> {
         let on_whole =
             (self.probing && splits).then(|| self.run(index, input.clone(), Record::Nothing, false)).transpose()?;
         let step = self.run(index, input, record, splits)?;
-        let own = self.runtime.peers().range_of(self.batch.seq_len());
+        let own = self.runtime.peers().range_of(self.facts.batch.seq_len());
         for (whole, held) in on_whole.into_iter().flat_map(|whole| whole.output.tensors).zip(&step.output.tensors) {
             let expected = if whole.dims() == held.dims() { whole } else { whole.narrow(1, own.start, own.len()) };
             if ops::differ(expected, held.clone()) {
@@ -167,7 +184,10 @@ impl Pass<'_> {
         let (mut terms, mut losses) = (Vec::new(), Vec::new());
         for (term, weight) in ctx.terms.take() {
             if let (Some(weight), Divisor::Global(per)) = (weight, term.divisor) {
-                losses.push((term.sum.clone(), (f64::from(weight) * self.counts.reciprocal(per)) as f32));
+                let factor = move |facts: Facts| vec![(f64::from(weight) * facts.counts.reciprocal(per)) as f32];
+                losses.extend(
+                    term.sum.is_tracked().then(|| term.sum.clone() * ctx.feed(format!("{weight} per {per:?}"), factor)),
+                );
             }
             if ctx.sequence_split || self.runtime.peers().index == 0 {
                 terms.push(Term { sum: term.sum.inner(), ..term });
@@ -182,9 +202,8 @@ impl Pass<'_> {
     pub fn logits(&self, input: Activations, last_only: bool) -> Result<Tensor<3>> {
         let (ctx, x) = self.enter(self.model.parts().len() - 1, input, Record::Nothing, false)?;
         let (Code::Head(head), Some(x)) = (&ctx.part.code, x) else { return Err(no_input(ctx.part)) };
-        let logits = head.logits(x, &ctx)?.into_split(&ctx)?;
-        let last = self.batch.seq_len() - 1;
-        logits.apply(|all| Ok(if last_only { all.narrow(1, last, 1) } else { all }))?.into_whole(&ctx)
+        let scores = head.logits(x, &ctx)?.0;
+        if last_only { scores.last() } else { scores }.computed(&ctx)?.into_whole(&ctx)
     }
 
     fn splits_sequence(&self, part: &Part) -> bool {

@@ -7,8 +7,8 @@ use crate::ops::custom::{self, Op};
 pub struct Tape {
     pub(crate) leaves: Vec<Tensor<3>>,
     pub(crate) outputs: Vec<Tensor<3>>,
-    /// Loss terms, each with its weight in the global loss.
-    pub(crate) losses: Vec<(Tensor<1>, f32)>,
+    /// Tracked loss terms, each times its weight in the global loss.
+    pub(crate) losses: Vec<Tensor<1>>,
 }
 
 impl Tape {
@@ -22,8 +22,7 @@ impl Tape {
                 op.finish(Tensor::zeros([1, 1, 1], &gradient.device()), |_| Ok([Some(gradient)]))
             },
         );
-        let losses =
-            self.losses.into_iter().filter(|(sum, _)| sum.is_tracked()).map(|(sum, weight)| (sum * weight).unsqueeze());
+        let losses = self.losses.into_iter().map(Tensor::unsqueeze);
         let mut gradients = seeds.chain(losses).reduce(|a, b| a + b).map(custom::backward).transpose()?;
         let gradient_of = |leaf: Tensor<3>| {
             gradients

@@ -51,20 +51,12 @@ impl Attention {
         }
         let mut kv = [for_heads_of(&q, k, ctx)?, for_heads_of(&q, v, ctx)?];
         if let Some(cache) = ctx.pass.cache {
-            kv = cache.borrow_mut().extend((ctx.part.index, ctx.next_site()), kv);
+            kv = cache.borrow_mut().extend(ctx.next_site(), kv);
         }
         let [k, v] = kv;
-
-        let (queries, keys) = (q.tensor.dims()[1], k.dims()[1]);
-        let window_starts =
-            (keys - queries..keys).map(|at| (at + 1).saturating_sub(self.window.unwrap_or(keys)) as u32);
-        let starts = ctx.pass.batch.document_starts().into_iter().zip(window_starts.cycle());
-        let first_key = starts.map(|(document, window)| document.max(window)).collect();
-        let dropout = self.dropout.active_rate(ctx).map(|rate| {
-            let keys = ctx.sample_keys().flat_map(|key| heads.clone().map(move |head| key.at(head as u64)));
-            (DropoutMask::new(rate), keys.collect())
-        });
-        Ok(Split { tensor: attention(ctx, [q.tensor, k, v], Settings { head_dim, scale, first_key, dropout }), axis })
+        let dropout = self.dropout.active_rate(ctx).map(|rate| (DropoutMask::new(rate), ctx.next_site()));
+        let settings = Settings { head_dim, scale, window: self.window, heads, dropout };
+        Ok(Split { tensor: attention(ctx, [q.tensor, k, v], settings), axis })
     }
 }
 

@@ -2,8 +2,9 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use crate::engine::Extent;
+use crate::logits::{Projection, Scores};
 use crate::ops::{self, exchange};
-use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope, Split};
+use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope};
 
 /// A table with a row per token or position. Used the other way round, it is a language model's output layer.
 #[derive(Clone, Debug)]
@@ -44,10 +45,12 @@ impl Embedding {
     /// # Shapes
     /// `[batch, seq, embed]` to logits along `rows`.
     pub fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
-        let [rows, embed] = [0, 1].map(|dim| self.weight.axes()[dim]);
-        super::linear::check_whole_input(ctx, &x, &self.weight, embed)?;
-        let tensor = ops::linear::linear(ctx, exchange::enter(ctx, x)?, &self.weight, false, Extent::Partial)?;
-        Ok(Split { tensor, axis: rows }.into())
+        super::linear::check_whole_input(ctx, &x, &self.weight, self.weight.axes()[1])?;
+        Ok(Logits(Scores::Projected(Projection {
+            input: exchange::enter(ctx, x)?,
+            table: self.weight.clone(),
+            cap: None,
+        })))
     }
 }
 

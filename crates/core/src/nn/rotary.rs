@@ -25,13 +25,22 @@ impl Rotary {
 
     /// Rotates queries or keys, whose entries must be heads of two values per frequency.
     pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
-        let (head_dim, positions) = (2 * self.frequencies.len(), ctx.all_positions());
-        x.check_axis(x.axis.of_width(head_dim), ctx)?;
-        let table = self.table(positions.iter().max().map_or(0, |&last| last as usize + 1));
-        x.apply(|x| Ok(ops::rope::rope(ctx, x, table, head_dim, positions)))
+        x.check_axis(x.axis.of_width(self.head_dim()), ctx)?;
+        x.apply(|x| Ok(ops::rope::rope(ctx, x, self)))
     }
 
-    fn table(&self, positions: usize) -> Arc<[f32]> {
+    pub(crate) fn head_dim(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// The same for clones, and for no others while they live.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.table).addr()
+    }
+
+    /// A row for each position up to the largest of `positions`.
+    pub(crate) fn table(&self, positions: &[u32]) -> Arc<[f32]> {
+        let positions = positions.iter().max().map_or(0, |&last| last as usize + 1);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         if table.len() < positions * 2 * self.frequencies.len() {
             // The angle is rounded to f32 first, as transformers' is: at long distances that shows in the logits.

@@ -8,7 +8,7 @@ use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops};
-use burn::backend::{Autodiff, Flex};
+use burn::backend::{Autodiff, Backend, DispatchKindConversion, DispatchTensor, Flex};
 
 use crate::{Context, Error, Result};
 
@@ -22,9 +22,43 @@ pub(crate) struct Op<const N: usize> {
     tracked: [bool; N],
 }
 
+/// Calls a generic function with the backend that a tensor is on. All GPUs are one backend.
+macro_rules! on_backend_of {
+    ($tensor:expr, $function:ident $(::<$count:ident>)? ($($argument:expr),*)) => {
+        match $tensor.device().without_autodiff() {
+            #[cfg(any(feature = "wgpu", feature = "cuda"))]
+            device if device != burn::tensor::Device::flex() => $function::<burn::backend::Cube $(, $count)?>($($argument),*),
+            _ => $function::<Flex $(, $count)?>($($argument),*),
+        }
+    };
+}
+
+fn primitive<B: Backend>(tensor: Tensor<3>) -> B::FloatTensorPrimitive
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    tensor
+        .try_into_primitive::<B>()
+        .expect("an operation's tensors are on one device, without Burn's own checkpointing")
+}
+
+fn node_on<B: Backend>(tensor: Tensor<3>) -> NodeGuard
+where
+    DispatchTensor: DispatchKindConversion<Autodiff<B>>,
+{
+    primitive::<Autodiff<B>>(tensor.autodiff()).into_parts().1
+}
+
 fn node_of(tensor: Tensor<3>) -> NodeGuard {
-    let primitive = tensor.autodiff().try_into_primitive::<Autodiff<Flex>>();
-    primitive.expect("the engine runs on the CPU backend, without Burn's own checkpointing").into_parts().1
+    on_backend_of!(tensor, node_on(tensor))
+}
+
+fn record<B: Backend, const N: usize>(node: Node<N>, parents: [NodeGuard; N], output: Tensor<3>) -> Tensor<3>
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B>>,
+{
+    let prepared = Backward::<B, N>::prepare::<NoCheckpointing>(node, parents);
+    Tensor::from_primitive::<Autodiff<B>>(prepared.compute_bound().stateless(primitive::<B>(output)))
 }
 
 impl<const N: usize> Op<N> {
@@ -51,10 +85,7 @@ impl<const N: usize> Op<N> {
     ) -> Tensor<3> {
         let Some(parents) = self.parents else { return output };
         let node = Node { backward: Box::new(backward), tracked: self.tracked };
-        let output = output.try_into_primitive::<Flex>().expect("the engine runs on the CPU backend");
-        Tensor::from_primitive::<Autodiff<Flex>>(
-            node.prepare::<NoCheckpointing>(parents).compute_bound().stateless(output),
-        )
+        on_backend_of!(output, record::<N>(node, parents, output))
     }
 }
 
@@ -69,17 +100,19 @@ impl<const N: usize> fmt::Debug for Node<N> {
     }
 }
 
-impl<const N: usize> Backward<Flex, N> for Node<N> {
+impl<B: Backend, const N: usize> Backward<B, N> for Node<N>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let gradient = Tensor::from_primitive::<Flex>(grads.consume::<Flex>(&ops.node));
+        let gradient = Tensor::from_primitive::<B>(grads.consume::<B>(&ops.node));
         // Burn's backward pass cannot return an error, so one unwinds (without a panic message) to `backward` below.
         let gradients = (self.backward)(gradient).unwrap_or_else(|error| resume_unwind(Box::new(error)));
         for ((parent, gradient), tracked) in ops.parents.into_iter().zip(gradients).zip(self.tracked) {
             if let (Some(parent), Some(gradient), true) = (parent, gradient, tracked) {
-                let gradient = gradient.try_into_primitive::<Flex>().expect("gradients are untracked CPU tensors");
-                grads.register::<Flex>(parent.id, gradient);
+                grads.register::<B>(parent.id, primitive::<B>(gradient));
             }
         }
     }

@@ -1,9 +1,9 @@
 use std::ops::Range;
 
 use burn::Tensor;
-use burn::tensor::Int;
+use burn::tensor::{IndexingUpdateOp, Int};
 
-use super::param::{Handle, held};
+use super::param::Handle;
 use crate::engine::Extent;
 use crate::engine::host::{self, Values};
 use crate::{Context, Param, Result};
@@ -20,9 +20,17 @@ pub(crate) fn lookup(
     if ctx.cpu().is_none() {
         let wanted = ids.reshape([batch * seq]) - rows.start as i32;
         let nearest = wanted.clone().clamp(0, rows.len() as i32 - 1);
-        let is_held = wanted.equal(nearest.clone()).float().unsqueeze_dim(1);
-        let found = held(ctx, table, extent)?.reshape([rows.len(), width]).select(0, nearest);
-        return Ok((found * is_held).reshape([batch, seq, width]));
+        let is_held = wanted.equal(nearest.clone()).float().unsqueeze_dim::<2>(1);
+        let ((op, handle, values), shape) = (Handle::begin_alone(ctx, table, extent)?, [rows.len(), width]);
+        let found = values.reshape(shape).select(0, nearest.clone()) * is_held.clone();
+        return Ok(op.finish(found.reshape([batch, seq, width]), move |gradient| {
+            let gradient = gradient.flatten(0, 1) * is_held;
+            handle.accumulate(move |sum| {
+                let sum = sum.map_or_else(|| Tensor::zeros(shape, &gradient.device()), |sum| sum.reshape(shape));
+                sum.select_assign(0, nearest, gradient, IndexingUpdateOp::Add).flatten(0, 1)
+            });
+            Ok([None])
+        }));
     }
     let ids: Vec<i64> = ids.into_data().iter().collect();
     let axis = table.axes()[0];

@@ -1,27 +1,28 @@
 //! Products with a weight, and biases.
 
-use ashloom_kernels::{Cpu, Matrix};
+use ashloom_kernels::Matrix;
 use burn::Tensor;
 
 use super::flatten;
 use super::param::Handle;
-use crate::engine::Extent;
 use crate::engine::host::{self, Values};
+use crate::engine::{Arithmetic, Extent};
 use crate::{Context, Param, Result};
 
 /// A row-major matrix, read as it is or transposed.
-struct Operand {
+#[derive(Clone)]
+pub(super) struct Operand {
     values: Tensor<1>,
     cols: usize,
     transposed: bool,
 }
 
 impl Operand {
-    fn rows_of(x: Tensor<3>) -> Self {
-        Self { cols: x.dims()[2], values: flatten(x), transposed: false }
+    pub(super) fn rows_of<const D: usize>(x: Tensor<D>) -> Self {
+        Self { cols: x.dims()[D - 1], values: flatten(x), transposed: false }
     }
 
-    fn transposed(self) -> Self {
+    pub(super) fn transposed(self) -> Self {
         Self { transposed: !self.transposed, ..self }
     }
 
@@ -38,8 +39,8 @@ impl Operand {
 }
 
 /// `sum + a · b`, flat.
-fn product(cpu: Option<Cpu>, a: Operand, b: Operand, sum: Option<Tensor<1>>) -> Tensor<1> {
-    let Some(cpu) = cpu else {
+pub(super) fn product(arithmetic: Arithmetic, a: Operand, b: Operand, sum: Option<Tensor<1>>) -> Tensor<1> {
+    let Some(cpu) = arithmetic.kernels else {
         return sum.into_iter().fold(flatten(a.tensor().matmul(b.tensor())), |product, sum| sum + product);
     };
     let (left, right) = (Values::of(a.values.clone()), Values::of(b.values.clone()));
@@ -58,19 +59,22 @@ pub(crate) fn linear(
     extent: Extent,
 ) -> Result<Tensor<3>> {
     let (op, handle, x, values) = Handle::begin(ctx, x, weight, extent)?;
-    let ([batch, seq, input], cpu, tracks_input) = (x.dims(), ctx.cpu(), op.tracks(0));
+    let ([batch, seq, input], arithmetic, tracks_input) = (x.dims(), ctx.arithmetic(), op.tracks(0));
     let output = values.dims()[0] / input;
     let weight =
         move |values| Operand { values, cols: if input_first { output } else { input }, transposed: !input_first };
-    let y = product(cpu, Operand::rows_of(x.clone()), weight(values), None).reshape([batch, seq, output]);
+    let y = product(arithmetic, Operand::rows_of(x.clone()), weight(values), None).reshape([batch, seq, output]);
     Ok(op.finish(y, move |gradient| {
         let mut input_gradient = None;
         if tracks_input {
-            let flat = product(cpu, Operand::rows_of(gradient.clone()), weight(handle.values()?).transposed(), None);
+            let flat =
+                product(arithmetic, Operand::rows_of(gradient.clone()), weight(handle.values()?).transposed(), None);
             input_gradient = Some(flat.reshape([batch, seq, input]));
         }
         let (left, right) = if input_first { (x, gradient) } else { (gradient, x) };
-        handle.accumulate(move |sum| product(cpu, Operand::rows_of(left).transposed(), Operand::rows_of(right), sum));
+        handle.accumulate(move |sum| {
+            product(arithmetic, Operand::rows_of(left).transposed(), Operand::rows_of(right), sum)
+        });
         Ok([input_gradient])
     }))
 }

@@ -40,6 +40,10 @@ impl Handle {
         Ok((op, handle, values))
     }
 
+    pub(crate) fn is_trained(&self) -> bool {
+        self.extent.is_some()
+    }
+
     pub(crate) fn values(&self) -> Result<Tensor<1>> {
         self.runtime.value(&self.param)
     }

@@ -7,16 +7,18 @@ use burn::Tensor;
 use burn::tensor::Device;
 
 use crate::engine::host::{self, Values};
-use crate::engine::{Activations, Counts, Extent, GradientJob, Pass, Peers, Record, Runtime, Share};
+use crate::engine::{
+    Activations, Arithmetic, Counts, Extent, Facts, Feeds, GradientJob, Pass, Peers, Record, Runtime, Share,
+};
 use crate::nn::*;
 use crate::*;
 
 /// One rank that holds everything.
-struct Alone(Mutex<Vec<Option<Tensor<1>>>>);
+struct Alone(Mutex<Vec<Option<Tensor<1>>>>, Device);
 
 impl Runtime for Alone {
     fn device(&self) -> Device {
-        Device::flex()
+        self.1.clone()
     }
     fn peers(&self) -> Peers {
         Peers { index: 0, count: 1 }
@@ -36,7 +38,8 @@ impl Runtime for Alone {
     /// With noise, so that no norm or bias is neutral.
     fn value(&self, param: &Param) -> Result<Tensor<1>> {
         let (value, noise) = (param.initial_values(0), Key::new(1).named(param.path()));
-        Ok(host::flat((0..param.count()).map(|at| value(at) + 0.1 * noise.at(at as u64).normal()).collect()))
+        let values = (0..param.count()).map(|at| value(at) + 0.1 * noise.at(at as u64).normal());
+        Ok(host::send_to(host::flat(values.collect()), self.device()))
     }
     fn is_trainable(&self, _: &Param) -> bool {
         true
@@ -66,11 +69,12 @@ impl Block for EveryLayer {
     }
 }
 
-struct WithZLoss(Embedding);
+/// With a soft cap, if given.
+struct WithZLoss(Embedding, Option<f32>);
 
 impl Head for WithZLoss {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
-        self.0.logits(x, ctx)
+        self.1.into_iter().try_fold(self.0.logits(x, ctx)?, |logits, cap| logits.soft_cap(cap, ctx))
     }
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         let CrossEntropy { loss, log_sum_exp } = logits.cross_entropy(ctx)?;
@@ -112,8 +116,10 @@ fn draw(case: u64) -> (Model, Batch) {
             dropout,
         }
     };
-    let model =
-        Model::builder(vocab.size(), seq_len, table).block(block).head(|scope| WithZLoss(table(scope))).unwrap();
+    let model = Model::builder(vocab.size(), seq_len, table)
+        .block(block)
+        .head(|scope| WithZLoss(table(scope), (case % 5 == 1).then_some(2.0)))
+        .unwrap();
     let sample = |row| {
         let tokens: Vec<_> = (0..=seq_len).map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1).collect();
         let mut sample = Sample::next_token(&tokens);
@@ -125,23 +131,11 @@ fn draw(case: u64) -> (Model, Batch) {
 }
 
 /// The loss, then each parameter's gradient.
-fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>) -> Vec<Vec<f32>> {
-    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()])));
-    let (counts, cache) = (Counts { targets: 1, ..Counts::default() }, None);
-    let (training, sequence_parallel, probing) = (true, false, false);
-    let pass = Pass {
-        model,
-        runtime: runtime.clone(),
-        kernels,
-        batch,
-        counts,
-        seed: 3,
-        step: 4,
-        training,
-        sequence_parallel,
-        probing,
-        cache,
-    };
+fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -> Vec<Vec<f32>> {
+    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device));
+    let (facts, feeds) =
+        (Facts { batch, counts: Counts { targets: 1, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
+    let pass = Pass { training: true, ..Pass::new(model, runtime.clone(), Arithmetic { kernels }, facts, &feeds) };
     let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
     for part in 0..3 {
         let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();
@@ -157,25 +151,32 @@ fn norm(values: impl Iterator<Item = f32>) -> f32 {
     values.map(|value| value * value).sum::<f32>().sqrt()
 }
 
-#[test]
-fn fused_layers_match_their_portable_definitions() {
-    for case in 0..40 {
-        let (model, batch) = draw(case);
-        let expected = results(&model, &batch, None);
-        let global = norm(expected[1..].iter().flatten().copied());
-        for cpu in Cpu::available() {
-            let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
-            for ((got, expected), name) in results(&model, &batch, Some(cpu)).iter().zip(&expected).zip(names) {
-                let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
-                let allowed = 1e-4 * norm(expected.iter().copied()) + 1e-7 * global;
-                assert!(
-                    distance <= allowed,
-                    "case {case}, {}: `{name}` is off by {distance}, over {allowed}",
-                    cpu.name()
-                );
-            }
+/// Compares the portable definitions on `device` with the kernels of each instruction set.
+fn assert_agreement(case: u64, device: Device) {
+    let (model, batch) = draw(case);
+    let expected = results(&model, &batch, None, device);
+    let global = norm(expected[1..].iter().flatten().copied());
+    for cpu in Cpu::available() {
+        let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
+        for ((got, expected), name) in
+            results(&model, &batch, Some(cpu), Device::flex()).iter().zip(&expected).zip(names)
+        {
+            let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
+            let allowed = 1e-4 * norm(expected.iter().copied()) + 1e-7 * global;
+            assert!(distance <= allowed, "case {case}, {}: `{name}` is off by {distance}, over {allowed}", cpu.name());
         }
     }
+}
+
+#[test]
+fn fused_layers_match_their_portable_definitions() {
+    (0..40).for_each(|case| assert_agreement(case, Device::flex()));
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn fused_layers_match_their_portable_definitions_on_wgpu() {
+    (0..3).for_each(|case| assert_agreement(case, Device::wgpu(burn::tensor::DeviceKind::DefaultDevice)));
 }
 
 #[test]

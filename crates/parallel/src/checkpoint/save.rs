@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ashloom_core::engine::host::Values;
 use ashloom_store::{Budget, Dtype, Location, Manifest, TensorRecord};
 use serde_json::Value;
 
@@ -109,6 +108,8 @@ impl Engine {
         let started = Instant::now();
         save.budget.check_for(&save.folder)?;
         self.mesh.world.exchange("saving", ())?;
+        // The thread that writes has another stream.
+        crate::device::synchronize(&self.device())?;
         let (budget, snapshot, mut manifest) = (save.budget, Arc::new(self.snapshot()), self.manifest()?);
         manifest.metadata = std::mem::take(&mut save.metadata).into_iter().chain(manifest.metadata).collect();
         let writer = Writer::start(save, manifest, snapshot.clone(), self.mesh.saves.clone())?;
@@ -132,7 +133,7 @@ impl Engine {
     fn snapshot(&self) -> Snapshot {
         let mut tensors = BTreeMap::new();
         for shard in self.shards.values() {
-            let held = |tensor, start| Held { values: Values::of(tensor), start, is_trained: shard.training.is_some() };
+            let held = |values, start| Held { values, start, is_trained: shard.training.is_some() };
             tensors.insert(shard.param.path().to_owned(), held(shard.weight(), shard.region.window().start));
             for (spec, state) in shard.state() {
                 tensors.insert(state_name(&shard.param, &spec), held(state, shard.state_region(&spec).window().start));

@@ -6,13 +6,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use ashloom_core::engine::host::Values;
+use ashloom_core::engine::host::{self, Values};
 use ashloom_store::Region;
+use burn::Tensor;
 
 use crate::{Error, Result};
 
 pub(super) struct Held {
-    pub values: Values,
+    pub values: Tensor<1>,
     /// Where they start among the values of the box that this rank computes with.
     pub start: usize,
     pub is_trained: bool,
@@ -37,10 +38,12 @@ impl Snapshot {
             self.shrunk.notify_all();
         }
         let held = unwritten.get(name).ok_or_else(|| Error::Misuse(format!("this rank does not hold `{name}`")))?;
-        let values = &held.values[region.window().start - held.start..][..out.len()];
+        let start = region.window().start - held.start;
+        // On the CPU this is a view, and from a GPU it reads no more than the window.
+        let values = Values::of(host::window(&held.values, start..start + out.len()));
         // Or retention would in time replace every good checkpoint by a useless one.
         let mut is_finite = true;
-        for (out, &value) in out.iter_mut().zip(values) {
+        for (out, &value) in out.iter_mut().zip(&*values) {
             (*out, is_finite) = (value, is_finite & value.is_finite());
         }
         if is_finite { Ok(()) } else { Err(Error::NotFinite(name.to_owned())) }
@@ -54,7 +57,7 @@ impl Snapshot {
     /// Waits until updating every tensor would copy at most `allowed` bytes, and returns how many it would.
     pub(super) fn wait_until_within(&self, allowed: u64) -> u64 {
         let copied = |unwritten: &BTreeMap<String, Held>| -> u64 {
-            unwritten.values().filter(|held| held.is_trained).map(|held| size_of_val(&*held.values) as u64).sum()
+            unwritten.values().filter(|held| held.is_trained).map(|held| 4 * held.values.dims()[0] as u64).sum()
         };
         let unwritten = self.shrunk.wait_while(self.lock(), |unwritten| copied(unwritten) > allowed);
         copied(&unwritten.unwrap_or_else(PoisonError::into_inner))

@@ -89,6 +89,7 @@ fn write(
     let (started, Save { folder, budget, files, commit, .. }) = (Instant::now(), save);
     let written = permit.with(|| {
         write_shard(&folder, &manifest, group.rank(), budget, |name, region, out| {
+            group.transport().note_progress();
             permit.check().and_then(|()| snapshot.0.read(name, region, out))
         })
     });

@@ -1,75 +1,118 @@
-//! What every transport must do.
+//! What every transport must do, checked on known values.
 
 use ashloom_core::engine::host::{self, Values};
 use ashloom_store::balanced;
+use burn::Tensor;
+use burn::tensor::{DType, Device};
 
 use super::{Collective, Communicator, Message};
-use crate::{Error, RankFailure, Result, launch};
+use crate::{Error, Result};
 
 /// Lengths shorter than the group, uneven, and long enough for every algorithm.
 const LENS: [usize; 4] = [1, 7, 12, 5003];
+/// A larger world tests its tensors in runs of this many ranks, which takes no longer than a small one.
+const RUN: usize = 8;
 
-fn conforms(group: &dyn Communicator) -> Result<()> {
-    let (rank, size) = (group.rank(), group.size());
-    let own = |len: usize| (0..len).map(move |at| (at * (rank + 1)) as f32);
-    let total = |len: usize| -> Vec<f32> { (0..len).map(|at| (at * size * (size + 1) / 2) as f32).collect() };
-    let share = |len: usize| total(len)[balanced(len, size, rank)].to_vec();
-    let bucket = || LENS.map(|len| host::flat(own(len).collect())).to_vec();
-
-    // All three are under way at once.
-    let started = [
-        group.start(Collective::AllReduce, bucket())?,
-        group.start(Collective::ReduceScatter, bucket())?,
-        group.start(Collective::AllGather(LENS.into()), LENS.map(|len| host::flat(share(len))).into())?,
-    ];
-    for (pending, expected) in started.into_iter().zip([LENS.map(total), LENS.map(share), LENS.map(total)]) {
-        let results: Vec<_> = pending.finish()?.into_iter().map(|tensor| Values::of(tensor).to_vec()).collect();
-        assert_eq!(results, expected);
+/// Runs every operation of a transport on tensors of `device`, in `world` and in a subgroup. All ranks must call it.
+pub fn self_test(world: &dyn Communicator, device: &Device) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let bytes_of = |rank: usize| vec![rank as u8; rank % 5];
+    expect("exchange", world.exchange("a self-test", bytes_of(rank))?, (0..size).map(bytes_of).collect())?;
+    let run = rank / RUN * RUN..size.min((rank / RUN + 1) * RUN);
+    let neighbours = world.subgroup("self-test", &run.collect::<Vec<_>>())?;
+    let same_parity: Vec<_> = (neighbours.rank() % 2..neighbours.size()).step_by(2).collect();
+    for group in [neighbours.subgroup("parity", &same_parity)?, neighbours] {
+        for dtype in [DType::F32, DType::BF16] {
+            let on_device = |values| {
+                host::send_to(
+                    host::flat(values).cast(dtype),
+                    if group.carries(device) { device.clone() } else { Device::flex() },
+                )
+            };
+            collectives(&*group, on_device)?;
+            messages(&*group, on_device)?;
+        }
     }
-
-    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
-    for (tag, byte) in [(1, 10), (2, 20), (1, 11)] {
-        group.send(next, tag, Message { header: vec![byte], tensors: vec![host::flat(vec![rank as f32])] })?;
-    }
-    for (tag, byte) in [(2, 20), (1, 10), (1, 11)] {
-        let mut message = group.receive(previous, tag)?;
-        assert_eq!((message.header, Values::of(message.tensors.remove(0))[0]), (vec![byte], previous as f32));
-    }
-    assert_eq!(
-        group.exchange("test", vec![rank as u8; rank])?,
-        (0..size).map(|r| vec![r as u8; r]).collect::<Vec<_>>()
-    );
     Ok(())
 }
 
-#[test]
-fn the_local_transport_conforms() {
-    for ranks in 1..=5 {
-        launch(ranks, Some(1), |world| {
-            conforms(&*world)?;
-            let same_parity: Vec<_> = (world.rank() % 2..ranks).step_by(2).collect();
-            conforms(&*world.subgroup("parity", &same_parity)?)
-        })
-        .unwrap();
+fn expect<T: PartialEq>(operation: &str, got: T, expected: T) -> Result<()> {
+    if got == expected {
+        return Ok(());
     }
+    Err(Error::Communication(format!(
+        "the transport's self-test got wrong values from `{operation}`; check the installation of MPI or NCCL, and the network"
+    )))
 }
 
-fn failure_of(rank_two: impl Fn(&dyn Communicator) -> Result<()> + Sync) -> RankFailure<Error> {
-    let work = |world: &dyn Communicator| world.exchange("training", Vec::new()).map(drop);
-    launch(4, Some(1), |world| if world.rank() == 2 { rank_two(&*world) } else { work(&*world) }).unwrap_err()
+fn contents(tensors: Vec<Tensor<1>>) -> Vec<(DType, Vec<f32>)> {
+    tensors.into_iter().map(|tensor| (tensor.dtype(), Values::of(tensor).to_vec())).collect()
 }
 
-#[test]
-fn a_rank_that_fails_or_panics_ends_all_and_is_named() {
-    assert_eq!(failure_of(|_| Err(Error::Misuse("no disk".into()))).to_string(), "rank 2: no disk");
-    assert_eq!(failure_of(|_| panic!("a test's own panic")).to_string(), "rank 2: panicked: a test's own panic");
+fn collectives(group: &dyn Communicator, tensor: impl Fn(Vec<f32>) -> Tensor<1>) -> Result<()> {
+    let (rank, size) = (group.rank(), group.size());
+    // Small whole numbers, whose sums are exact in bf16 too.
+    let times = |factor: usize, len: usize| -> Vec<f32> { (0..len).map(|at| (at % 7 * factor) as f32).collect() };
+    let total = |len| times(size * (size + 1) / 2, len);
+    let (own, totals) = (LENS.map(|len| tensor(times(rank + 1, len))), LENS.map(|len| tensor(total(len))));
+    let shares = LENS.map(|len| tensor(total(len)[balanced(len, size, rank)].to_vec()));
+
+    // All three are under way at once.
+    let cases = [
+        (Collective::AllReduce, &own, &totals),
+        (Collective::ReduceScatter, &own, &shares),
+        (Collective::AllGather(LENS.into()), &shares, &totals),
+    ];
+    let started: Vec<_> =
+        cases.iter().map(|(collective, given, _)| group.start(collective.clone(), given.to_vec())).collect();
+    started.into_iter().zip(cases).try_for_each(|(pending, (collective, _, expected))| {
+        expect(collective.name(), contents(pending?.finish()?), contents(expected.to_vec()))
+    })
 }
 
-#[test]
-fn ranks_that_make_different_calls_get_an_error_naming_both() {
-    let message = failure_of(|world| world.exchange("saving", Vec::new()).map(drop)).to_string();
-    assert!(message.contains("`training`") && message.contains("`saving`"), "{message}");
-    let message = failure_of(|world| world.receive(0, 9).map(drop)).to_string();
-    assert!(message.contains("`training`") && message.contains("rank 2 waits for rank 0"), "{message}");
-    assert!(failure_of(|_| Ok(())).to_string().contains("rank 2 has ended"));
+fn messages(group: &dyn Communicator, tensor: impl Fn(Vec<f32>) -> Tensor<1>) -> Result<()> {
+    let (rank, size) = (group.rank(), group.size());
+    group.connect_neighbours()?;
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let tensors = |from: usize, byte: u8| vec![tensor(vec![from as f32, byte.into()]), tensor(Vec::new())];
+    for (tag, byte) in [(1, 10), (2, 20), (1, 11)] {
+        group.send(next, tag, Message { header: vec![byte], tensors: tensors(rank, byte) })?;
+    }
+    [(2, 20), (1, 10), (1, 11)].into_iter().try_for_each(|(tag, byte)| {
+        let message = group.receive(previous, tag)?;
+        expect("receive", (message.header, contents(message.tensors)), (vec![byte], contents(tensors(previous, byte))))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{RankFailure, launch};
+
+    #[test]
+    fn the_local_transport_conforms() {
+        for ranks in [1, 2, 3, 4, 5, 19, 32] {
+            launch(ranks, Some(1), |world| self_test(&*world, &Device::flex())).unwrap();
+        }
+    }
+
+    fn failure_of(rank_two: impl Fn(&dyn Communicator) -> Result<()> + Sync) -> RankFailure<Error> {
+        let work = |world: &dyn Communicator| world.exchange("training", Vec::new()).map(drop);
+        launch(4, Some(1), |world| if world.rank() == 2 { rank_two(&*world) } else { work(&*world) }).unwrap_err()
+    }
+
+    #[test]
+    fn a_rank_that_fails_or_panics_ends_all_and_is_named() {
+        assert_eq!(failure_of(|_| Err(Error::Misuse("no disk".into()))).to_string(), "rank 2: no disk");
+        assert_eq!(failure_of(|_| panic!("a test's own panic")).to_string(), "rank 2: panicked: a test's own panic");
+    }
+
+    #[test]
+    fn ranks_that_make_different_calls_get_an_error_naming_both() {
+        let message = failure_of(|world| world.exchange("saving", Vec::new()).map(drop)).to_string();
+        assert!(message.contains("`training`") && message.contains("`saving`"), "{message}");
+        let message = failure_of(|world| world.receive(0, 9).map(drop)).to_string();
+        assert!(message.contains("`training`") && message.contains("rank 2 waits for rank 0"), "{message}");
+        assert!(failure_of(|_| Ok(())).to_string().contains("rank 2 has ended"));
+    }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use ashloom_core::engine::host;
 use burn::Tensor;
+use burn::tensor::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +18,8 @@ pub(crate) struct Group {
     name: &'static str,
     transport: Arc<dyn Communicator>,
     hooks: Hooks,
+    /// Where tensors come from and go to.
+    device: Device,
 }
 
 /// A collective that was started.
@@ -29,8 +33,26 @@ fn count(tensors: &[Tensor<1>]) -> usize {
 }
 
 impl Group {
-    pub(crate) fn new(name: &'static str, transport: Arc<dyn Communicator>, hooks: Hooks) -> Self {
-        Self { name, transport, hooks }
+    pub(crate) fn new(name: &'static str, transport: Arc<dyn Communicator>, hooks: Hooks, device: Device) -> Self {
+        Self { name, transport, hooks, device }
+    }
+
+    /// A group for small values, which no hook sees.
+    pub(crate) fn plain(name: &'static str, transport: Arc<dyn Communicator>) -> Self {
+        let hooks = Hooks { rank: transport.rank(), all: Arc::new([]) };
+        Self::new(name, transport, hooks, Device::flex())
+    }
+
+    pub(crate) fn transport(&self) -> &dyn Communicator {
+        &*self.transport
+    }
+
+    fn outgoing(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
+        if self.transport.carries(&self.device) { tensors } else { tensors.into_iter().map(host::fetch).collect() }
+    }
+
+    fn incoming(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
+        tensors.into_iter().map(|tensor| host::send_to(tensor, self.device.clone())).collect()
     }
 
     /// `label` tells apart groups of one name that share members.
@@ -41,7 +63,7 @@ impl Group {
         members: impl Iterator<Item = usize>,
     ) -> Result<Self> {
         let transport = self.transport.subgroup(&format!("{name}{label}"), &members.collect::<Vec<_>>())?;
-        Ok(Self::new(name, transport, self.hooks.clone()))
+        Ok(Self::new(name, transport, self.hooks.clone(), self.device.clone()))
     }
 
     /// For use off the rank's own thread, which is the only one that calls hooks.
@@ -66,7 +88,7 @@ impl Group {
             group: self.clone(),
             operation,
             values,
-            pending: self.transport.start(collective, tensors)?,
+            pending: self.transport.start(collective, self.outgoing(tensors))?,
         })
     }
 
@@ -78,7 +100,7 @@ impl Group {
 
     pub(crate) fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
         let (start, values) = (Instant::now(), count(&message.tensors));
-        self.transport.send(to, tag, message)?;
+        self.transport.send(to, tag, Message { tensors: self.outgoing(message.tensors), ..message })?;
         self.hooks.communicated(self.name, "send", values, start, start)
     }
 
@@ -86,7 +108,7 @@ impl Group {
         let start = Instant::now();
         let message = self.transport.receive(from, tag)?;
         self.hooks.communicated(self.name, "receive", count(&message.tensors), start, Instant::now())?;
-        Ok(message)
+        Ok(Message { tensors: self.incoming(message.tensors), ..message })
     }
 
     /// Every rank's `value`, in rank order. JSON has no NaN, so send floats as their bits.
@@ -109,7 +131,7 @@ impl Started {
             Self::Running { group, operation, values, mut pending } => {
                 let start = Instant::now();
                 pending.wait()?;
-                let (ready, tensors) = (Instant::now(), pending.finish()?);
+                let (ready, tensors) = (Instant::now(), group.incoming(pending.finish()?));
                 group.hooks.communicated(group.name, operation, values, start, ready)?;
                 Ok(tensors)
             }

@@ -4,29 +4,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use super::Message;
+use super::post::{Address, Letter, Post};
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Channel {
-    /// The group's nth collective, and which of its rounds.
-    Collective(u64, u8),
-    Tagged(u64),
-}
-
-/// `from` and `to` are global ranks.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Address {
-    pub group: Arc<str>,
-    pub from: usize,
-    pub to: usize,
-    pub channel: Channel,
-}
-
-pub(super) struct Letter {
-    pub operation: Arc<str>,
-    pub message: Message,
-}
 
 enum Activity {
     Working,
@@ -60,10 +39,6 @@ impl Hub {
         Arc::new(Self { state: Mutex::new(state), wakers: (0..ranks).map(|_| Condvar::new()).collect() })
     }
 
-    pub(crate) fn size(&self) -> usize {
-        self.wakers.len()
-    }
-
     /// Notes that the calling thread is a rank's own.
     pub(crate) fn begin(&self) {
         self.lock().own_threads.insert(thread::current().id());
@@ -83,7 +58,13 @@ impl Hub {
         self.lock().first_failed
     }
 
-    pub(super) fn post(&self, address: Address, letter: Letter) -> Result<()> {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Post for Hub {
+    fn send(&self, address: Address, letter: Letter) -> Result<()> {
         let (mut state, to) = (self.lock(), address.to);
         if let Some(rank) = state.first_failed {
             return Err(Error::PeerFailed(rank));
@@ -101,14 +82,14 @@ impl Hub {
         Ok(())
     }
 
-    pub(super) fn collect(&self, address: &Address, operation: &Arc<str>) -> Result<Message> {
+    fn collect(&self, address: &Address, operation: &Arc<str>) -> Result<Letter> {
         let mut state = self.lock();
-        let letter = loop {
+        loop {
             if let Some(rank) = state.first_failed {
                 return Err(Error::PeerFailed(rank));
             }
             if let Some(letter) = state.take(address) {
-                break letter;
+                return Ok(letter);
             }
             let in_background = !state.own_threads.contains(&thread::current().id());
             if !in_background {
@@ -124,19 +105,11 @@ impl Hub {
             state.background_waits += usize::from(in_background);
             state = self.wakers[address.to].wait(state).unwrap_or_else(PoisonError::into_inner);
             state.background_waits -= usize::from(in_background);
-        };
-        if letter.operation != *operation {
-            let Address { from, to, .. } = address;
-            let theirs = letter.operation;
-            return Err(Error::Communication(format!(
-                "rank {to} is at `{operation}` while rank {from} is at `{theirs}`"
-            )));
         }
-        Ok(letter.message)
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn shares_memory(&self) -> bool {
+        true
     }
 }
 

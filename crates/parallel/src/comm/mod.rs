@@ -1,17 +1,23 @@
 //! How ranks reach each other.
 
-#[cfg(test)]
 mod conformance;
 mod group;
 mod hub;
-mod local;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
+mod post;
+mod postal;
 
 use std::sync::Arc;
 
 use burn::Tensor;
+use burn::tensor::Device;
+pub use conformance::self_test;
 pub(crate) use group::{Group, Started};
 pub(crate) use hub::Hub;
-pub(crate) use local::Local;
+pub(crate) use postal::Postal;
 
 use crate::Result;
 
@@ -59,6 +65,13 @@ pub struct Message {
     pub tensors: Vec<Tensor<1>>,
 }
 
+impl Message {
+    /// A message of these parts.
+    pub fn new(header: Vec<u8>, tensors: Vec<Tensor<1>>) -> Self {
+        Self { header, tensors }
+    }
+}
+
 /// A transport, as seen by one rank of one group. No method may wait for a rank that has failed or ended.
 ///
 /// Different groups may be used from different threads at once: a background save has a group of its own.
@@ -77,4 +90,17 @@ pub trait Communicator: Send + Sync {
     fn receive(&self, from: usize, tag: u64) -> Result<Message>;
     /// Gives every rank every rank's few bytes. All must name the same `operation`.
     fn exchange(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// Whether it takes tensors on `device`. Others are given to it as copies on the CPU.
+    fn carries(&self, device: &Device) -> bool {
+        *device == Device::flex()
+    }
+
+    /// Called by all ranks of a group in which each will send to the next and the previous, in a ring.
+    fn connect_neighbours(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Shows that this rank is at work, so that those which wait for it go on waiting.
+    fn note_progress(&self) {}
 }

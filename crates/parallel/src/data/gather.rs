@@ -25,6 +25,7 @@ impl<'a> Gatherer<'a> {
         self.ahead = next.map(|next| self.start(next)).transpose()?;
         params.into_iter().zip(started.finish()?).for_each(|(param, value)| runtime.set_value(param, Some(value)));
         let result = work();
+        self.engine.note_progress();
         if layout.zero == 3 {
             self.engine.model.parts()[part].params().iter().for_each(|&param| runtime.set_value(param, None));
         }

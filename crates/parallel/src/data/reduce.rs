@@ -71,7 +71,7 @@ impl<'a> Reducer<'a> {
         let copies = &self.engine.mesh.copies[&shard.copy.count];
         let partial = sums.partial.map(|partial| copies.run(Collective::AllReduce, partial)).transpose()?;
         let sum = sums.complete.into_iter().chain(partial).reduce(|complete, partial| complete + partial);
-        Ok(sum.unwrap_or_else(|| host::flat(vec![0.0; shard.held.len()])))
+        Ok(sum.unwrap_or_else(|| host::zeros(shard.held.len(), &self.engine.device())))
     }
 
     /// One bucket travels while the next fills, which also keeps a fast rank from piling up gradients.

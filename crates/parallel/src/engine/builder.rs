@@ -1,14 +1,18 @@
 use std::sync::Arc;
 
-use ashloom_core::engine::{Runtime, host};
+use ashloom_core::engine::{Arithmetic, Runtime, host};
 use ashloom_core::{Model, Optimizer, Param};
 
 use crate::comm::{Communicator, Group};
+use crate::device::Found;
+use crate::graphs::{self, Graphs};
 use crate::hooks::Hooks;
 use crate::mesh::Mesh;
 use crate::pipeline::Stages;
 use crate::runtime::RankRuntime;
-use crate::{Engine, Error, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, WeightReader, Weights};
+use crate::{
+    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, WeightReader, Weights,
+};
 
 /// How one parameter is trained.
 #[derive(Clone)]
@@ -42,6 +46,9 @@ pub struct EngineBuilder {
     hooks: Vec<Arc<dyn MicroStepHook>>,
     schedule: Option<Schedule>,
     fused: bool,
+    device: DeviceChoice,
+    may_share_devices: bool,
+    graphs: bool,
 }
 
 impl Engine {
@@ -59,6 +66,9 @@ impl Engine {
             hooks: Vec::new(),
             schedule: None,
             fused: true,
+            device: DeviceChoice::default(),
+            may_share_devices: false,
+            graphs: false,
         }
     }
 }
@@ -90,20 +100,46 @@ impl EngineBuilder {
         Self { schedule: Some(schedule), ..self }
     }
 
+    /// Where to compute; by default on the CPU.
+    pub fn device(self, device: DeviceChoice) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Lets several ranks use one GPU, which is otherwise taken for a mistake.
+    pub fn share_devices(self) -> Self {
+        Self { may_share_devices: true, ..self }
+    }
+
+    /// Captures each chunk's forward and backward work on a GPU once, and replays it from then on.
+    ///
+    /// The model's code then runs only during the capture, so it must not depend on anything but its tensors.
+    pub fn graphs(self) -> Self {
+        Self { graphs: true, ..self }
+    }
+
     /// Uses the portable definitions of all operations in place of the CPU kernels. Slow; for checking them.
     pub fn portable(self) -> Self {
         Self { fused: false, ..self }
     }
 
-    /// Checks, without starting any rank, that the layout suits the model and that stored weights belong to it.
+    /// Checks, without starting any rank, that the layout suits the model, that stored weights belong to it, and that
+    /// there are devices.
     pub fn check(&self) -> Result<()> {
         self.check_layout()?;
+        if !self.device.is_cpu() {
+            let job = Job::current()?;
+            let ranks_here = if job.processes() > 1 { job.processes_here() } else { self.layout.ranks() };
+            self.device.check(ranks_here, self.may_share_devices)?;
+        }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
     }
 
     fn check_layout(&self) -> Result<()> {
         let layout = &self.layout;
         layout.check(&self.model)?;
+        if self.graphs {
+            graphs::check(layout, self.schedule.as_ref(), self.device)?;
+        }
         if let Some(schedule) =
             self.schedule.as_ref().filter(|own| (own.stages(), own.chunks()) != (layout.pp, layout.chunks()))
         {
@@ -128,18 +164,21 @@ impl EngineBuilder {
         }
         let hooks = Hooks { rank: world.rank(), all: self.hooks.iter().cloned().collect() };
         let stages = Stages::new(&layout, &model)?;
-        let mesh = Mesh::new(Group::new("world", world, hooks.clone()), &layout, &model, &stages)?;
+        let (Found { device, name: device_name, .. }, world) = self.device.connect(self.may_share_devices, world)?;
+        let mesh = Mesh::new(Group::new("world", world, hooks.clone(), device.clone()), &layout, &model, &stages)?;
         let trainable: Vec<bool> = training.iter().map(Option::is_some).collect();
         let first_trainable_part =
             model.parts().iter().take_while(|part| !part.params().iter().any(|&param| trainable[param])).count();
-        let runtime = Arc::new(RankRuntime::new(layout.clone(), mesh.tensor.clone(), trainable));
+        let runtime = Arc::new(RankRuntime::new(layout.clone(), mesh.tensor.clone(), device, trainable));
         let own = model.params().iter().filter(|param| stages.holders(param).contains(&mesh.at.stage));
         let shards = own
             .map(|param| (param.index(), Shard::new(param, training[param.index()].clone(), &layout, &mesh)))
             .collect();
 
         let mut engine = Engine {
-            kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused),
+            arithmetic: Arithmetic { kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused) },
+            device_name,
+            graphs: self.graphs.then(Graphs::default),
             updates: vec![0; training.len()],
             model,
             layout,

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use ashloom_core::Per;
-use ashloom_core::engine::host::Values;
+use ashloom_core::engine::host;
 use ashloom_core::engine::{Counts, Divisor, Term};
 
 use crate::Result;
@@ -31,8 +31,8 @@ impl Losses {
             (total.0, total.1) = (total.0 + sum, total.1 + count);
         };
         let (mut own, mut global) = (Totals::new(), Totals::new());
-        for Term { name, sum, divisor } in terms {
-            let sum = f64::from(Values::of(sum)[0]);
+        let sums = host::read_all(terms.iter().map(|term| term.sum.clone()).collect());
+        for (Term { name, divisor, .. }, sum) in terms.into_iter().zip(sums.into_iter().map(f64::from)) {
             match divisor {
                 Divisor::Global(per) => add(&mut own, name, sum, 0.0, Some(per)),
                 Divisor::Own(count) => add(&mut own, name, sum, count, None),

@@ -9,16 +9,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ashloom_core::engine::{Counts, Cpu};
+use ashloom_core::engine::{Arithmetic, Counts, Record, Runtime};
 use ashloom_core::{Batch, Model, Sample};
 pub use builder::{EngineBuilder, Training};
 use burn::Tensor;
+use burn::tensor::Device;
 pub use generation::Generation;
 pub use losses::Losses;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::checkpoint::Saving;
+use crate::graphs::Graphs;
 use crate::hooks::Hooks;
 use crate::mesh::Mesh;
 use crate::pipeline::{Executor, Goal, Stages};
@@ -33,7 +35,9 @@ pub struct Engine {
     pub(crate) model: Arc<Model>,
     pub(crate) layout: Layout,
     pub(crate) seed: u64,
-    pub(crate) kernels: Option<Cpu>,
+    pub(crate) arithmetic: Arithmetic,
+    pub(crate) device_name: String,
+    pub(crate) graphs: Option<Graphs>,
     pub(crate) stages: Stages,
     pub(crate) mesh: Mesh,
     pub(crate) hooks: Hooks,
@@ -64,6 +68,22 @@ impl Engine {
     /// This rank's global number.
     pub fn rank(&self) -> usize {
         self.mesh.world.rank()
+    }
+
+    /// Where this rank's tensors are.
+    pub fn device(&self) -> Device {
+        self.runtime.device()
+    }
+
+    /// That device, in words.
+    pub fn device_name(&self) -> &str {
+        &self.device_name
+    }
+
+    /// Shows other processes that this rank is at work. Call it now and then in work of your own that they wait for,
+    /// if that may outlast the [deadline](crate::Job::set_deadline).
+    pub fn note_progress(&self) {
+        self.mesh.world.transport().note_progress();
     }
 
     /// What this rank keeps of each parameter on its stage.
@@ -132,6 +152,15 @@ impl Engine {
     /// Values travel as JSON, so send a float that may not be finite as its bits.
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, operation: &str, value: T) -> Result<Vec<T>> {
         self.mesh.world.exchange(operation, value)
+    }
+
+    /// What the backward pass of `part` must give.
+    pub(crate) fn record_of(&self, part: usize) -> Record {
+        match part.cmp(&self.first_trainable_part) {
+            std::cmp::Ordering::Less => Record::Nothing,
+            std::cmp::Ordering::Equal => Record::Params,
+            std::cmp::Ordering::Greater => Record::ParamsAndInput,
+        }
     }
 
     pub(crate) fn shards_gradients(&self) -> bool {

@@ -1,7 +1,7 @@
 //! The gradient's norm, and the optimizer's step.
 
 use ashloom_core::engine::host::{self, Values};
-use ashloom_core::engine::{Cpu, Share, place};
+use ashloom_core::engine::{Runtime, Share, place};
 use ashloom_core::{Gradient, Update};
 use burn::Tensor;
 
@@ -15,8 +15,20 @@ impl Engine {
     pub fn gradient_norm(&self) -> Result<f64> {
         let Self { mesh, stages, .. } = self;
         let mut own = 0.0;
-        for shard in self.shards.values() {
-            let squares = shard.gradient().map_or(0.0, |gradient| Cpu::best().sum_of_squares(&Values::of(gradient)));
+        let (shards, gradients): (Vec<_>, Vec<_>) = self
+            .shards
+            .values()
+            .filter(|shard| !shard.region.is_empty())
+            .filter_map(|shard| Some((shard, shard.gradient()?)))
+            .unzip();
+        let squares: Vec<f64> = match host::kernels_for(&self.device()) {
+            Some(cpu) => gradients.into_iter().map(|gradient| cpu.sum_of_squares(&Values::of(gradient))).collect(),
+            None => {
+                let sums = gradients.into_iter().map(|gradient| gradient.square().sum());
+                host::read_all(sums.collect()).into_iter().map(f64::from).collect()
+            }
+        };
+        for (shard, squares) in shards.into_iter().zip(squares) {
             let is_first =
                 shard.copy.index == 0 && mesh.replicas.rank() == 0 && stages.holders(&shard.param)[0] == mesh.at.stage;
             // A copy adds nothing, unless it alone went wrong.
@@ -45,6 +57,7 @@ impl Engine {
         }
         for (&index, shard) in &mut self.shards {
             let (Some(training), Some(gradient)) = (shard.training.clone(), shard.gradient.take()) else { continue };
+            self.mesh.world.transport().note_progress();
             // With the gathered copy gone, the stored weight has one owner and is updated in place.
             self.runtime.set_value(index, None);
             let specs = shard.state_specs();
@@ -56,11 +69,14 @@ impl Engine {
             let weight = std::mem::replace(&mut shard.weight, host::flat(Vec::new()));
             let mut state = std::mem::take(&mut shard.state);
             if state.is_empty() {
-                state = specs.iter().map(|spec| host::flat(vec![0.0; shard.state_region(spec).len()])).collect();
+                state = specs
+                    .iter()
+                    .map(|spec| host::zeros(shard.state_region(spec).len(), &self.runtime.device()))
+                    .collect();
             }
 
             let whole = Whole { shard, layout: &self.layout, mesh: &self.mesh, needed: needs_whole };
-            let gradient = Gradient::new(whole.gather(gradient)?, gradient_scale as f32, self.kernels);
+            let gradient = Gradient::new(whole.gather(gradient)?, gradient_scale as f32, self.arithmetic.kernels);
             let mut update = Update::new(shard.param.clone(), whole.gather(weight)?, gradient);
             for (tensor, spec) in state.into_iter().zip(&specs) {
                 update.state.push(if spec.shape.is_some() { tensor } else { whole.gather(tensor)? });
@@ -116,9 +132,15 @@ impl Whole<'_> {
         if !self.needed || self.shard.region.len() == self.shard.param.count() {
             return whole;
         }
-        let (whole, region) = (Values::of(whole), &self.shard.region);
-        host::flat(
-            (0..region.len()).map(region.indices_in(&self.shard.param.shape())).map(|index| whole[index]).collect(),
-        )
+        let (Shard { param, held, region, .. }, device) = (self.shard, whole.device());
+        let mut of_rank = whole;
+        if let Some((dim, axis)) = tensor::cut_of(self.layout, param) {
+            let (range, outer) =
+                (tensor::share(self.layout, axis, self.mesh.at.tp).values(axis), param.shape()[..dim].iter().product());
+            let shape = [outer, axis.values(), held.len() / outer / range.len()];
+            of_rank = of_rank.reshape(shape).narrow(1, range.start, range.len()).flatten(0, 2);
+        }
+        let own = host::window(&of_rank, region.window());
+        if region.is_empty() { own } else { host::zeros(region.len(), &device).slice_assign(0..region.len(), own) }
     }
 }

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
 use ashloom_core::Batch;
-use ashloom_core::engine::{Activations, Counts, KvCache, Pass, Record, Tape, Term};
+use ashloom_core::engine::{Activations, Counts, Facts, Feeds, KvCache, Pass, Record, Tape, Term};
 use burn::Tensor;
 
 use super::builtin::forward_actions;
 use super::{Action, Schedule, Work, wire};
 use crate::data::{Gatherer, Reducer};
+use crate::graphs::Graphs;
 use crate::runtime::Deferred;
 use crate::{Edge, Engine, Error, MicroStep, Result};
 
@@ -49,6 +50,8 @@ pub(crate) struct Executor<'a> {
     gatherer: Gatherer<'a>,
     reducer: Reducer<'a>,
     saved: ByPart<Saved>,
+    /// With graphs, each chunk's input for each micro-batch.
+    inputs: HashMap<(usize, usize), Activations>,
     deferred: ByPart<Vec<Deferred>>,
     outcome: Outcome,
 }
@@ -62,8 +65,9 @@ impl<'a> Executor<'a> {
         counts: Counts,
     ) -> Result<Outcome> {
         let (gatherer, reducer) = (Gatherer::new(engine), Reducer::new(engine, batches.len()));
-        let (saved, deferred, outcome) = Default::default();
-        let mut executor = Self { engine, goal, step, batches, counts, gatherer, reducer, saved, deferred, outcome };
+        let (saved, inputs, deferred, outcome) = Default::default();
+        let mut executor =
+            Self { engine, goal, step, batches, counts, gatherer, reducer, saved, inputs, deferred, outcome };
         let stage = engine.mesh.at.stage;
         let actions = match goal {
             Goal::Gradients(schedule) => schedule.actions(stage).to_vec(),
@@ -105,6 +109,9 @@ impl<'a> Executor<'a> {
         };
         self.notify(action, earlier, Edge::Begin, &input.tensors)?;
         let output = match work {
+            _ if let (Some(graphs), true) = (&engine.graphs, self.is_training()) => {
+                self.replay(graphs, action, input)?
+            }
             Work::Forward => self.forward(chunk, micro_batch, input)?,
             Work::Backward | Work::BackwardInput => {
                 Activations { tensors: self.backward(action, input.tensors)?, kept: Vec::new() }
@@ -116,9 +123,30 @@ impl<'a> Executor<'a> {
             .map_or(Ok(()), |destination| pipeline.send(destination % pp, tag(destination), wire::encode(output)?))
     }
 
+    fn replay(
+        &mut self,
+        graphs: &Graphs,
+        Action { work, chunk, micro_batch }: Action,
+        given: Activations,
+    ) -> Result<Activations> {
+        let (engine, facts) = (self.engine, self.facts(micro_batch));
+        let mut trained = engine.stages.parts_of(chunk).filter(|&part| engine.record_of(part) != Record::Nothing);
+        if work == Work::Forward {
+            engine.stages.parts_of(chunk).try_for_each(|part| self.gatherer.with(part, None, || Ok(())))?;
+            self.inputs.extend(trained.next().map(|_| ((chunk, micro_batch), given.clone())));
+            let results = graphs.run(engine, chunk, facts, given, None)?;
+            self.outcome.terms.extend(results.terms);
+            return Ok(results.output);
+        }
+        let Some(input) = self.inputs.remove(&(chunk, micro_batch)) else { return Ok(Activations::default()) };
+        let results = graphs.run(engine, chunk, facts, input, Some(given.tensors))?;
+        trained.rev().try_for_each(|part| self.reducer.part_done(part)).map(|()| results.output)
+    }
+
     fn forward(&mut self, chunk: usize, micro_batch: usize, mut x: Activations) -> Result<Activations> {
+        let feeds = Feeds::default();
         let (pass, parts, head) =
-            (self.pass(micro_batch), self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
+            (self.pass(micro_batch, &feeds), self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
         let mut saved = Vec::new();
         for part in parts.clone() {
             if let (Goal::Logits { last_only, .. }, true) = (self.goal, part == head) {
@@ -145,7 +173,8 @@ impl<'a> Executor<'a> {
         Action { work, chunk, micro_batch }: Action,
         mut gradients: Vec<Tensor<3>>,
     ) -> Result<Vec<Tensor<3>>> {
-        let (pass, runtime) = (Pass { probing: false, ..self.pass(micro_batch) }, &self.engine.runtime);
+        let feeds = Feeds::default();
+        let (pass, runtime) = (Pass { probing: false, ..self.pass(micro_batch, &feeds) }, &self.engine.runtime);
         let mut saved = self.saved.remove(&(chunk, micro_batch)).unwrap_or_default();
         while let Some((part, kept)) = saved.pop() {
             let record = self.record(part);
@@ -182,29 +211,25 @@ impl<'a> Executor<'a> {
     }
 
     fn record(&self, part: usize) -> Record {
-        match part.cmp(&self.engine.first_trainable_part) {
-            _ if !self.is_training() => Record::Nothing,
-            std::cmp::Ordering::Less => Record::Nothing,
-            std::cmp::Ordering::Equal => Record::Params,
-            std::cmp::Ordering::Greater => Record::ParamsAndInput,
-        }
+        if self.is_training() { self.engine.record_of(part) } else { Record::Nothing }
     }
 
-    fn pass(&self, micro_batch: usize) -> Pass<'a> {
+    fn facts(&self, micro_batch: usize) -> Facts<'a> {
+        Facts { batch: &self.batches[micro_batch], counts: self.counts, seed: self.engine.seed, step: self.step }
+    }
+
+    fn pass<'b>(&self, micro_batch: usize, feeds: &'b Feeds) -> Pass<'b>
+    where
+        'a: 'b,
+    {
         let engine = self.engine;
         Pass {
-            model: &engine.model,
-            runtime: engine.runtime.clone(),
-            kernels: engine.kernels,
-            batch: &self.batches[micro_batch],
-            counts: self.counts,
-            seed: engine.seed,
-            step: self.step,
             training: self.is_training(),
             sequence_parallel: engine.layout.sequence_parallel && !matches!(self.goal, Goal::Logits { .. }),
             // Again and again, since a mistake behind a gate that starts at zero shows only later.
             probing: self.is_training() && micro_batch == 0 && engine.steps_run.is_power_of_two(),
             cache: if let Goal::Logits { cache, .. } = self.goal { cache } else { None },
+            ..Pass::new(&engine.model, engine.runtime.clone(), engine.arithmetic, self.facts(micro_batch), feeds)
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use ashloom_core::Model;
+use ashloom_parallel::{Job, threads_per_rank};
 
 use super::RunConfig;
 use crate::{Error, Result};
@@ -30,7 +31,12 @@ impl RunConfig {
 
     pub(crate) fn check_machine(&self) -> Result<()> {
         let run = &self.run;
-        require(run.device == "cpu", "run.device (--device)", &run.device, "cpu, the only device of this build")?;
+        require(
+            (1.0..=1e9).contains(&run.deadline_seconds),
+            "run.deadline_seconds",
+            run.deadline_seconds,
+            "at least 1",
+        )?;
         require(
             run.precision == "f32",
             "run.precision (--precision)",
@@ -95,7 +101,7 @@ impl RunConfig {
             )?;
         }
         self.parallel.check(model)?;
-        self.parallel.local_threads(run.threads)?;
+        threads_per_rank(self.parallel.ranks().div_ceil(Job::current()?.processes()), run.threads)?;
         Ok(self.parallel.micro_batch_size(run.batch, seq_len, run.micro_batch)?)
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ashloom_core::Pattern;
-use ashloom_parallel::{Layout, LoadRules};
+use ashloom_parallel::{DeviceChoice, Job, Layout, LoadRules};
 use ashloom_store::Budget;
 pub use data::{DataSection, EvalSection, EvalSet, MixtureSource};
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,14 @@ pub struct RunConfig {
 }
 
 impl RunConfig {
+    /// Joins the other processes of a launcher, if any, and fits the layout to them. Returns a warning if it fits badly.
+    pub(crate) fn join_job(&mut self) -> crate::Result<(&'static Job, Option<String>)> {
+        self.check_machine()?;
+        let job = Job::current()?;
+        job.set_deadline(std::time::Duration::from_secs_f64(self.run.deadline_seconds));
+        Ok((job, job.fit(&mut self.parallel)?))
+    }
+
     pub(crate) fn load_rules(&self) -> LoadRules {
         let mut rules = LoadRules::default();
         (rules.initialize, rules.ignore, rules.budget) =
@@ -67,8 +75,14 @@ pub struct RunSection {
     pub seed: u64,
     /// Threads per rank; by default an equal share of the cores.
     pub threads: Option<usize>,
-    /// Where tensors live: `cpu`.
-    pub device: String,
+    /// Where to compute.
+    pub device: DeviceChoice,
+    /// Whether several ranks may use one GPU.
+    pub share_devices: bool,
+    /// Whether each chunk's work on a GPU is captured once and then replayed.
+    pub graphs: bool,
+    /// How long another process may go without answering or making progress.
+    pub deadline_seconds: f64,
     /// The type of all arithmetic: `f32`.
     pub precision: String,
 }
@@ -84,7 +98,10 @@ impl Default for RunSection {
             micro_batch: None,
             seed: 0,
             threads: None,
-            device: "cpu".into(),
+            device: DeviceChoice::default(),
+            share_devices: false,
+            graphs: false,
+            deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
             precision: "f32".into(),
         }
     }

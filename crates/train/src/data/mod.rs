@@ -29,7 +29,7 @@ use opener::Opener;
 pub use order::SampleOrder;
 pub(crate) use prefetch::Prefetcher;
 pub use prepare::{Preparation, Prepared, prepare};
-pub(crate) use sets::Data;
+pub(crate) use sets::{Data, OwnData};
 
 use crate::{Error, ModelSource, Result, RunConfig};
 

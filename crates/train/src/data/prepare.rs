@@ -60,8 +60,7 @@ pub fn prepare(inputs: &[PathBuf], tokenizer: &Tokenizer, prefix: &Path, options
         return Err(Error::Input(format!("{} {problem}; give it to `ashloom train` as it is", file.path.display())));
     }
     let (encoder, tokens) = (Encoder::new(tokenizer, options.end_of_text.as_deref())?, suffixed(prefix, "bin"));
-    let pool = rayon::ThreadPoolBuilder::new()
-        .num_threads(ashloom_parallel::Layout::default().local_threads(options.threads)?);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(ashloom_parallel::threads_per_rank(1, options.threads)?);
     let pool = pool.build().map_err(|error| Error::Input(format!("cannot start threads ({error}); use fewer")))?;
     partial::create_parent(prefix, "choose another --out")?;
     let writer = MegatronWriter::create(prefix, tokenizer.vocab_size()?)?;

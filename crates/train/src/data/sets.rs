@@ -23,16 +23,14 @@ pub(crate) struct Data {
     pub notes: Vec<String>,
 }
 
+/// A user's own sources, to train and to validate on.
+pub(crate) type OwnData = (Arc<dyn DataSource>, Option<Arc<dyn DataSource>>);
+
 const THE_DATA: &str = "the data";
 
 impl Data {
     /// Opens the files that `config` names. `own` replaces its training data, and what is held out of that.
-    pub(crate) fn open(
-        config: &RunConfig,
-        source: &ModelSource,
-        own: Option<(Arc<dyn DataSource>, Option<Arc<dyn DataSource>>)>,
-        is_shown: bool,
-    ) -> Result<Self> {
+    pub(crate) fn open(config: &RunConfig, source: &ModelSource, own: Option<OwnData>, is_shown: bool) -> Result<Self> {
         let mut opener = Opener { config, source, is_shown, notes: Vec::new() };
         let (mut sources, mut validation, fraction) = (Vec::new(), Vec::new(), config.data.validation);
         let mut hold_out = |name, data| validation.push(ValidationSet { name, data, is_pooled: true });

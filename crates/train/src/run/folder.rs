@@ -33,11 +33,11 @@ pub(crate) fn checkpoint_at(place: &Location) -> Result<Option<Location>> {
     if is_named_as_one || place.join(MANIFEST).is_file()? { Ok(Some(place.clone())) } else { newest_of(place) }
 }
 
-/// A run folder that this process alone writes to.
+/// A run folder that this job alone writes to.
 pub(crate) struct RunFolder {
     root: PathBuf,
     /// The system releases the lock when the process ends, however it ends.
-    _lock: File,
+    lock: Option<File>,
 }
 
 impl RunFolder {
@@ -61,8 +61,14 @@ impl RunFolder {
                 Err(refuse("another run is using it; stop that run, or choose another --out".into()))
             }
             // Some cluster file systems have no locks, and must still be usable.
-            Err(TryLockError::Error(_)) | Ok(()) => Ok(Self { root: root.to_owned(), _lock: lock }),
+            Err(TryLockError::Error(_)) | Ok(()) => Ok(Self { root: root.to_owned(), lock: Some(lock) }),
         }
+    }
+
+    /// The folder that another process of this job has opened, for this one's log.
+    pub(crate) fn join(root: &Path) -> Result<Self> {
+        fs::create_dir_all(root.join(LOGS)).map_err(Error::io("create", root))?;
+        Ok(Self { root: root.to_owned(), lock: None })
     }
 
     pub(crate) fn location(&self) -> Location {
@@ -83,5 +89,12 @@ impl RunFolder {
             config.to_toml()?
         );
         Ok(self.location().join(CONFIG).replace(text.as_bytes())?)
+    }
+}
+
+impl Drop for RunFolder {
+    /// Closing would not be enough while a process that another thread is starting holds a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.lock.as_ref().map(File::unlock);
     }
 }

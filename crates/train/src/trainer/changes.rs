@@ -21,31 +21,42 @@ fn decisive(config: &RunConfig) -> BTreeMap<String, Value> {
         "data": {"validation": data.validation, "document_end": data.document_end},
         "optim": optim,
     });
-    let mut settings = BTreeMap::new();
-    for (section, keys) in sections.as_object().into_iter().flatten() {
-        settings.extend(
-            keys.as_object().into_iter().flatten().map(|(key, value)| (format!("{section}.{key}"), value.clone())),
-        );
-    }
+    let mut settings = flattened(&sections);
     settings.remove("optim.max_skips");
     settings
 }
 
-fn differences(old: &BTreeMap<String, Value>, new: &BTreeMap<String, Value>) -> Vec<String> {
+/// By `section.key`.
+pub(crate) fn flattened(sections: &Value) -> BTreeMap<String, Value> {
+    let entries = |value: &Value| value.as_object().cloned().unwrap_or_default();
+    let of_section = |(section, keys): (String, Value)| {
+        entries(&keys).into_iter().map(move |(key, value)| (format!("{section}.{key}"), value))
+    };
+    entries(sections).into_iter().flat_map(of_section).collect()
+}
+
+/// Each key whose values differ, with both.
+pub(crate) fn differences<'a>(
+    old: &'a BTreeMap<String, Value>,
+    new: &'a BTreeMap<String, Value>,
+) -> impl Iterator<Item = (&'a String, String, String)> {
     let show = |value: Option<&Value>| value.filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string);
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    let shown = keys.into_iter().map(|key| (key, show(old.get(key)), show(new.get(key))));
-    shown.filter(|(_, old, new)| old != new).map(|(key, old, new)| format!("{key} was {old} and is {new}")).collect()
+    keys.into_iter().map(move |key| (key, show(old.get(key)), show(new.get(key)))).filter(|(_, old, new)| old != new)
+}
+
+fn described(old: &BTreeMap<String, Value>, new: &BTreeMap<String, Value>) -> Vec<String> {
+    differences(old, new).map(|(key, old, new)| format!("{key} was {old} and is {new}")).collect()
 }
 
 pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
-    differences(&decisive(old), &decisive(new))
+    described(&decisive(old), &decisive(new))
 }
 
 pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<()> {
     let saved = checkpoint.manifest().metadata.get(MODEL).unwrap_or(&Value::Null);
     let found = match source.settings_of(saved) {
-        Some(settings) => differences(&settings.into_iter().collect(), &source.settings.clone().into_iter().collect()),
+        Some(settings) => described(&settings.into_iter().collect(), &source.settings.clone().into_iter().collect()),
         None => vec![format!("model_type was {} and is {}", saved["model_type"], source.config()["model_type"])],
     };
     if found.is_empty() {

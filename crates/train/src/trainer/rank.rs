@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use ashloom_core::engine::Cpu;
 use ashloom_parallel::comm::Communicator;
 use ashloom_parallel::{Engine, EngineBuilder, HookError, Save, SaveReport};
 use ashloom_store::Retention;
 use indicatif::BinaryBytes;
 
+use super::attempt::{Attempt, Damage};
 use super::{Moment, Plan, Start, TrainHook};
 use crate::data::{DataSource, Prefetcher};
 use crate::evaluate::{Evaluation, score};
@@ -43,19 +43,25 @@ struct Rank<'a> {
 }
 
 pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
-    let progress = Progress::new("step", 0, 1, !plan.trainer.is_quiet);
+    let progress = Progress::new("step", 0, 1, !plan.trainer.is_quiet && plan.job.index() == 0);
     notes.iter().for_each(|note| progress.say(note));
     progress.say(&format!("the run is already at step {}", start.state.step));
 }
 
 impl Shared<'_> {
     /// Returns the last state, and whether the stop flag ended the run early.
-    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Result<(RunState, bool)> {
+    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Attempt<(RunState, bool)> {
         let (log, is_first) = (Log::append_to(&self.plan.folder.log(world.rank()))?, world.rank() == 0);
         let run = || {
-            let (engine, state) = (engine.build(world)?, self.start.state.clone());
             // Nothing in the run folder changes until every rank has its weights.
-            engine.exchange("starting", ())?;
+            let built = Damage::share(engine.build(world.clone()).map_err(Error::from), |own| {
+                let all = world.exchange("starting", serde_json::to_vec(&own).unwrap_or_default())?;
+                Ok(all.iter().map(|bytes| serde_json::from_slice(bytes).ok().flatten()).collect())
+            });
+            let (engine, state) = match built? {
+                Ok(engine) => (engine, self.start.state.clone()),
+                Err(damage) => return Ok(Err(damage)),
+            };
             self.take_over(&engine)?;
             let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
             let progress = Progress::new("step", state.step, self.last_step, is_first && !self.plan.trainer.is_quiet);
@@ -75,6 +81,7 @@ impl Shared<'_> {
                 last_save,
             }
             .run()
+            .map(Ok)
         };
         run().inspect_err(|error| log.line(&format!("error: {error}")))
     }
@@ -264,13 +271,22 @@ impl Rank<'_> {
     fn introduce(&self) {
         let (Shared { plan, start, notes, .. }, layout) = (self.shared, self.engine.layout());
         notes.iter().for_each(|note| self.say(note));
-        self.log.line(&format!("rank {} of {}", self.engine.rank(), layout.ranks()));
+        self.log.line(&format!(
+            "rank {} of {}, process {}, {} thread(s)",
+            self.engine.rank(),
+            layout.ranks(),
+            std::process::id(),
+            rayon::current_num_threads()
+        ));
+        if plan.job.processes() > 1 {
+            self.say(&format!("{}; rank 0 has {} thread(s)", plan.job.describe(), rayon::current_num_threads()));
+        }
         self.say(&format!(
-            "training {} parameters on {} samples; {layout}; micro-batches of {}; {} kernels",
+            "training {} parameters on {} samples; {layout}; micro-batches of {}; on {}",
             plan.source.model().param_count(),
             plan.data.train.sources().map(DataSource::count).sum::<u64>(),
             plan.micro_batch,
-            Cpu::best().name()
+            self.engine.device_name()
         ));
         start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
         start.changes.iter().for_each(|change| self.say(&format!("accepted a change: {change}")));

@@ -61,7 +61,7 @@ impl Start {
                 plan.series.root()
             )));
         }
-        let mut config = plan.trainer.resolved(&plan.source)?;
+        let mut config = plan.resolved()?;
         config.optim.warmup.get_or_insert(config.run.steps / 20);
         let mut source = plan.source.clone();
         let known_len = if *source.weights() == Weights::Fresh { 0 } else { source.context_len };
@@ -77,7 +77,7 @@ impl Start {
         })?;
         changes::check_same_model(&plan.source, &checkpoint)?;
 
-        let (mut config, data) = (plan.trainer.resolved(&plan.source)?, plan.data.train.fingerprint());
+        let (mut config, data) = (plan.resolved()?, plan.data.train.fingerprint());
         config.optim.warmup = config.optim.warmup.or(state.config.optim.warmup);
         let mut changes = changes::between(&state.config, &config);
         let (old_len, new_len) = (state.config.seq_len(plan.source.model()), config.seq_len(plan.source.model()));

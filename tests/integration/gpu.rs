@@ -1,0 +1,159 @@
+//! Training through wgpu, against the CPU. Without an adapter these fail; Mesa's software Vulkan driver will do.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ashloom::parallel::{EngineBuilder, Error};
+use ashloom::prelude::*;
+use ashloom::train::testing::Snapshot;
+use ashloom_core::engine::host::device_reads;
+
+use crate::command::{RUN, Workspace};
+use crate::common::*;
+use crate::language::weave;
+
+fn on_gpu(engine: EngineBuilder) -> EngineBuilder {
+    engine.device("wgpu".parse().unwrap()).share_devices()
+}
+
+fn with_dropout() -> Arc<Model> {
+    built(&gpt(2, |config| (config.resid_pdrop, config.attn_pdrop, config.embd_pdrop) = (0.2, 0.2, 0.2)))
+}
+
+/// With masked targets and documents that differ from one micro-batch to the next.
+fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
+    let mut batches = random_batches(steps, 8);
+    for (index, sample) in batches.iter_mut().flatten().enumerate() {
+        sample.targets[..index % 7].fill(None);
+        sample.documents = Some((0..SEQ_LEN).map(|at| (at / (3 + index % 5)) as u32).collect());
+    }
+    batches
+}
+
+#[test]
+fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
+    let (llama, batches) = (built(&llama(2, |_| ())), uneven_batches(2));
+    let cases = [
+        (&llama, Layout::default()),
+        (&with_dropout(), Layout::default()),
+        (&llama, layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true))),
+        (&llama, layout(1, 1, 2, |layout| (layout.schedule, layout.recompute) = (ScheduleKind::ZeroBubble, true))),
+        (&built(&weave()), Layout::default()),
+    ];
+    for (model, layout) in cases {
+        let on_cpu = run_steps(&sgd_engine(model, &Layout::default()), 1, 8, &batches);
+        run_steps(&on_gpu(sgd_engine(model, &layout)), layout.ranks(), 2, &batches).assert_as(&on_cpu, layout);
+    }
+}
+
+#[test]
+fn a_run_moves_between_the_cpu_and_a_gpu() {
+    let workspace = Workspace::new();
+    let flags = "--set optim.name=muon --micro-batch 6";
+    workspace.train(&format!("--out cpu {flags}"));
+    workspace.train(&format!("--out run {flags} --stop-after 4"));
+    let log = workspace.train(&format!(
+        "--out run {flags} --device wgpu --share-devices --dp 2 --zero 1 --stop-after 8 --save-every 1"
+    ));
+    assert!(log.contains("through wgpu"), "{log}");
+    workspace.train(&format!("--out run {flags}"));
+    for (got, expected) in workspace.metrics("run").iter().zip(workspace.metrics("cpu")) {
+        for key in ["loss", "grad_norm", "val_loss"].into_iter().filter(|key| expected[key].is_f64()) {
+            assert_close(got[key].as_f64().unwrap(), expected[key].as_f64().unwrap(), 1e-4, key);
+        }
+    }
+    let generate = "generate run --prompt line --max-tokens 4 --temperature 0";
+    assert_eq!(workspace.expect(0, &format!("{generate} --device wgpu")).0, workspace.expect(0, generate).0);
+    assert!(workspace.expect(0, "doctor --device wgpu").0.contains("\nok: "));
+    workspace.assert_refused(&format!("{RUN} --out none --device wgpu:99"), "there is no device wgpu:99");
+}
+
+#[test]
+fn a_tensor_larger_than_the_budget_crosses_in_windows() {
+    let workspace = Workspace::new();
+    let run = "train --model model.json --tokenizer bytes --data text.txt --out run --steps 1 --batch 1 --seq-len 4 \
+               --set model.vocab_size=150001 --memory-budget 4MiB --lr 0 --set optim.name=sgd";
+    workspace.expect(0, &format!("{run} --device wgpu"));
+    workspace.expect(0, &run.replace("--out run", "--out cpu"));
+    assert!(workspace.tensors("run", 1) == workspace.tensors("cpu", 1));
+}
+
+#[test]
+fn a_step_reads_only_its_loss_and_its_norm_from_the_device() {
+    let (builder, batch) =
+        (on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default())), random_batches(1, 8).remove(0));
+    let reads = launch(1, Some(1), |world| {
+        let mut engine = builder.build(world)?;
+        let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
+        let before = device_reads();
+        engine.forward_backward(1, &micro_batches)?;
+        engine.gradient_norm()?;
+        engine.update(0.1, 1.0).map(|()| device_reads() - before)
+    });
+    assert_eq!(reads.unwrap(), [2]);
+}
+
+/// A block that counts how often its code runs, and may do what no graph can hold.
+struct Watched<B>(B, Arc<AtomicUsize>, fn(Tensor<3>, &Context) -> Tensor<3>);
+
+impl<B: Block> Block for Watched<B> {
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> ashloom::Result<Tensor<3>> {
+        self.1.fetch_add(1, Relaxed);
+        self.0.forward(self.2(x, ctx), ctx)
+    }
+}
+
+fn watched(extra: fn(Tensor<3>, &Context) -> Tensor<3>) -> (Arc<Model>, Arc<AtomicUsize>) {
+    let (calls, config) = (Arc::<AtomicUsize>::default(), llama(4, |config| config.attention_dropout = 0.2));
+    (config.build_with(|_, block| Watched(block, calls.clone(), extra)).unwrap().into(), calls)
+}
+
+#[test]
+fn graphs_give_the_same_steps_without_running_the_model_again() {
+    let batches = uneven_batches(3);
+    let layouts = [
+        layout(1, 1, 1, |layout| layout.recompute = true),
+        layout(2, 1, 2, |layout| layout.zero = 2),
+        layout(1, 1, 2, |layout| layout.schedule = ScheduleKind::Interleaved),
+    ];
+    for layout in layouts {
+        let (model, calls) = watched(|x, _| x);
+        let train = |builder: EngineBuilder| {
+            let ranks = launch(layout.ranks(), Some(1), |world| {
+                let (mut engine, mut losses, mut counts) = (builder.build(world)?, Vec::new(), Vec::new());
+                for (step, batch) in (1..).zip(&batches) {
+                    let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
+                    losses.push(engine.forward_backward(step, &micro_batches)?.loss);
+                    engine.update(0.3 / step as f64, 1.0)?;
+                    counts.push(calls.load(Relaxed));
+                }
+                Ok::<_, Error>(((losses, counts), Snapshot::of(&engine)))
+            });
+            let (mut numbers, snapshots): (Vec<_>, Vec<_>) = ranks.unwrap().into_iter().unzip();
+            (numbers.swap_remove(0), Snapshot::merge(snapshots).unwrap())
+        };
+        let ((losses, counts), state) = train(on_gpu(sgd_engine(&model, &layout)).graphs());
+        assert!(counts[0] > 0 && counts == [counts[0]; 3], "{layout}: {counts:?}");
+        let ((expected_losses, counts), expected) = train(on_gpu(sgd_engine(&model, &layout)));
+        assert!(counts[2] > counts[1]);
+        losses.iter().zip(expected_losses).for_each(|(&got, expected)| assert_close(got, expected, 1e-6, &layout));
+        assert_match(&state.optimizer, &expected.optimizer, &layout);
+        assert_match(&state.weights, &expected.weights, &layout);
+    }
+}
+
+#[test]
+fn what_graphs_cannot_capture_is_refused_by_name() {
+    let refusal = |extra| {
+        let builder = on_gpu(sgd_engine(&watched(extra).0, &Layout::default())).graphs();
+        try_steps(&builder, 1, 2, &random_batches(1, 2), |world| world).unwrap_err().to_string()
+    };
+    assert!(refusal(|x, ctx| x * ctx.step() as f32).contains("ctx.step()"));
+    assert!(refusal(|x, ctx| x * Tensor::from_floats([[[2.0]]], &ctx.device())).contains("from_data"));
+    let workspace = Workspace::new();
+    for (flags, expected) in
+        [("--tp 2", "tensor parallelism"), ("--zero 3", "ZeRO 3"), ("--schedule zero-bubble", "zero-bubble")]
+    {
+        workspace.assert_refused(&format!("{RUN} --out run --device wgpu --graphs {flags}"), expected);
+    }
+}
