@@ -1,7 +1,8 @@
 //! What the benchmarks share.
+#![allow(dead_code, reason = "each uses only some of it")]
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde::de::DeserializeOwned;
 
@@ -40,4 +41,17 @@ pub fn measure<T: DeserializeOwned>(command: &mut Command) -> Result<T> {
     let printed = String::from_utf8(output.stdout)?;
     let last_line = printed.lines().last().filter(|_| output.status.success());
     Ok(serde_json::from_str(last_line.ok_or_else(|| String::from_utf8_lossy(&output.stderr))?)?)
+}
+
+/// Runs `command`, and returns the peak resident size of the largest of its processes, as the peer's script does.
+#[expect(unsafe_code)]
+pub fn peak_mib_of(command: &mut Command) -> Result<f64> {
+    let (id, mut status) = (command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.id(), -1);
+    // SAFETY: the struct is plain numbers, and `wait4` writes only to it and to the status.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::wait4(id.cast_signed(), &mut status, 0, &mut usage);
+        usage
+    };
+    if status == 0 { Ok(usage.ru_maxrss as f64 / 1024.0) } else { Err(format!("{command:?} failed").into()) }
 }

@@ -122,8 +122,8 @@ pub(super) struct CommonFlags {
     /// Let several ranks use one GPU
     #[arg(long)]
     share_devices: bool,
-    /// The type of all arithmetic [default: f32]
-    #[arg(long, value_name = "TYPE")]
+    /// The type of products and kept activations; weights and sums stay f32 [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = ["f32", "bf16"])]
     precision: Option<String>,
     /// Threads per rank [default: an equal share of the cores]
     #[arg(long, value_name = "N")]
@@ -143,11 +143,11 @@ impl CommonFlags {
             config.data.tokenizer => self.tokenizer,
             config.run.seed => self.seed,
             config.run.device => self.device,
-            config.run.precision => self.precision,
             config.run.threads => self.threads,
             config.checkpoint.memory_budget => self.memory_budget,
         }
         config.run.share_devices |= self.share_devices;
+        self.precision.iter().try_for_each(|name| config.set(&format!("run.precision={name}")))?;
         self.set.iter().try_for_each(|setting| config.set(setting))
     }
 }

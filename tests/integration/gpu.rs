@@ -65,6 +65,7 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
     let generate = "generate run --prompt line --max-tokens 4 --temperature 0";
     assert_eq!(workspace.expect(0, &format!("{generate} --device wgpu")).0, workspace.expect(0, generate).0);
     assert!(workspace.expect(0, "doctor --device wgpu").0.contains("\nok: "));
+    workspace.assert_refused(&format!("{RUN} --out none --device wgpu --precision bf16"), "has no bf16");
     workspace.assert_refused(&format!("{RUN} --out none --device wgpu:99"), "there is no device wgpu:99");
 }
 

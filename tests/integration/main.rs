@@ -23,6 +23,7 @@ mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pitfalls;
+mod precision;
 mod published;
 mod reference;
 mod refusals;

@@ -69,7 +69,7 @@ impl Scores {
         match self {
             Self::Computed(split) => Ok(split),
             Self::Projected(Projection { input, table, cap }) => {
-                let tensor = ops::linear::linear(ctx, input, &table, false, Extent::Partial)?;
+                let tensor = ops::linear::Input::new(input).times(ctx, &table, false, Extent::Partial)?;
                 cap.into_iter().try_fold(Split { tensor, axis }, capped)
             }
         }

@@ -10,6 +10,7 @@
 mod activation;
 mod adamw;
 mod attention;
+mod bf16;
 mod elementwise;
 mod loss;
 mod matmul;
@@ -21,7 +22,7 @@ mod simd;
 
 pub use adamw::AdamWStep;
 pub use attention::{Attention, AttentionDropout};
-pub use matmul::Matrix;
+pub use matmul::{Matrix, Products};
 pub use norm::{Norm, NormGradients};
 pub use random::{DropoutMask, Key};
 pub use simd::Cpu;

@@ -21,6 +21,7 @@ mod shard;
 mod tensor;
 mod trace;
 
+pub use ashloom_core::engine::Precision;
 #[doc(hidden)]
 pub use checkpoint::{LAYOUT, param_of_state};
 pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};

@@ -254,6 +254,7 @@ impl ModelSource {
     pub(crate) fn engine(&self, config: &RunConfig) -> EngineBuilder {
         let engine = Engine::builder(self.model.clone(), config.parallel.clone()).device(config.run.device);
         if config.run.share_devices { engine.share_devices() } else { engine }
+            .precision(config.run.precision)
             .seed(config.run.seed)
             .weights(self.weights.clone(), config.load_rules())
     }

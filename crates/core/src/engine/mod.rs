@@ -8,7 +8,8 @@ mod pass;
 mod runtime;
 mod tape;
 
-pub use arithmetic::Arithmetic;
+pub(crate) use arithmetic::Kept;
+pub use arithmetic::{Arithmetic, Precision};
 pub use ashloom_kernels::Cpu;
 pub use cache::KvCache;
 pub use feeds::{Facts, Fed, Feeds};

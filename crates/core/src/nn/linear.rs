@@ -1,7 +1,7 @@
 use burn::Tensor;
 
 use crate::engine::Extent;
-use crate::ops::linear::{add_bias, linear};
+use crate::ops::linear::{Input, add_bias};
 use crate::ops::{self, exchange};
 use crate::param::Fused;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split};
@@ -103,7 +103,7 @@ impl Linear {
             return self.expand(x, ctx)?.into_whole(ctx);
         }
         ops::check_features(ctx, &x, self.input)?;
-        self.apply(x, ctx.extent(), ctx)
+        self.apply(&Input::new(x), ctx.extent(), ctx)
     }
 
     /// # Shapes
@@ -116,10 +116,8 @@ impl Linear {
     /// collective.
     pub fn expand_all<const N: usize>(layers: [&Self; N], x: Tensor<3>, ctx: &Context) -> Result<[Split; N]> {
         layers.iter().try_for_each(|layer| check_whole_input(ctx, &x, &layer.weight, layer.input))?;
-        let x = exchange::enter(ctx, x)?;
-        ops::try_map(layers, |layer| {
-            Ok(Split { tensor: layer.apply(x.clone(), Extent::Partial, ctx)?, axis: layer.output })
-        })
+        let x = Input::new(exchange::enter(ctx, x)?);
+        ops::try_map(layers, |layer| Ok(Split { tensor: layer.apply(&x, Extent::Partial, ctx)?, axis: layer.output }))
     }
 
     /// # Shapes
@@ -130,12 +128,12 @@ impl Linear {
         if output_share.is_cut(self.output) {
             return self.forward(x.into_whole(ctx)?, ctx);
         }
-        let x = x.share(ctx).once(x.tensor);
-        let y = exchange::leave(ctx, linear(ctx, x, &self.weight, self.input_first, Extent::Partial)?)?;
+        let x = Input::new(x.share(ctx).once(x.tensor));
+        let y = exchange::leave(ctx, x.times(ctx, &self.weight, self.input_first, Extent::Partial)?)?;
         add_bias(ctx, y, self.bias.as_ref(), ctx.extent())
     }
 
-    fn apply(&self, x: Tensor<3>, extent: Extent, ctx: &Context) -> Result<Tensor<3>> {
-        add_bias(ctx, linear(ctx, x, &self.weight, self.input_first, extent)?, self.bias.as_ref(), extent)
+    fn apply(&self, x: &Input, extent: Extent, ctx: &Context) -> Result<Tensor<3>> {
+        add_bias(ctx, x.times(ctx, &self.weight, self.input_first, extent)?, self.bias.as_ref(), extent)
     }
 }

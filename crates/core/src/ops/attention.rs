@@ -10,8 +10,8 @@ use super::custom::Op;
 use super::dropout::PortableMask;
 use crate::Context;
 use crate::context::Site;
-use crate::engine::Facts;
 use crate::engine::host::{self, Values};
+use crate::engine::{Arithmetic, Facts, Kept};
 
 /// The portable path holds the scores of this many queries at a time.
 const BLOCK: usize = if cfg!(test) { 40 } else { 256 };
@@ -51,14 +51,17 @@ impl Settings {
 pub(crate) fn attention(ctx: &Context, qkv: [Tensor<3>; 3], settings: Settings) -> Tensor<3> {
     let shapes @ [q_shape @ [batch, queries, _], [_, keys, kv_width], _] = qkv.each_ref().map(Tensor::dims);
     let (op, qkv) = Op::begin(qkv, None);
+    let kept = qkv.clone().map(|x| op.keep(ctx, x));
     let Some(cpu) = ctx.cpu() else {
-        let blocks = Blocks::new(ctx, qkv, settings);
-        return op.finish(blocks.forward(), move |gradient| Ok(blocks.backward(gradient).map(Some)));
+        let blocks = Blocks::new(ctx, shapes, settings);
+        let y = blocks.forward(qkv);
+        return op.finish(y, move |gradient| Ok(blocks.backward(kept.map(Kept::restored), gradient).map(Some)));
     };
     let first_keys = settings.first_keys(ctx.pass.facts, keys);
     let dropout = settings.dropout.map(|(mask, site)| (mask, settings.head_keys(site, ctx.pass.facts)));
-    let (Settings { head_dim, scale, heads, .. }, [q, k, v]) = (settings, qkv.map(Values::of));
-    let run = move |gradient: Option<&[f32]>| {
+    let Settings { head_dim, scale, heads, .. } = settings;
+    let run = move |qkv: [Tensor<3>; 3], gradient: Option<&[f32]>| {
+        let [q, k, v] = qkv.map(Values::of);
         let dropout = dropout.as_ref().map(|(mask, keys)| AttentionDropout { mask: *mask, keys });
         let (heads, kv_heads, first_key) = (heads.len(), kv_width / head_dim, Some(&first_keys[..]));
         let call = Attention { batch, queries, keys, heads, kv_heads, head_dim, scale, first_key, dropout };
@@ -67,9 +70,9 @@ pub(crate) fn attention(ctx: &Context, qkv: [Tensor<3>; 3], settings: Settings) 
             Some(gradient) => cpu.attention_backward(call, [&q, &k, &v], gradient),
         }
     };
-    let [y, ..] = run(None);
+    let [y, ..] = run(qkv, None);
     op.finish(host::tensor(y, q_shape), move |gradient| {
-        let mut gradients = run(Some(&Values::of(gradient)));
+        let mut gradients = run(kept.map(Kept::restored), Some(&Values::of(gradient)));
         Ok(std::array::from_fn(|i| Some(host::tensor(std::mem::take(&mut gradients[i]), shapes[i]))))
     })
 }
@@ -78,10 +81,9 @@ pub(crate) fn attention(ctx: &Context, qkv: [Tensor<3>; 3], settings: Settings) 
 ///
 /// The query heads that share a KV head are stacked as further rows, so keys and values are never repeated.
 struct Blocks {
+    arithmetic: Arithmetic,
     /// `[batch, kv_heads, group, queries, head_dim]`.
-    q: Tensor<5>,
-    /// `[batch, kv_heads, keys, head_dim]`.
-    kv: [Tensor<4>; 2],
+    shape: [usize; 5],
     scale: f32,
     /// `[batch, queries, 1]`.
     first_keys: Tensor<3, Int>,
@@ -91,8 +93,7 @@ struct Blocks {
 }
 
 impl Blocks {
-    fn new(ctx: &Context, [q, k, v]: [Tensor<3>; 3], settings: Settings) -> Self {
-        let ([batch, queries, _], [_, keys, kv_width]) = (q.dims(), k.dims());
+    fn new(ctx: &Context, [[batch, queries, _], [_, keys, kv_width], _]: [[usize; 3]; 3], settings: Settings) -> Self {
         let (&Settings { head_dim, scale, window, .. }, heads) = (&settings, settings.heads.len());
         let kv_heads = kv_width / head_dim;
         let dropout = settings.dropout.map(|(mask, site)| {
@@ -109,8 +110,8 @@ impl Blocks {
             settings.first_keys(facts, keys).into_iter().map(u32::cast_signed).collect()
         });
         Self {
-            q: q.reshape([batch, queries, kv_heads, heads / kv_heads, head_dim]).permute([0, 2, 3, 1, 4]),
-            kv: [k, v].map(|x| x.reshape([batch, keys, kv_heads, head_dim]).swap_dims(1, 2)),
+            arithmetic: ctx.arithmetic(),
+            shape: [batch, kv_heads, heads / kv_heads, queries, head_dim],
             scale,
             first_keys: first_keys.reshape([batch, queries, 1]),
             numbers: ctx.numbers(0..keys),
@@ -119,18 +120,26 @@ impl Blocks {
     }
 
     fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let queries = self.q.dims()[3];
+        let queries = self.shape[3];
         (0..queries).step_by(BLOCK).map(move |start| start..queries.min(start + BLOCK))
     }
 
-    /// Some queries of a tensor shaped like `q`, as `[batch, kv_heads, group * rows, head_dim]`.
-    fn stacked(x: &Tensor<5>, rows: &Range<usize>) -> Tensor<4> {
-        x.clone().narrow(3, rows.start, rows.len()).flatten(2, 3)
+    /// Some of the queries, or of their gradients, as `[batch, kv_heads, group * rows, head_dim]`.
+    fn stacked(&self, x: &Tensor<3>, rows: &Range<usize>) -> Tensor<4> {
+        let [batch, kv_heads, group, _, head_dim] = self.shape;
+        let block = x.clone().narrow(1, rows.start, rows.len()).reshape([batch, rows.len(), kv_heads, group, head_dim]);
+        block.permute([0, 2, 3, 1, 4]).flatten(2, 3)
+    }
+
+    /// Keys or values as `[batch, kv_heads, keys, head_dim]`.
+    fn by_head(&self, x: Tensor<3>) -> Tensor<4> {
+        let [batch, kv_heads, .., head_dim] = self.shape;
+        x.reshape([batch, self.numbers.dims()[0], kv_heads, head_dim]).swap_dims(1, 2)
     }
 
     /// Stacked blocks as `[batch, queries, heads * head_dim]`.
     fn joined(&self, blocks: Vec<Tensor<4>>) -> Tensor<3> {
-        let [batch, kv_heads, group, _, head_dim] = self.q.dims();
+        let [batch, kv_heads, group, _, head_dim] = self.shape;
         let unstacked = |block: Tensor<4>| {
             let rows = block.dims()[2] / group;
             block.reshape([batch, kv_heads * group, rows, head_dim]).swap_dims(1, 2).flatten(2, 3)
@@ -139,16 +148,21 @@ impl Blocks {
     }
 
     /// For a block: the keys and values that it can see, its attention weights, and their dropout factors.
-    fn weights(&self, rows: &Range<usize>) -> ([Tensor<4>; 2], Tensor<4>, Option<Tensor<4>>) {
-        let [batch, kv_heads, group, queries, _] = self.q.dims();
+    fn weights(
+        &self,
+        q: Tensor<4>,
+        kv: &[Tensor<4>; 2],
+        rows: &Range<usize>,
+    ) -> ([Tensor<4>; 2], Tensor<4>, Option<Tensor<4>>) {
+        let [batch, kv_heads, group, queries, _] = self.shape;
         let seen = self.numbers.dims()[0] - queries + rows.end;
-        let [k, v] = self.kv.clone().map(|x| x.narrow(2, 0, seen));
+        let [k, v] = kv.clone().map(|x| x.narrow(2, 0, seen));
         let keys = self.numbers.clone().narrow(0, 0, seen).reshape([1, 1, seen]);
         let last = self.numbers.clone().narrow(0, seen - rows.len(), rows.len()).reshape([1, rows.len(), 1]);
         let first = self.first_keys.clone().narrow(1, rows.start, rows.len());
         let outside = (first - keys.clone()).clamp_min(0) + (keys - last).clamp_min(0);
         let bias = outside.clamp_max(1).float().reshape([batch, 1, 1, rows.len(), seen]) * -1e30;
-        let scores = (Self::stacked(&self.q, rows) * self.scale).matmul(k.clone().transpose());
+        let scores = self.arithmetic.matmul(q, k.clone().transpose()) * self.scale;
         let weights = activation::softmax(
             (scores.reshape([batch, kv_heads, group, rows.len(), seen]) + bias).flatten::<4>(2, 3),
             3,
@@ -157,27 +171,28 @@ impl Blocks {
         ([k, v], weights, factors)
     }
 
-    fn forward(&self) -> Tensor<3> {
+    fn forward(&self, [q, k, v]: [Tensor<3>; 3]) -> Tensor<3> {
+        let kv = [k, v].map(|x| self.by_head(x));
         let block = |rows| {
-            let ([_, v], weights, factors) = self.weights(&rows);
-            factors.into_iter().fold(weights, Tensor::mul).matmul(v)
+            let ([_, v], weights, factors) = self.weights(self.stacked(&q, &rows), &kv, &rows);
+            self.arithmetic.matmul(factors.into_iter().fold(weights, Tensor::mul), v)
         };
         self.joined(self.blocks().map(block).collect())
     }
 
-    fn backward(self, gradient: Tensor<3>) -> [Tensor<3>; 3] {
-        let ([batch, kv_heads, group, queries, head_dim], keys) = (self.q.dims(), self.numbers.dims()[0]);
-        let gradient = gradient.reshape([batch, queries, kv_heads, group, head_dim]).permute([0, 2, 3, 1, 4]);
-        let (mut of_q, [mut of_k, mut of_v]) = (Vec::new(), self.kv.each_ref().map(Tensor::zeros_like));
+    fn backward(&self, [q, k, v]: [Tensor<3>; 3], gradient: Tensor<3>) -> [Tensor<3>; 3] {
+        let (kv, product) = ([k, v].map(|x| self.by_head(x)), |a, b| self.arithmetic.matmul::<4>(a, b));
+        let (mut of_q, [mut of_k, mut of_v]) = (Vec::new(), kv.each_ref().map(Tensor::zeros_like));
         for rows in self.blocks() {
-            let (([k, v], weights, factors), of_output) = (self.weights(&rows), Self::stacked(&gradient, &rows));
-            let dropped = |x| factors.clone().into_iter().fold(x, Tensor::mul);
-            let padded = |x: Tensor<4>| super::place(x, 2, 0..keys - queries + rows.end, keys);
-            of_v = of_v + padded(dropped(weights.clone()).transpose().matmul(of_output.clone()));
-            let weighted = dropped(of_output.matmul(v.transpose())) * weights.clone();
+            let (q, of_output) = (self.stacked(&q, &rows), self.stacked(&gradient, &rows));
+            let ([k, v], weights, factors) = self.weights(q.clone(), &kv, &rows);
+            let (dropped, seen) = (|x| factors.clone().into_iter().fold(x, Tensor::mul), 0..k.dims()[2]);
+            let padded = |x| super::place(x, 2, seen.clone(), kv[0].dims()[2]);
+            of_v = of_v + padded(product(dropped(weights.clone()).transpose(), of_output.clone()));
+            let weighted = dropped(product(of_output, v.transpose())) * weights.clone();
             let of_scores = (weighted.clone() - weights * weighted.sum_dim(3)) * self.scale;
-            of_k = of_k + padded(of_scores.clone().transpose().matmul(Self::stacked(&self.q, &rows)));
-            of_q.push(of_scores.matmul(k));
+            of_k = of_k + padded(product(of_scores.clone().transpose(), q));
+            of_q.push(product(of_scores, k));
         }
         let [of_k, of_v] = [of_k, of_v].map(|x| x.swap_dims(1, 2).flatten(2, 3));
         [self.joined(of_q), of_k, of_v]

@@ -10,6 +10,7 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops};
 use burn::backend::{Autodiff, Backend, DispatchKindConversion, DispatchTensor, Flex};
 
+use crate::engine::Kept;
 use crate::{Context, Error, Result};
 
 /// The gradient of each input; `None` is allowed only for one that [`Op::tracks`] denies.
@@ -76,6 +77,11 @@ impl<const N: usize> Op<N> {
 
     pub(crate) fn tracks(&self, input: usize) -> bool {
         self.tracked[input]
+    }
+
+    /// Sets `x` aside for the backward pass, in the pass's precision.
+    pub(crate) fn keep<const D: usize>(&self, ctx: &Context, x: Tensor<D>) -> Kept<D> {
+        ctx.arithmetic().keep(x, self.parents.is_some())
     }
 
     pub(crate) fn finish(

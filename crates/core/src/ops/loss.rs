@@ -16,7 +16,7 @@ use crate::logits::{Projection, Scores};
 use crate::{Context, Result};
 
 /// The most logits that exist at a time, where they come in blocks.
-const BLOCK_VALUES: usize = if cfg!(test) { 5000 } else { 16 << 20 };
+const BLOCK_VALUES: usize = if cfg!(test) { 2500 } else { 16 << 20 };
 /// Fewer tokens would make the products slow.
 const LEAST_BLOCK_TOKENS: usize = if cfg!(test) { 1 } else { 256 };
 
@@ -45,7 +45,7 @@ pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores) -> Result<[T
     let softmax = Softmax { cpu: ctx.cpu(), columns };
     let local = match scores {
         // Computing logits twice costs a CPU more time than keeping few of them costs memory.
-        Scores::Projected(projection) if ctx.cpu().is_none() || batch * seq * held.len() > 2 * BLOCK_VALUES => {
+        Scores::Projected(projection) if ctx.cpu().is_none() || batch * seq * held.len() > 4 * BLOCK_VALUES => {
             in_blocks(ctx, projection, softmax)?
         }
         scores => {

@@ -1,7 +1,7 @@
 use ashloom_kernels::Norm;
 use burn::Tensor;
 
-use super::param::{Handle, held};
+use super::param::Handle;
 use crate::engine::Extent;
 use crate::engine::host::{self, Values};
 use crate::{Context, Param, Result};
@@ -15,20 +15,41 @@ pub(crate) fn norm(
     centered: bool,
     extent: Extent,
 ) -> Result<Tensor<3>> {
-    let shape = x.dims();
-    let Some(cpu) = ctx.cpu() else {
-        let rows = x.reshape([shape.iter().product::<usize>() / weight.count(), weight.count()]);
-        let rows = if centered { rows.clone() - rows.mean_dim(1) } else { rows };
-        let deviation = ((rows.clone() * rows.clone()).mean_dim(1) + eps).sqrt();
-        return Ok((rows / deviation * held(ctx, weight, extent)?.unsqueeze()).reshape(shape));
-    };
     let (op, handle, x, weight) = Handle::begin(ctx, x, weight, extent)?;
-    let x = Values::of(x);
-    let y = cpu.norm(Norm { weight: &Values::of(weight), eps, centered }, &x);
-    Ok(op.finish(host::tensor(y, shape), move |gradient| {
-        let norm = Norm { weight: &Values::of(handle.values()?), eps, centered };
-        let gradients = cpu.norm_backward(norm, &x, &Values::of(gradient));
-        handle.add(move || host::flat(gradients.weight));
-        Ok([Some(host::tensor(gradients.input, shape))])
+    let (cpu, shape, width) = (ctx.cpu(), x.dims(), weight.dims()[0]);
+    let rows_of = move |x: Tensor<3>| x.reshape([shape.iter().product::<usize>() / width, width]);
+    let without_mean = move |rows: Tensor<2>| if centered { rows.clone() - rows.mean_dim(1) } else { rows };
+    let normalized = move |x| {
+        let rows = without_mean(rows_of(x));
+        let deviation = (rows.clone().square().mean_dim(1) + eps).sqrt();
+        (rows / deviation.clone(), deviation)
+    };
+    let y = match cpu {
+        Some(cpu) => {
+            host::tensor(cpu.norm(Norm { weight: &Values::of(weight), eps, centered }, &Values::of(x.clone())), shape)
+        }
+        None => (normalized(x.clone()).0 * weight.unsqueeze()).reshape(shape),
+    };
+    let kept = op.keep(ctx, x);
+    Ok(op.finish(y, move |gradient| {
+        let (x, weight) = (kept.restored(), handle.values()?);
+        let (of_input, of_weight) = match cpu {
+            Some(cpu) => {
+                let norm = Norm { weight: &Values::of(weight), eps, centered };
+                let gradients = cpu.norm_backward(norm, &Values::of(x), &Values::of(gradient));
+                (host::tensor(gradients.input, shape), host::flat(gradients.weight))
+            }
+            None => {
+                let ((normed, deviation), gradient) = (normalized(x), rows_of(gradient));
+                let weighted = gradient.clone() * weight.unsqueeze();
+                let along_x = (weighted.clone() * normed.clone()).mean_dim(1) * normed.clone();
+                (
+                    ((without_mean(weighted) - along_x) / deviation).reshape(shape),
+                    (gradient * normed).sum_dim(0).reshape([width]),
+                )
+            }
+        };
+        handle.add(move || of_weight);
+        Ok([Some(of_input)])
     }))
 }

@@ -135,7 +135,10 @@ fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -
     let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device));
     let (facts, feeds) =
         (Facts { batch, counts: Counts { targets: 1, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
-    let pass = Pass { training: true, ..Pass::new(model, runtime.clone(), Arithmetic { kernels }, facts, &feeds) };
+    let pass = Pass {
+        training: true,
+        ..Pass::new(model, runtime.clone(), Arithmetic { kernels, ..Arithmetic::default() }, facts, &feeds)
+    };
     let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
     for part in 0..3 {
         let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();

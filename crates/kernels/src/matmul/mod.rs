@@ -3,23 +3,27 @@
 //! These are our own because attention needs packed operands that it can reuse, a weight gradient is added in place,
 //! and the order of each sum must not depend on the number of threads.
 
+mod copy;
+mod form;
 mod packed;
 mod tile;
+mod vector;
 mod view;
 
 use rayon::prelude::*;
 
+use copy::Source;
+use form::Form;
 pub(crate) use packed::Packed;
 pub use view::Matrix;
 pub(crate) use view::Target;
 
 use crate::Cpu;
 use crate::rows::written_by;
+use crate::simd::{Vector, vectorized};
 
-/// The longest run of the inner dimension that is summed in registers.
-const DEPTH: usize = 512;
-/// Values in a packed block of the right operand, which should stay in the L2 cache.
-const BLOCK_VALUES: usize = 144 * 1024;
+/// Words in a packed block of the right operand, which should stay in the L2 cache.
+const BLOCK_WORDS: usize = 144 * 1024;
 /// Rows of a transposed left operand that are straightened at a time.
 const STRIP: usize = 48;
 /// Multiply-adds below which a second thread does not pay.
@@ -27,11 +31,28 @@ const TASK_WORK: usize = 1 << 20;
 /// Tasks and blocks are cut at multiples of the widest tile.
 const COLUMN_UNIT: usize = 64;
 
+/// Matrix products of one precision.
+#[derive(Clone, Copy, Debug)]
+pub struct Products {
+    cpu: Cpu,
+    form: Form,
+}
+
 impl Cpu {
+    /// Products of the values as they are, or with `bf16`, of their nearest bf16. Sums are `f32` either way.
+    pub fn products(self, bf16: bool) -> Products {
+        let form = if self.has_bf16() { Form::Paired } else { Form::Rounded };
+        Products { cpu: self, form: if bf16 { form } else { Form::Exact } }
+    }
+}
+
+impl Products {
     /// `a · b`, row-major.
     pub fn matmul(self, a: Matrix, b: Matrix) -> Vec<f32> {
-        if a.cols == 0 {
-            return vec![0.0; a.rows * b.cols];
+        if a.cols == 0 || a.rows == 1 {
+            let mut sum = vec![0.0; a.rows * b.cols];
+            self.matmul_add(a, b, &mut sum);
+            return sum;
         }
         let write = |out: &mut _| self.product(a, b, Target::unwritten(out, a.rows, b.cols), false);
         // SAFETY: a product that does not accumulate stores to its whole target.
@@ -40,7 +61,12 @@ impl Cpu {
 
     /// `sum += a · b`, with `sum` row-major.
     pub fn matmul_add(self, a: Matrix, b: Matrix, sum: &mut [f32]) {
-        self.product(a, b, Target::new(sum, a.rows, b.cols, b.cols), true);
+        assert!(a.cols == b.rows && sum.len() == a.rows * b.cols, "the shapes do not fit");
+        match (a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0, self.form) {
+            (true, Form::Exact) => vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum),
+            (true, _) => vector::add_product::<true>(self.cpu, &a.values[..a.cols], b, sum),
+            (false, _) => self.product(a, b, Target::new(sum, a.rows, b.cols, b.cols), true),
+        }
     }
 
     fn product(self, a: Matrix, b: Matrix, out: Target, accumulate: bool) {
@@ -58,28 +84,35 @@ impl Cpu {
             // A task costs its products, plus reading its rows and packing its columns.
             .min_by_key(|&(rows, cols)| (rows.min(m) + 32) * (cols.min(n) + 16))
             .unwrap_or((m, n));
-        out.into_grid(rows, cols).into_par_iter().for_each(|(row, col, out)| {
+        let per_word = if self.form == Form::Paired { 2 } else { 1 };
+        let depth = k.div_ceil(k.div_ceil(vectorized!(self.cpu, |V| tile::blocking(V::TILE_VECTORS).0) * per_word));
+        let (cols, block_values) = (cols.min(n), BLOCK_WORDS * per_word);
+        let width = cols.div_ceil((cols * depth).div_ceil(block_values)).next_multiple_of(COLUMN_UNIT);
+        // Each block is a task, so that a thread which is held up does fewer.
+        let blocks = out.into_grid(rows, width).into_par_iter().with_max_len(1);
+        blocks.with_min_len(if tasks > 1 { 1 } else { usize::MAX }).for_each(|(row, col, out)| {
             let (a, b) = (a.block(row..row + out.rows, 0..k), b.block(0..k, col..col + out.cols));
-            self.serial_product(a, b, out, accumulate);
+            self.block_product(a, b, depth, out, accumulate);
         });
     }
 
-    fn serial_product(self, a: Matrix, b: Matrix, mut out: Target, accumulate: bool) {
-        let (m, n, k) = (a.rows, b.cols, a.cols);
-        let depth = k.div_ceil(k.div_ceil(DEPTH));
-        let width = n.div_ceil((n * depth).div_ceil(BLOCK_VALUES)).next_multiple_of(COLUMN_UNIT);
-        let (mut packed, mut strip) = (Packed::new(self), Vec::new());
-        for cols in spans(n, width) {
-            for inner in spans(k, depth) {
-                packed.fill(b.block(inner.clone(), cols.clone()));
-                for rows in spans(m, if a.is_row_major() { m } else { STRIP }) {
-                    let mut left = a.block(rows.clone(), inner.clone());
-                    if !a.is_row_major() {
-                        left = packed::straighten(self, left, &mut strip);
-                    }
-                    let out = out.block(rows, cols.clone());
-                    packed.multiply(left, 0..inner.len(), 0..cols.len(), out, accumulate || inner.start > 0);
+    fn block_product(self, a: Matrix, b: Matrix, depth: usize, mut out: Target, accumulate: bool) {
+        let (mut packed, mut strip) = (Packed::in_form(self.cpu, self.form), Vec::new());
+        let is_copied = !a.is_row_major() || self.form != Form::Exact;
+        for inner in spans(a.cols, depth) {
+            packed.fill(b.block(inner.clone(), 0..b.cols));
+            for rows in spans(a.rows, if is_copied { STRIP } else { a.rows }) {
+                let mut left = a.block(rows.clone(), inner.clone());
+                if is_copied {
+                    left = Source::of_left(left, self.form).straightened(self.cpu, &mut strip);
                 }
+                packed.multiply(
+                    left,
+                    0..left.cols,
+                    0..b.cols,
+                    out.block(rows, 0..b.cols),
+                    accumulate || inner.start > 0,
+                );
             }
         }
     }
@@ -102,24 +135,32 @@ mod tests {
     #[test]
     fn products_match_the_definition_and_ignore_the_thread_count() {
         let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
-        for case in 0..60 {
+        for case in 0..120 {
             let key = Key::new(case);
             let size = |name, most| 1 + (key.named(name).bits() % most) as usize;
-            let (m, n, k) = (size("m", 110), size("n", if case % 4 == 0 { 700 } else { 70 }), size("k", 1100));
+            let (m, n, k) = (
+                size("m", if case % 7 == 0 { 1 } else { 110 }),
+                size("n", if case % 4 == 0 { 700 } else { 70 }),
+                size("k", if case % 6 == 1 { 3 } else { 1100 }),
+            );
             let random = |name, len| -> Vec<f32> { (0..len as u64).map(|i| key.named(name).at(i).normal()).collect() };
             let (left, right, start) = (random("a", m * k), random("b", k * n), random("c", m * n));
             let (a, b) = (operand(&left, m, k, case % 3 == 0), operand(&right, k, n, case % 5 < 2));
-            let at = |x: Matrix, i, j| f64::from(x.values[i * x.row_stride + j * x.col_stride]);
-            let expected: Vec<f64> =
-                (0..m * n).map(|i| (0..k).map(|p| at(a, i / n, p) * at(b, p, i % n)).sum()).collect();
+            let (form, narrow) = ([Form::Exact, Form::Rounded, Form::Paired][(case / 20) as usize % 3], Cpu::best());
+            let [left_taken, right_taken] =
+                [&left, &right].map(|x| if form == Form::Exact { x.clone() } else { narrow.widen(&narrow.narrow(x)) });
+            let at = |x: Matrix, taken: &[f32], i, j| f64::from(taken[i * x.row_stride + j * x.col_stride]);
+            let term = |i: usize, p| at(a, &left_taken, i / n, p) * at(b, &right_taken, p, i % n);
+            let expected: Vec<f64> = (0..m * n).map(|i| (0..k).map(|p| term(i, p)).sum()).collect();
             for cpu in Cpu::available() {
-                let product = pools[0].install(|| cpu.matmul(a, b));
-                assert_eq!(product, pools[1].install(|| cpu.matmul(a, b)));
+                let products = Products { cpu, form };
+                let product = pools[0].install(|| products.matmul(a, b));
+                assert_eq!(product, pools[1].install(|| products.matmul(a, b)));
                 let mut sum = start.clone();
-                pools[1].install(|| cpu.matmul_add(a, b, &mut sum));
+                pools[1].install(|| products.matmul_add(a, b, &mut sum));
                 for (i, expected) in expected.iter().enumerate() {
                     for got in [product[i], sum[i] - start[i]] {
-                        assert!((f64::from(got) - expected).abs() < 2e-4, "{} on {m}x{n}x{k}", cpu.name());
+                        assert!((f64::from(got) - expected).abs() < 2e-4, "{} {form:?} on {m}x{n}x{k}", cpu.name());
                     }
                 }
             }

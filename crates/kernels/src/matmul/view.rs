@@ -41,7 +41,7 @@ impl<'a> Matrix<'a> {
 
     pub(crate) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
-        let values = &self.values[rows.start * self.row_stride + cols.start * self.col_stride..];
+        let values = self.values.get(rows.start * self.row_stride + cols.start * self.col_stride..).unwrap_or_default();
         Self { values, rows: rows.len(), cols: cols.len(), ..self }
     }
 

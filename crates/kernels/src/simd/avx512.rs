@@ -33,6 +33,21 @@ fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count.min(LANES)) - 1) as __mmask16
 }
 
+impl Avx512 {
+    /// `sum` plus the products of the two bf16 in each lane with those of `other`.
+    ///
+    /// # Safety
+    /// The machine must have AVX-512 BF16.
+    #[inline(always)]
+    pub(crate) unsafe fn dot_pairs(self, other: Self, sum: Self) -> Self {
+        use std::mem::transmute;
+        // SAFETY: the caller vouches for the instruction, and both types are 64 plain bytes.
+        Self(unsafe {
+            _mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(other.0))
+        })
+    }
+}
+
 impl Vector for Avx512 {
     const TILE_VECTORS: usize = 4;
 

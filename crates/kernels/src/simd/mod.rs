@@ -48,6 +48,14 @@ impl Cpu {
         .filter_map(|(isa, present)| present.then_some(Self(isa)))
     }
 
+    /// Whether it has an instruction for products of bf16.
+    pub fn has_bf16(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.0 == Isa::Avx512 && is_x86_feature_detected!("avx512bf16");
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     /// The instruction set's name, for logs.
     pub fn name(self) -> &'static str {
         match self.0 {
@@ -69,6 +77,12 @@ pub(crate) fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bf16")]
+pub(crate) fn with_avx512_bf16<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+#[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
 pub(crate) fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
     body()
@@ -83,7 +97,8 @@ pub(crate) fn once<R, F: FnOnce() -> R>(body: F) -> F {
 
 /// Compiles `$body` once per instruction set, with `$V` as its [`Vector`], and runs the one that `$cpu` names.
 ///
-/// This is the only place that names a vector type, which is what makes their safe methods sound. Functions that
+/// Only this, and the bf16 product after a detection of its own, name a vector type, which is what makes their safe
+/// methods sound. Functions that
 /// `$body` calls with vectors must be `#[inline(always)]`, or they are compiled without the instruction set.
 macro_rules! vectorized {
     ($cpu:expr, |$V:ident| $body:expr) => {
@@ -193,6 +208,31 @@ pub(crate) trait Vector:
         out
     }
 
+    /// The compiler makes integer vector instructions of this.
+    #[inline(always)]
+    fn map_bits(self, map: impl Fn(u32) -> u32) -> Self {
+        let mut lanes = self.to_array();
+        for lane in &mut lanes {
+            *lane = f32::from_bits(map(lane.to_bits()));
+        }
+        Self::from_array(lanes)
+    }
+
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        self.map_bits(bf16_bits)
+    }
+
+    /// Lanes whose bits are two bf16.
+    #[inline(always)]
+    fn pair_of_bf16(low: Self, high: Self) -> Self {
+        let mut lanes = low.to_array();
+        for (lane, high) in lanes.iter_mut().zip(high.to_array()) {
+            *lane = f32::from_bits(bf16_bits(lane.to_bits()) >> 16 | bf16_bits(high.to_bits()));
+        }
+        Self::from_array(lanes)
+    }
+
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)
@@ -270,6 +310,13 @@ pub(crate) trait Vector:
         let one = Self::splat(1.0);
         (one / (one + (Self::zero() - self).exp())).zero_if_less(self, Self::splat(-60.0))
     }
+}
+
+/// The bits of the `f32` that is the nearest bf16, ties to even. A NaN stays one.
+#[inline(always)]
+pub(crate) fn bf16_bits(bits: u32) -> u32 {
+    let is_nan = f32::from_bits(bits).is_nan();
+    (if is_nan { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }) & 0xffff_0000
 }
 
 #[inline(always)]

@@ -33,6 +33,7 @@ macro_rules! vector {
         sqrt: $sqrt:expr,
         zero_if_less: $zero_if_less:expr,
         low_bits_to_exponent: $shift:expr,
+        $($own:item)*
     }) => {
         #[derive(Clone, Copy)]
         pub(crate) struct $type([$register; $count]);
@@ -87,6 +88,7 @@ macro_rules! vector {
             fn low_bits_to_exponent(self) -> Self {
                 each_register!(self; |$a| $shift)
             }
+            $($own)*
         }
     };
 }
@@ -103,7 +105,73 @@ vector!(Avx2([__m256; 2]), |a, b, c| {
     sqrt: _mm256_sqrt_ps(a),
     zero_if_less: _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(b, c), a),
     low_bits_to_exponent: _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a))),
+
+    #[inline(always)]
+    fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
+        transpose_avx2(rows)
+    }
+
+    // Going through memory instead would keep whole vectors out of registers too.
+    #[inline(always)]
+    fn load_short(values: &[f32], fill: f32) -> Self {
+        let mut out = Self::splat(fill);
+        for (half, mask) in first_lanes(values.len()).into_iter().enumerate() {
+            // SAFETY: AVX2 was detected, and the mask keeps the load within `values`.
+            unsafe {
+                let loaded = _mm256_maskload_ps(values.as_ptr().wrapping_add(8 * half), mask);
+                out.0[half] = _mm256_blendv_ps(out.0[half], loaded, _mm256_castsi256_ps(mask));
+            }
+        }
+        out
+    }
+
+    #[inline(always)]
+    unsafe fn write_short(self, to: *mut f32, count: usize) {
+        for (half, mask) in first_lanes(count).into_iter().enumerate() {
+            // SAFETY: AVX2 was detected, and the mask keeps the store within the values that the caller vouches for.
+            unsafe { _mm256_maskstore_ps(to.wrapping_add(8 * half), mask, self.0[half]) };
+        }
+    }
 });
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_lanes(count: usize) -> [__m256i; 2] {
+    // SAFETY: only methods of `Avx2` call this, after AVX2 was detected.
+    unsafe {
+        let (count, lanes) = (_mm256_set1_epi32(count.min(LANES) as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+        [_mm256_cmpgt_epi32(count, lanes), _mm256_cmpgt_epi32(count, _mm256_add_epi32(lanes, _mm256_set1_epi32(8)))]
+    }
+}
+
+/// Each quarter on its own, by three rounds of interleaving.
+#[cfg(target_arch = "x86_64")]
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+fn transpose_avx2(rows: [Avx2; LANES]) -> [Avx2; LANES] {
+    let mut out = rows;
+    for (down, across) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        let mut x = [rows[0].0[0]; 8];
+        for i in 0..8 {
+            x[i] = rows[8 * down + i].0[across];
+        }
+        // SAFETY: only `vectorized!` names this type, after AVX2 was detected.
+        unsafe {
+            for _ in 0..2 {
+                let old = x;
+                for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                    (x[to], x[to + 1]) =
+                        (_mm256_unpacklo_ps(old[from], old[from + 2]), _mm256_unpackhi_ps(old[from], old[from + 2]));
+                }
+            }
+            for i in 0..4 {
+                out[8 * across + i].0[down] = _mm256_permute2f128_ps::<0x20>(x[i], x[i + 4]);
+                out[8 * across + i + 4].0[down] = _mm256_permute2f128_ps::<0x31>(x[i], x[i + 4]);
+            }
+        }
+    }
+    out
+}
 
 #[cfg(target_arch = "aarch64")]
 vector!(Neon([float32x4_t; 4]), |a, b, c| {

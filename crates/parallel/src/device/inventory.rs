@@ -1,7 +1,7 @@
 //! The devices that a process can use, as their drivers list them.
 
-use ashloom_core::engine::Cpu;
-use burn::tensor::Device;
+use ashloom_core::engine::{Cpu, Precision};
+use burn::tensor::{DType, Device};
 
 use super::Backend;
 use crate::{Error, Result};
@@ -22,6 +22,13 @@ pub(crate) struct Found {
 impl Found {
     fn new(device: Device, name: String, identity: Option<String>) -> Self {
         Self { device, name, identity, ordinal: 0, is_shared: false }
+    }
+
+    pub(crate) fn check(&self, precision: Precision) -> Result<()> {
+        if precision == Precision::F32 || self.device == Device::flex() || self.device.supports_dtype(DType::BF16) {
+            return Ok(());
+        }
+        Err(Error::Device(format!("{} has no {precision}; use --precision f32, or another device", self.name)))
     }
 }
 

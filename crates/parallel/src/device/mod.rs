@@ -101,9 +101,10 @@ impl DeviceChoice {
         }
     }
 
-    /// Checks what can be known before there are ranks.
-    pub(crate) fn check(self, local_ranks: usize, may_share: bool) -> Result<()> {
-        self.ordinal(inventory::of(self.backend)?.len(), 0, local_ranks, may_share).map(drop)
+    /// Checks what can be known before there are ranks, and returns the first one's device.
+    pub(crate) fn check(self, local_ranks: usize, may_share: bool) -> Result<Found> {
+        let mut visible = inventory::of(self.backend)?;
+        self.ordinal(visible.len(), 0, local_ranks, may_share).map(|ordinal| visible.swap_remove(ordinal))
     }
 
     /// This rank's device, and the best transport for its tensors. Collective, unless it is the CPU.

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ashloom_core::engine::{Arithmetic, Runtime, host};
+use ashloom_core::engine::{Arithmetic, Precision, Runtime, host};
 use ashloom_core::{Model, Optimizer, Param};
 
 use crate::comm::{Communicator, Group};
@@ -46,6 +46,7 @@ pub struct EngineBuilder {
     hooks: Vec<Arc<dyn MicroStepHook>>,
     schedule: Option<Schedule>,
     fused: bool,
+    precision: Precision,
     device: DeviceChoice,
     may_share_devices: bool,
     graphs: bool,
@@ -66,6 +67,7 @@ impl Engine {
             hooks: Vec::new(),
             schedule: None,
             fused: true,
+            precision: Precision::default(),
             device: DeviceChoice::default(),
             may_share_devices: false,
             graphs: false,
@@ -105,6 +107,11 @@ impl EngineBuilder {
         Self { device, ..self }
     }
 
+    /// The precision of products and kept activations; by default `f32`.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
     /// Lets several ranks use one GPU, which is otherwise taken for a mistake.
     pub fn share_devices(self) -> Self {
         Self { may_share_devices: true, ..self }
@@ -129,7 +136,7 @@ impl EngineBuilder {
         if !self.device.is_cpu() {
             let job = Job::current()?;
             let ranks_here = if job.processes() > 1 { job.processes_here() } else { self.layout.ranks() };
-            self.device.check(ranks_here, self.may_share_devices)?;
+            self.device.check(ranks_here, self.may_share_devices)?.check(self.precision)?;
         }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
     }
@@ -164,7 +171,9 @@ impl EngineBuilder {
         }
         let hooks = Hooks { rank: world.rank(), all: self.hooks.iter().cloned().collect() };
         let stages = Stages::new(&layout, &model)?;
-        let (Found { device, name: device_name, .. }, world) = self.device.connect(self.may_share_devices, world)?;
+        let (found, world) = self.device.connect(self.may_share_devices, world)?;
+        found.check(self.precision)?;
+        let Found { device, name: device_name, .. } = found;
         let mesh = Mesh::new(Group::new("world", world, hooks.clone(), device.clone()), &layout, &model, &stages)?;
         let trainable: Vec<bool> = training.iter().map(Option::is_some).collect();
         let first_trainable_part =
@@ -176,7 +185,10 @@ impl EngineBuilder {
             .collect();
 
         let mut engine = Engine {
-            arithmetic: Arithmetic { kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused) },
+            arithmetic: Arithmetic {
+                kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused),
+                precision: self.precision,
+            },
             device_name,
             graphs: self.graphs.then(Graphs::default),
             updates: vec![0; training.len()],

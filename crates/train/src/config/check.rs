@@ -30,19 +30,8 @@ impl RunConfig {
     }
 
     pub(crate) fn check_machine(&self) -> Result<()> {
-        let run = &self.run;
-        require(
-            (1.0..=1e9).contains(&run.deadline_seconds),
-            "run.deadline_seconds",
-            run.deadline_seconds,
-            "at least 1",
-        )?;
-        require(
-            run.precision == "f32",
-            "run.precision (--precision)",
-            &run.precision,
-            "f32, the only precision of this build",
-        )
+        let seconds = self.run.deadline_seconds;
+        require((1.0..=1e9).contains(&seconds), "run.deadline_seconds", seconds, "at least 1")
     }
 
     pub(crate) fn check_seq_len(&self, model: &Model) -> Result<usize> {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ashloom_core::Pattern;
-use ashloom_parallel::{DeviceChoice, Job, Layout, LoadRules};
+use ashloom_parallel::{DeviceChoice, Job, Layout, LoadRules, Precision};
 use ashloom_store::Budget;
 pub use data::{DataSection, EvalSection, EvalSet, MixtureSource};
 use serde::{Deserialize, Serialize};
@@ -83,8 +83,8 @@ pub struct RunSection {
     pub graphs: bool,
     /// How long another process may go without answering or making progress.
     pub deadline_seconds: f64,
-    /// The type of all arithmetic: `f32`.
-    pub precision: String,
+    /// The type of products and kept activations.
+    pub precision: Precision,
 }
 
 impl Default for RunSection {
@@ -102,7 +102,7 @@ impl Default for RunSection {
             share_devices: false,
             graphs: false,
             deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
-            precision: "f32".into(),
+            precision: Precision::default(),
         }
     }
 }

@@ -41,11 +41,13 @@ pub(super) struct Pieces<'a> {
     meter: Meter,
     records: Option<Records>,
     document: Option<Document>,
+    /// Documents that were empty or null.
+    pub empty: u64,
 }
 
 impl<'a> Pieces<'a> {
     pub(super) fn new(files: &'a [DataFile], field: &'a str, tokenizer: &'a Tokenizer, meter: Meter) -> Self {
-        Self { files: files.iter(), field, tokenizer, meter, records: None, document: None }
+        Self { files: files.iter(), field, tokenizer, meter, records: None, document: None, empty: 0 }
     }
 
     /// Empty documents give no piece.
@@ -64,6 +66,7 @@ impl<'a> Pieces<'a> {
             if !text.is_empty() {
                 return Ok(Some(Piece { text, context_tokens, is_first, is_last: cut.is_none() }));
             }
+            self.empty += 1;
         }
     }
 

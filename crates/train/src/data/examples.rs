@@ -46,7 +46,7 @@ impl<'a> ExampleEncoder<'a> {
                 }
             },
             _ => Err(record.refuse(format!(
-                "has the fields {}; give every example `messages`, or `prompt` and `completion`",
+                "has the fields {}; give every example `messages`, or `prompt` and `completion`, or name a text with --field",
                 record.field_names()
             ))),
         }

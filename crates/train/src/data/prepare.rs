@@ -53,7 +53,7 @@ pub fn prepare(inputs: &[PathBuf], tokenizer: &Tokenizer, prefix: &Path, options
         let problem = match file.format {
             Format::Tokens => "is a token file already",
             _ if options.field.is_none() && records::holds_examples(file)? => {
-                "holds examples for fine-tuning, and token files cannot mark their answers"
+                "holds examples for fine-tuning, whose answers token files cannot mark (or name a text with --field)"
             }
             _ => continue,
         };
@@ -133,6 +133,9 @@ impl<'a> Encoder<'a> {
             writer.extend(&tokens)?;
             if is_last { writer.end_document() } else { Ok(()) }
         })?;
+        if is_shown && pieces.empty > 0 && writer.token_count > 0 {
+            say(&format!("left out {} document(s) that are empty or null", pieces.empty));
+        }
         Ok(writer)
     }
 }

@@ -282,10 +282,11 @@ impl Rank<'_> {
             self.say(&format!("{}; rank 0 has {} thread(s)", plan.job.describe(), rayon::current_num_threads()));
         }
         self.say(&format!(
-            "training {} parameters on {} samples; {layout}; micro-batches of {}; on {}",
+            "training {} parameters on {} samples; {layout}; micro-batches of {}; {} on {}",
             plan.source.model().param_count(),
             plan.data.train.sources().map(DataSource::count).sum::<u64>(),
             plan.micro_batch,
+            plan.config.run.precision,
             self.engine.device_name()
         ));
         start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use burn::Tensor;
 use burn::backend::Cube;
-use burn::cubecl::Runtime;
+use burn::cubecl::__private::Runtime;
 use burn::cubecl::cuda::CudaRuntime;
 use burn::tensor::{DType, Device};
 use cudarc::driver::{CudaContext, CudaStream, sys as driver};

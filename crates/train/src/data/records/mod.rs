@@ -53,7 +53,10 @@ pub(super) fn holds_examples(file: &DataFile) -> Result<bool> {
     if !matches!(file.format, Format::JsonLines | Format::Parquet) || !file.path.is_file() {
         return Ok(false);
     }
-    Ok(open(file, &OF_EXAMPLES, &Meter::default())?.next().transpose()?.is_some_and(|first| first.is_example()))
+    Ok(open(file, &[&OF_EXAMPLES[..], &[TEXT]].concat(), &Meter::default())?
+        .next()
+        .transpose()?
+        .is_some_and(|first| first.is_example()))
 }
 
 impl Record {
@@ -63,7 +66,10 @@ impl Record {
     }
 
     fn is_example(&self) -> bool {
-        self.get("messages").is_some() || (self.get("prompt").is_some() && self.get("completion").is_some())
+        let [messages, prompt, completion, text] =
+            ["messages", "prompt", "completion", TEXT].map(|name| self.get(name).is_some());
+        // Half an example is one too, so that its message is about the missing half.
+        messages || (prompt && completion) || ((prompt || completion) && !text)
     }
 
     /// The text in a field; empty if that is null.
