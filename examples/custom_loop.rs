@@ -1,21 +1,65 @@
-//! A training loop of your own, on four ranks: a tiny Llama learns to count.
+//! A training loop, a loss and an optimizer of your own, on four ranks: a small network learns to count.
 //!
 //! `cargo run --release --example custom_loop`
 
 use std::sync::Arc;
 
+use ashloom::nn::{Embedding, Linear, LinearConfig, gelu};
 use ashloom::parallel::Error;
 use ashloom::prelude::*;
-use ashloom::train::optim::AdamW;
+use ashloom::train::optim::{Optimizer, StateSpec, Update, Updated};
 
 #[global_allocator]
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
+struct Mlp(Linear, Linear);
+
+impl Block for Mlp {
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> ashloom::Result<Tensor<3>> {
+        Ok(x.clone() + self.1.contract(gelu(self.0.expand(x, ctx)?, ctx)?, ctx)?)
+    }
+}
+
+/// Cross-entropy that fades for the tokens that are already predicted well.
+struct FocalLoss(Embedding);
+
+impl Head for FocalLoss {
+    fn logits(&self, x: Tensor<3>, ctx: &Context) -> ashloom::Result<Logits> {
+        self.0.logits(x, ctx)
+    }
+
+    fn loss(&self, logits: Logits, ctx: &Context) -> ashloom::Result<Tensor<2>> {
+        let loss = logits.cross_entropy(ctx)?.loss;
+        Ok((loss.clone().neg().exp() - 1.0).square() * loss)
+    }
+}
+
+struct SignDescent;
+
+impl Optimizer for SignDescent {
+    fn state(&self, _: &Param) -> Vec<StateSpec> {
+        Vec::new()
+    }
+
+    fn update(&self, Update { weight, gradient, lr, .. }: Update) -> ashloom::Result<Updated> {
+        Ok((weight - gradient.into_tensor().sign() * lr, Vec::new()))
+    }
+}
+
+fn model() -> ashloom::Result<Model> {
+    let (vocab, embed, mlp) = (Axis::new("vocab", 256), Axis::new("embed", 64), Axis::new("mlp", 128));
+    let table = |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, Init::Normal(0.02));
+    let linear = |scope: Scope, from, to| LinearConfig::new(Init::Normal(0.02)).init(&scope, from, to);
+    Model::builder(vocab.size(), 32, |scope| table(scope, "input"))
+        .blocks(1, |scope, _| Mlp(linear(scope.at("up"), embed, mlp), linear(scope.at("down"), mlp, embed)))
+        .head(|scope| FocalLoss(table(scope, "output")))
+}
+
 // ANCHOR: loop
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let layout = Layout::new(2, 2, 1);
-    let builder = Engine::builder(LlamaConfig::tiny().build()?, layout.clone())
-        .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.0)));
+    let builder =
+        Engine::builder(model()?, layout.clone()).training(|_| Some(Training::new(Arc::new(SignDescent), 0.0)));
 
     launch(layout.ranks(), None, |world| {
         let mut engine = builder.build(world)?;
@@ -24,7 +68,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(Sample::next_token(&counting(row))))?;
             let losses = engine.forward_backward(step, &micro_batches)?;
             let clipping = (1.0 / engine.gradient_norm()?).min(1.0);
-            engine.update(3e-3, clipping)?;
+            engine.update(1e-2, clipping)?;
             if engine.rank() == 0 && step % 10 == 0 {
                 println!("step {step}: loss {:.3}", losses.loss);
             }

@@ -194,8 +194,6 @@ impl Head for Output {
 #[global_allocator]
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
-// ANCHOR: main
 fn main() -> std::process::ExitCode {
     ashloom::cli::main(&ashloom::registry().with_preset("weave-tiny", &Weave::default()))
 }
-// ANCHOR_END: main

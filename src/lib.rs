@@ -19,9 +19,14 @@
 //! | train one | [`train::Trainer`] and [`train::RunConfig`] |
 //! | write your own loop | [`parallel::launch`] and [`parallel::Engine`] |
 //! | read a checkpoint | [`store::Checkpoint`] |
+//! | choose a layout | [`train::planner::plan`] |
 //! | give your model the command line | [`cli::main`] |
+//!
+//! What these pages show keeps working in later releases. Hidden items, and the `ashloom-*` crates, may change.
 
 pub mod cli;
+pub mod parallel;
+pub mod store;
 
 pub use ashloom_core::{
     Architecture, Axis, Batch, Block, Carried, Context, CrossEntropy, Embed, Error, Head, Init, Key, Logits, Model,
@@ -30,12 +35,7 @@ pub use ashloom_core::{
 #[doc(inline)]
 pub use ashloom_models as models;
 #[doc(inline)]
-pub use ashloom_parallel as parallel;
-#[doc(inline)]
-pub use ashloom_store as store;
-#[doc(inline)]
 pub use ashloom_train as train;
-pub use burn;
 /// The allocator that training programs should use.
 ///
 /// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
@@ -46,6 +46,7 @@ pub use burn;
 /// static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 /// ```
 pub use mimalloc::MiMalloc as Allocator;
+pub use {burn, serde};
 
 /// The names that most programs need.
 pub mod prelude {

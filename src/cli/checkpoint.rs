@@ -1,12 +1,17 @@
+use ashloom_store::parse_size;
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
-use crate::store::{Budget, Dtype, Location, parse_size};
+use crate::store::{Budget, Dtype, Location};
 use crate::train::convert::{self, Destination, Export};
 use crate::train::{ModelSource, Registry, Result, RunConfig};
 
 #[derive(Subcommand)]
-#[command(after_help = ABOUT_MODELS)]
+#[command(after_help = format!("{ABOUT_MODELS}
+
+Examples:
+  ashloom checkpoint verify runs/first
+  ashloom checkpoint export runs/first --to exported --dtype bf16"))]
 pub(super) enum Checkpoint {
     /// List a model's tensors, reading none of them
     Inspect(Examine),

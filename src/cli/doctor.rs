@@ -1,8 +1,9 @@
 use std::fmt::Write;
 
+use ashloom_parallel::examine;
 use clap::Args;
 
-use crate::parallel::{DeviceChoice, Job, examine};
+use crate::parallel::{DeviceChoice, Job};
 use crate::train::Result;
 
 #[derive(Args)]

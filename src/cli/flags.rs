@@ -131,6 +131,9 @@ pub(super) struct CommonFlags {
     /// Memory per rank for reading and writing weights [default: 64MiB]
     #[arg(long, value_name = "SIZE")]
     memory_budget: Option<Budget>,
+    /// Run even what is not expected to fit into memory
+    #[arg(long)]
+    no_memory_check: bool,
     /// Set any key of the configuration, such as optim.clip=0.5 or model.num_hidden_layers=2
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
@@ -146,6 +149,7 @@ impl CommonFlags {
             config.run.threads => self.threads,
             config.checkpoint.memory_budget => self.memory_budget,
         }
+        config.run.check_memory &= !self.no_memory_check;
         config.run.share_devices |= self.share_devices;
         self.precision.iter().try_for_each(|name| config.set(&format!("run.precision={name}")))?;
         self.set.iter().try_for_each(|setting| config.set(setting))

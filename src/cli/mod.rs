@@ -5,6 +5,7 @@ mod doctor;
 mod eval;
 mod flags;
 mod generate;
+mod plan;
 mod prepare;
 mod signals;
 mod train;
@@ -15,7 +16,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use crate::parallel::Job;
 use crate::train::{Error, Registry, Result};
@@ -32,11 +34,19 @@ enum Command {
     Generate(Box<generate::Generate>),
     /// Tokenize a corpus into token files
     Prepare(Box<prepare::Prepare>),
+    /// List the layouts that fit some ranks, best first
+    Plan(Box<plan::Plan>),
     /// Look into checkpoints, and convert them
     #[command(subcommand)]
     Checkpoint(Box<checkpoint::Checkpoint>),
     /// List the devices and the launcher, and test them
     Doctor(doctor::Doctor),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  ashloom completions bash > ~/.local/share/bash-completion/completions/ashloom")]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 /// Runs the process's arguments as an `ashloom` command, with the models of `registry`.
@@ -59,7 +69,11 @@ fn status_of(result: &Result<u8>) -> u8 {
 }
 
 fn report(error: &Error) {
-    let _ = writeln!(io::stderr(), "error: {error}");
+    note(&format!("error: {error}"));
+}
+
+fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
 }
 
 fn run_with(
@@ -76,6 +90,12 @@ fn run_with(
         Ok(Command::Prepare(command)) => command.run().map(|()| 0),
         Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Doctor(command)) => command.run().map(|()| 0),
+        Ok(Command::Plan(command)) => command.run(registry).map(|()| 0),
+        Ok(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ashloom", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|_| 0)
+        }
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })

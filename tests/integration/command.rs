@@ -92,7 +92,9 @@ impl Workspace {
     pub fn metrics(&self, run: &str) -> Vec<Value> {
         let without_speed = |line| {
             let mut line: Value = serde_json::from_str(line).unwrap();
-            assert!(line.as_object_mut().unwrap().remove("tokens_per_second").unwrap().as_f64().unwrap() > 0.0);
+            for speed in ["tokens_per_second", "model_flops_per_second"] {
+                assert!(line.as_object_mut().unwrap().remove(speed).unwrap().as_f64().unwrap() > 0.0);
+            }
             line
         };
         self.read(&format!("{run}/metrics.jsonl")).lines().map(without_speed).collect()
@@ -133,7 +135,12 @@ fn a_run_leaves_the_documented_folder() {
         stderr.contains("step 12/12  loss ") && stderr.contains("tokens/s") && !stderr.contains(['\r', '\x1b']),
         "{stderr}"
     );
-    assert_eq!(workspace.list("run"), [".lock", "checkpoints", "config.toml", "logs", "metrics.jsonl"]);
+    assert_eq!(workspace.list("run"), [".lock", "checkpoints", "config.toml", "logs", "metrics.jsonl", "tensorboard"]);
+    assert!(stderr.contains("    loss  step 1 "), "{stderr}");
+    // Two blocks of four square matrices, an MLP and attention over 16 positions; and the head.
+    let first: Value = serde_json::from_str(workspace.read("run/metrics.jsonl").lines().next().unwrap()).unwrap();
+    let per_token = first["model_flops_per_second"].as_f64().unwrap() / first["tokens_per_second"].as_f64().unwrap();
+    assert_close(per_token, 6.0 * (2.0 * 16.0 * (4.0 * 16.0 + 2.0 * 22.0 + 16.0) + 16.0 * 256.0), 1e-9, "operations");
     assert_eq!(workspace.list("run/logs"), ["workerlog.0", "workerlog.1"]);
     assert_eq!(workspace.list("run/checkpoints"), ["step-00000008", "step-00000010", "step-00000012"]);
 
@@ -221,4 +228,37 @@ fn a_trace_shows_compute_communication_and_waiting_for_each_rank() {
         assert_eq!((count("ph", "B"), count("ph", "E"), count("cat", "compute")), (12, 12, 24));
         assert!(count("cat", "communication") > 0 && count("cat", "waiting") > 0);
     }
+}
+
+#[test]
+fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
+    let workspace = Workspace::new();
+    let (page, completions) = (
+        concat!(include_str!("../../book/src/commands.md"), include_str!("../../book/src/configuration.md")),
+        workspace.expect(0, "completions bash").0,
+    );
+    let commands = [
+        "train",
+        "eval",
+        "generate",
+        "prepare",
+        "plan",
+        "doctor",
+        "completions",
+        "checkpoint export",
+        "checkpoint reshard",
+        "checkpoint inspect",
+    ];
+    for command in commands {
+        let help = workspace.expect(0, &format!("{command} --help")).0;
+        assert!(
+            workspace.expect(0, &format!("help {}", command.split(' ').next().unwrap())).0.contains("Example"),
+            "{command}"
+        );
+        for flag in help.lines().filter_map(|line| line.split_whitespace().next()).filter(|word| word.starts_with("--"))
+        {
+            assert!(page.contains(flag) && completions.contains(flag), "{flag} of {command}");
+        }
+    }
+    assert_eq!(workspace.expect(0, "--version").0, format!("ashloom {}\n", env!("CARGO_PKG_VERSION")));
 }

@@ -7,8 +7,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use ashloom::parallel::{Error, Save};
 use ashloom::prelude::*;
 use ashloom::store::storage::{Kind, Sink, Source, Storage};
-use ashloom::store::{Budget, Checkpoint, Location, MANIFEST, Series};
+use ashloom::store::{Budget, Checkpoint, Location};
 use ashloom::train::testing::Snapshot;
+use ashloom_store::{MANIFEST, Series};
 
 use crate::command::{Workspace, tensors_at};
 use crate::common::*;

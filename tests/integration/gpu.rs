@@ -1,4 +1,6 @@
-//! Training through wgpu, against the CPU. Without an adapter these fail; Mesa's software Vulkan driver will do.
+//! Training on a GPU, against the CPU: through CUDA if it is built, otherwise wgpu, or as `ASHLOOM_TEST_DEVICE` says.
+//!
+//! Without a device these fail. For wgpu, Mesa's software Vulkan driver will do.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,8 +14,12 @@ use crate::command::{RUN, Workspace};
 use crate::common::*;
 use crate::language::weave;
 
+fn gpu() -> String {
+    std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(if cfg!(feature = "cuda") { "cuda" } else { "wgpu" }.into())
+}
+
 fn on_gpu(engine: EngineBuilder) -> EngineBuilder {
-    engine.device("wgpu".parse().unwrap()).share_devices()
+    engine.device(gpu().parse().unwrap()).share_devices()
 }
 
 fn with_dropout() -> Arc<Model> {
@@ -48,14 +54,14 @@ fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
 
 #[test]
 fn a_run_moves_between_the_cpu_and_a_gpu() {
-    let workspace = Workspace::new();
+    let (workspace, gpu) = (Workspace::new(), gpu());
     let flags = "--set optim.name=muon --micro-batch 6";
     workspace.train(&format!("--out cpu {flags}"));
     workspace.train(&format!("--out run {flags} --stop-after 4"));
     let log = workspace.train(&format!(
-        "--out run {flags} --device wgpu --share-devices --dp 2 --zero 1 --stop-after 8 --save-every 1"
+        "--out run {flags} --device {gpu} --share-devices --dp 2 --zero 1 --stop-after 8 --save-every 1"
     ));
-    assert!(log.contains("through wgpu"), "{log}");
+    assert!(log.to_lowercase().contains(&format!("through {gpu}")), "{log}");
     workspace.train(&format!("--out run {flags}"));
     for (got, expected) in workspace.metrics("run").iter().zip(workspace.metrics("cpu")) {
         for key in ["loss", "grad_norm", "val_loss"].into_iter().filter(|key| expected[key].is_f64()) {
@@ -63,10 +69,27 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
         }
     }
     let generate = "generate run --prompt line --max-tokens 4 --temperature 0";
-    assert_eq!(workspace.expect(0, &format!("{generate} --device wgpu")).0, workspace.expect(0, generate).0);
-    assert!(workspace.expect(0, "doctor --device wgpu").0.contains("\nok: "));
-    workspace.assert_refused(&format!("{RUN} --out none --device wgpu --precision bf16"), "has no bf16");
-    workspace.assert_refused(&format!("{RUN} --out none --device wgpu:99"), "there is no device wgpu:99");
+    assert_eq!(workspace.expect(0, &format!("{generate} --device {gpu}")).0, workspace.expect(0, generate).0);
+    assert!(workspace.expect(0, &format!("doctor --device {gpu}")).0.contains("\nok: "));
+    workspace.assert_refused(&format!("{RUN} --out none --device {gpu}:99"), &format!("there is no device {gpu}:99"));
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn bf16_is_refused_on_wgpu() {
+    Workspace::new().assert_refused(&format!("{RUN} --out none --device wgpu --precision bf16"), "has no bf16");
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn bf16_gradients_on_cuda_are_near_those_of_f32_on_the_cpu() {
+    let batches = uneven_batches(1);
+    let split = layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true));
+    for (model, layout) in [(with_dropout(), Layout::default()), (built(&llama(2, |_| ())), split)] {
+        let exact = run_steps(&sgd_engine(&model, &Layout::default()), 1, 8, &batches);
+        let builder = sgd_engine(&model, &layout).device("cuda".parse().unwrap()).share_devices();
+        crate::precision::assert_bf16_is_near(builder, &layout, &batches, &exact);
+    }
 }
 
 #[test]
@@ -74,7 +97,7 @@ fn a_tensor_larger_than_the_budget_crosses_in_windows() {
     let workspace = Workspace::new();
     let run = "train --model model.json --tokenizer bytes --data text.txt --out run --steps 1 --batch 1 --seq-len 4 \
                --set model.vocab_size=150001 --memory-budget 4MiB --lr 0 --set optim.name=sgd";
-    workspace.expect(0, &format!("{run} --device wgpu"));
+    workspace.expect(0, &format!("{run} --device {}", gpu()));
     workspace.expect(0, &run.replace("--out run", "--out cpu"));
     assert!(workspace.tensors("run", 1) == workspace.tensors("cpu", 1));
 }
@@ -155,6 +178,6 @@ fn what_graphs_cannot_capture_is_refused_by_name() {
     for (flags, expected) in
         [("--tp 2", "tensor parallelism"), ("--zero 3", "ZeRO 3"), ("--schedule zero-bubble", "zero-bubble")]
     {
-        workspace.assert_refused(&format!("{RUN} --out run --device wgpu --graphs {flags}"), expected);
+        workspace.assert_refused(&format!("{RUN} --out run --device {} --graphs {flags}", gpu()), expected);
     }
 }

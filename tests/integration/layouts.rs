@@ -7,8 +7,8 @@ use ashloom::Key;
 use ashloom::parallel::Result;
 use ashloom::parallel::comm::{Collective, Communicator, Message, Pending};
 use ashloom::prelude::*;
-use ashloom::store::balanced;
 use ashloom::train::testing::check_match;
+use ashloom_store::balanced;
 
 use crate::common::*;
 use crate::custom_model::Weave;

@@ -12,7 +12,7 @@ mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]
 mod gated_llama;
-#[cfg(feature = "wgpu")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod hooks;
 #[cfg(feature = "hub")]
@@ -23,6 +23,7 @@ mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pitfalls;
+mod planner;
 mod precision;
 mod published;
 mod reference;

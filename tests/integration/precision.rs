@@ -1,6 +1,6 @@
 //! Mixed precision, and results that do not depend on the number of threads.
 
-use ashloom::parallel::Precision;
+use ashloom::parallel::{EngineBuilder, Precision};
 use ashloom::prelude::*;
 use ashloom::train::testing::Tensors;
 
@@ -15,6 +15,14 @@ fn distance(got: &Tensors, reference: &Tensors) -> f32 {
 }
 
 /// bf16 keeps 8 bits, so each value is off by up to 0.4%, and a gradient passes some tens of roundings.
+pub fn assert_bf16_is_near(builder: EngineBuilder, layout: &Layout, batches: &[Vec<Sample>], exact: &Steps) {
+    let steps = run_steps(&builder.precision(Precision::Bf16), layout.ranks(), 2, batches);
+    let off = distance(&steps.first.gradients, &exact.first.gradients);
+    assert!((5e-4..5e-2).contains(&off), "{layout}: off by {off}");
+    assert_close(steps.losses[0].loss, exact.losses[0].loss, 4e-3, layout);
+    assert!(steps.first.weights == exact.first.weights, "the weights are not f32");
+}
+
 #[test]
 fn bf16_gradients_are_near_those_of_f32_under_every_kind_of_layout() {
     let layouts = [
@@ -27,13 +35,9 @@ fn bf16_gradients_are_near_those_of_f32_under_every_kind_of_layout() {
     for model in [built(&llama(4, |_| ())), built(&gpt(4, |config| config.attn_pdrop = 0.1)), built(&weave())] {
         let exact = run_steps(&sgd_engine(&model, &layouts[0]), 1, 8, &batches);
         for layout in &layouts {
-            let fused = sgd_engine(&model, layout).precision(Precision::Bf16);
+            let fused = sgd_engine(&model, layout);
             for builder in [fused.clone(), fused.portable()] {
-                let steps = run_steps(&builder, layout.ranks(), 2, &batches);
-                let off = distance(&steps.first.gradients, &exact.first.gradients);
-                assert!((5e-4..5e-2).contains(&off), "{layout}: off by {off}");
-                assert_close(steps.losses[0].loss, exact.losses[0].loss, 4e-3, layout);
-                assert!(steps.first.weights == exact.first.weights, "the weights are not f32");
+                assert_bf16_is_near(builder, layout, &batches, &exact);
             }
         }
     }

@@ -118,10 +118,3 @@ fn copies_that_cannot_reach_each_other_refuse_to_train() {
     }
     assert!(!workspace.path("run").exists());
 }
-
-#[cfg(target_os = "linux")]
-#[test]
-fn a_model_that_cannot_fit_is_refused() {
-    let arguments = "train --model llama3-405b --data text.txt --tokenizer bytes --out run --dp 12";
-    Workspace::new().assert_refused(arguments, "405853388800 parameters need at least");
-}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
-use ashloom::store::*;
+use ashloom_store::*;
 
 use crate::command::{RUN, Workspace, tensors_at};
 

@@ -86,6 +86,7 @@ impl Batch {
     }
 
     /// Checks that `model` has the batch's tokens and positions.
+    #[doc(hidden)]
     pub fn check(&self, model: &Model) -> Result<()> {
         let (vocab, positions) = (model.vocab_size(), model.max_positions());
         if self.seq_len() > positions {

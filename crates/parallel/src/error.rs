@@ -57,6 +57,7 @@ impl Error {
     }
 
     /// The error of the hook `name`.
+    #[doc(hidden)]
     pub fn hook(name: &str, source: HookError) -> Self {
         Self::Hook { name: name.to_owned(), source }
     }

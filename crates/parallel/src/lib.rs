@@ -9,6 +9,7 @@ mod device;
 mod doctor;
 mod engine;
 mod error;
+pub mod estimate;
 mod graphs;
 mod hooks;
 mod job;

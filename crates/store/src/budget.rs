@@ -58,11 +58,13 @@ impl Budget {
     }
 
     /// The bytes that are free, while writing, for copies of tensors that are about to change.
+    #[doc(hidden)]
     pub fn for_copies(self) -> u64 {
         self.0 / 4
     }
 
     /// Checks that it is enough for writing to `location`: an object store needs room for two parts of an upload.
+    #[doc(hidden)]
     pub fn check_for(self, location: &Location) -> Result<()> {
         let least = Self::least_for(location);
         if self.0 < least.0 {

@@ -55,6 +55,7 @@ fn remedy(path: &Path, error: &std::io::Error) -> &'static str {
 
 impl Error {
     /// Describes a failed `action` on `path`, for `map_err`.
+    #[doc(hidden)]
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::Io { action, path: path.to_owned(), source }
     }

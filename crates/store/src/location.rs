@@ -155,6 +155,7 @@ impl Location {
     }
 
     /// Writes a small file, so that a crash at any instant leaves either the old contents or the new.
+    #[doc(hidden)]
     pub fn replace(&self, bytes: &[u8]) -> Result<()> {
         if self.is_in_object_store() {
             return self.write_new(bytes);
@@ -166,6 +167,7 @@ impl Location {
     }
 
     /// Creates this folder and its parents, durably. An object store has no folders to create.
+    #[doc(hidden)]
     pub fn create_folder(&self) -> Result<()> {
         let Some(system) = self.file_system() else { return Ok(()) };
         let mut created = system.create_folder(&self.path);
@@ -180,6 +182,7 @@ impl Location {
     }
 
     /// Renames it within its file system, durably.
+    #[doc(hidden)]
     pub fn rename(&self, to: &Self) -> Result<()> {
         let system = self
             .file_system()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::location::{is_plain_name, unique_tag};
-use crate::{Dtype, Error, Location, Result, SplitRule};
+use crate::{Dtype, Error, Location, Region, Result, SplitRule};
 
 /// The manifest's file name. A folder without it is not a checkpoint.
 pub const MANIFEST: &str = "manifest.json";
@@ -90,6 +90,11 @@ impl TensorRecord {
     /// The bytes of all its values.
     pub fn bytes(&self) -> u64 {
         self.shape.iter().fold(self.dtype.size() as u64, |bytes, &len| bytes.saturating_mul(len as u64))
+    }
+
+    /// The regions that `writer` writes.
+    pub fn pieces_of(&self, writer: usize) -> impl Iterator<Item = Region> {
+        self.split.pieces_of(&self.shape, writer).map(|(_, region)| region)
     }
 
     /// The name and shape, within a file, of the entry that holds the values `range` of `part`.

@@ -53,6 +53,7 @@ impl Region {
 
     /// The same region, moved by `offset` along dimension `dim`.
     #[must_use]
+    #[doc(hidden)]
     pub fn shifted(&self, dim: usize, offset: usize) -> Self {
         let mut shifted = self.clone();
         shifted.ranges[dim] = self.ranges[dim].start + offset..self.ranges[dim].end + offset;
@@ -103,6 +104,7 @@ impl Region {
     }
 
     /// Checks that it lies within the tensor `name` of `shape`, and has `buffer_len` values.
+    #[doc(hidden)]
     pub fn check(&self, name: &str, shape: &[usize], buffer_len: usize) -> Result<()> {
         let fits = |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
         if self.ranges.len() != shape.len() || !self.ranges.iter().zip(shape).all(fits) {

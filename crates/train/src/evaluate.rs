@@ -54,7 +54,7 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
     let shape = (config.run.batch, config.check_shape(source.model())?);
     let builder = source.engine(&config);
     builder.check()?;
-    memory::check_fits(
+    memory::check_weights(
         source.model(),
         &config,
         if config.parallel.zero == 3 { 1.0 } else { config.parallel.dp as f64 },

@@ -99,7 +99,7 @@ pub fn generate_with(
         // Start as after the end of a document, or of a line.
         prompt = stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
     }
-    memory::check_fits(source.model(), config, 1.0)?;
+    memory::check_weights(source.model(), config, 1.0)?;
     let (builder, on_text, known) = (source.engine(config), Mutex::new(on_text), tokenizer.vocab_size()?.max(1));
 
     let mut texts = launch_threads(1, config.run.threads, |world| {

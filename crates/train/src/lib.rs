@@ -12,6 +12,7 @@ mod generate;
 mod hub;
 mod memory;
 pub mod optim;
+pub mod planner;
 mod registry;
 mod run;
 mod source;

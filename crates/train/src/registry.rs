@@ -77,7 +77,20 @@ impl Registry {
         }))
     }
 
+    /// [`Registry::resolve`] for a model whose weights are not needed. Of one on the hub, only the configuration is
+    /// downloaded.
+    pub fn resolve_architecture(&self, model: &str) -> Result<ModelSource> {
+        let Some(name) = HubName::unless_local(model).filter(|_| !self.presets.contains_key(model)) else {
+            return self.resolve(model);
+        };
+        self.source_of(
+            parse_config(&text::read_settings(&name.fetch(Wanted::Config)?.folder.join(CONFIG_FILE))?, model)?,
+            model,
+        )
+    }
+
     /// The checkpoint that `model` names, itself or as a run's newest; `None` if it names anything else.
+    #[doc(hidden)]
     pub fn find_checkpoint(&self, model: &str) -> Result<Option<Location>> {
         if self.presets.contains_key(model) || model.is_empty() {
             Ok(None)

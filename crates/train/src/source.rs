@@ -178,6 +178,7 @@ impl ModelSource {
     }
 
     /// Whether its weights descend from the model of this `name` on the hub.
+    #[doc(hidden)]
     pub fn descends_from(&self, name: &str) -> bool {
         self.pinned.as_ref().is_some_and(|pinned| pinned.is_meant_by(name))
     }

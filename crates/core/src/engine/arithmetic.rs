@@ -59,9 +59,14 @@ impl Arithmetic {
         }
     }
 
-    /// The portable product. Burn sums in `f32`, and rounds the result to its operands' type.
+    /// The portable product.
     pub(crate) fn matmul<const D: usize>(self, a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
-        if self.is_bf16() { a.cast(DType::BF16).matmul(b.cast(DType::BF16)).cast(DType::F32) } else { a.matmul(b) }
+        let [a, b] = [a, b].map(|x| if self.is_bf16() { x.cast(DType::BF16) } else { x });
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        if let Some(product) = super::gpu_product::product(&a, &b) {
+            return product;
+        }
+        a.cast(DType::F32).matmul(b.cast(DType::F32))
     }
 }
 

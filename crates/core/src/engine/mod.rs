@@ -3,6 +3,8 @@
 mod arithmetic;
 mod cache;
 mod feeds;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu_product;
 pub mod host;
 mod pass;
 mod runtime;
@@ -18,5 +20,6 @@ pub use runtime::{Extent, GradientJob, Peers, Runtime, Share};
 pub use tape::Tape;
 
 pub use crate::model::{Part, PublishedForms};
+pub use crate::ops::loss::logits_at_a_time;
 pub use crate::ops::place;
 pub use crate::param::Fused;

@@ -68,8 +68,17 @@ impl Term {
     /// The name of the main loss.
     pub const LOSS: &str = "loss";
     /// Names that the trainer logs itself.
-    pub const RESERVED: [&str; 8] =
-        ["step", "loss", "grad_norm", "lr", "tokens", "tokens_per_second", "val_loss", "skipped"];
+    pub const RESERVED: [&str; 9] = [
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "tokens",
+        "tokens_per_second",
+        "model_flops_per_second",
+        "val_loss",
+        "skipped",
+    ];
 }
 
 /// Which gradients a call must be able to give.

@@ -20,6 +20,13 @@ const BLOCK_VALUES: usize = if cfg!(test) { 2500 } else { 16 << 20 };
 /// Fewer tokens would make the products slow.
 const LEAST_BLOCK_TOKENS: usize = if cfg!(test) { 1 } else { 256 };
 
+/// How many of the logits of `tokens` exist at once. Computing them twice costs a CPU more time than a moderate number
+/// of them costs memory.
+pub fn logits_at_a_time(tokens: usize, vocab: usize, is_on_cpu: bool) -> usize {
+    let block = (BLOCK_VALUES / vocab.max(1)).max(LEAST_BLOCK_TOKENS);
+    vocab * if is_on_cpu && tokens * vocab <= 4 * BLOCK_VALUES { tokens } else { block.min(tokens) }
+}
+
 /// Each token's log-sum-exp and its target's logit (zero if masked), `[batch, seq]`.
 pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores) -> Result<[Tensor<2>; 2]> {
     let (axis, [batch, seq]) = (scores.axis(), scores.token_shape());
@@ -44,8 +51,9 @@ pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores) -> Result<[T
     });
     let softmax = Softmax { cpu: ctx.cpu(), columns };
     let local = match scores {
-        // Computing logits twice costs a CPU more time than keeping few of them costs memory.
-        Scores::Projected(projection) if ctx.cpu().is_none() || batch * seq * held.len() > 4 * BLOCK_VALUES => {
+        Scores::Projected(projection)
+            if ctx.cpu().is_none() || logits_at_a_time(batch * seq, held.len(), true) < batch * seq * held.len() =>
+        {
             in_blocks(ctx, projection, softmax)?
         }
         scores => {
@@ -73,7 +81,7 @@ fn in_blocks(ctx: &Context, Projection { input, table, cap }: Projection, softma
     let (op, handle, x, values) = Handle::begin(ctx, input, &table, Extent::Partial)?;
     let (shape @ [batch, seq, width], arithmetic, tracks_input) = (x.dims(), ctx.arithmetic(), op.tracks(0));
     let (x, tokens, vocab) = (x.flatten::<2>(0, 1), batch * seq, values.dims()[0] / width);
-    let block = (BLOCK_VALUES / vocab).max(LEAST_BLOCK_TOKENS);
+    let block = logits_at_a_time(tokens, vocab, false) / vocab;
     let blocks = (0..tokens).step_by(block).map(move |start| start..tokens.min(start + block));
     let rows_of = move |rows: &Range<usize>| Operand::rows_of(x.clone().narrow(0, rows.start, rows.len()));
     let table_of = move |values: &Tensor<1>| Operand::rows_of(values.clone().reshape([vocab, width]));

@@ -182,6 +182,12 @@ fn fused_layers_match_their_portable_definitions_on_wgpu() {
     (0..3).for_each(|case| assert_agreement(case, Device::wgpu(burn::tensor::DeviceKind::DefaultDevice)));
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn fused_layers_match_their_portable_definitions_on_cuda() {
+    (0..3).for_each(|case| assert_agreement(case, Device::cuda(0)));
+}
+
 #[test]
 fn fused_adamw_matches_its_portable_definition() {
     let param = draw(0).0.params()[0].clone();

@@ -51,6 +51,7 @@ impl Save {
     }
 
     /// Replaces the last step, [`Manifest::commit`], which runs once every rank's files are durable.
+    #[doc(hidden)]
     pub fn commit_with(self, commit: impl FnOnce(Manifest) -> ashloom_store::Result<()> + Send + 'static) -> Self {
         Self { commit: Box::new(commit), ..self }
     }

@@ -7,4 +7,4 @@ mod gather;
 mod reduce;
 
 pub(crate) use gather::Gatherer;
-pub(crate) use reduce::Reducer;
+pub(crate) use reduce::{BUCKET_VALUES, Reducer};

@@ -9,7 +9,7 @@ use crate::comm::{Collective, Group, Started};
 use crate::{Engine, Result, Shard};
 
 /// A bucket is sent when it has this many values, or a quarter of the rank's.
-const BUCKET_VALUES: usize = 4 << 20;
+pub(crate) const BUCKET_VALUES: usize = 4 << 20;
 
 pub(crate) struct Reducer<'a> {
     engine: &'a Engine,

@@ -76,6 +76,7 @@ impl fmt::Display for DeviceChoice {
 
 impl DeviceChoice {
     /// Whether this is the CPU, with Ashloom's own kernels.
+    #[doc(hidden)]
     pub fn is_cpu(self) -> bool {
         self.backend == Backend::Cpu
     }

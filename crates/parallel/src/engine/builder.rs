@@ -125,6 +125,7 @@ impl EngineBuilder {
     }
 
     /// Uses the portable definitions of all operations in place of the CPU kernels. Slow; for checking them.
+    #[doc(hidden)]
     pub fn portable(self) -> Self {
         Self { fused: false, ..self }
     }
@@ -135,7 +136,7 @@ impl EngineBuilder {
         self.check_layout()?;
         if !self.device.is_cpu() {
             let job = Job::current()?;
-            let ranks_here = if job.processes() > 1 { job.processes_here() } else { self.layout.ranks() };
+            let ranks_here = if job.processes() > 1 { job.here().len() } else { self.layout.ranks() };
             self.device.check(ranks_here, self.may_share_devices)?.check(self.precision)?;
         }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)

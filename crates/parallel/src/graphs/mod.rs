@@ -28,10 +28,12 @@ type Shape = (usize, usize, Vec<(String, usize)>);
 #[derive(Default)]
 pub(crate) struct Graphs(Mutex<State>);
 
+type Captured = (Graph, Arc<Mutex<Buffers>>);
+
 #[derive(Default)]
 struct State {
     /// By chunk, whether it is the backward one, and shape.
-    captured: HashMap<(usize, bool, Shape), (Graph, Arc<Mutex<Buffers>>)>,
+    captured: HashMap<(usize, bool, Shape), Captured>,
     /// By parameter: the copy that graphs read, and the engine's step at which it was made.
     weights: HashMap<usize, (Tensor<1>, u64)>,
 }

@@ -5,6 +5,7 @@ mod ending;
 mod launcher;
 mod process;
 
+use std::ops::Range;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -93,9 +94,11 @@ impl Job {
         self.index
     }
 
-    /// How many of the processes are on this machine.
-    pub fn processes_here(&self) -> usize {
-        process::host_sizes(&self.processes)[self.host()]
+    /// The numbers of the processes on this machine.
+    #[doc(hidden)]
+    pub fn here(&self) -> Range<usize> {
+        let first = self.processes.iter().position(|process| process.host == self.host()).unwrap_or(0);
+        first..first + process::host_sizes(&self.processes)[self.host()]
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -103,11 +106,13 @@ impl Job {
     }
 
     /// The threads that this process can have to itself.
+    #[doc(hidden)]
     pub fn share_of_cores(&self) -> usize {
         self.processes[self.index].share_of_cores(&self.processes)
     }
 
     /// The launcher, the processes and their machines, in words.
+    #[doc(hidden)]
     pub fn describe(&self) -> String {
         match (self.launcher, self.processes()) {
             (Some(Launcher { name, .. }), count @ 2..) => {
@@ -139,6 +144,7 @@ impl Job {
     }
 
     /// Checks that the job can have this many ranks.
+    #[doc(hidden)]
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         match self.processes() {
             count if count == 1 || count == ranks => Ok(()),
@@ -156,6 +162,7 @@ impl Job {
     }
 
     /// The time that [`Job::set_deadline`] set.
+    #[doc(hidden)]
     pub fn deadline(&self) -> Duration {
         *self.deadline.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -35,6 +35,7 @@ pub trait Storage: Send + Sync {
 
 /// The two kinds of storage.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub enum Kind<'a> {
     /// A checkpoint is committed by renaming.
     FileSystem(&'a dyn FileSystem),

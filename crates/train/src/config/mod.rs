@@ -81,6 +81,8 @@ pub struct RunSection {
     pub share_devices: bool,
     /// Whether each chunk's work on a GPU is captured once and then replayed.
     pub graphs: bool,
+    /// Whether to refuse a run that is not expected to fit into memory.
+    pub check_memory: bool,
     /// How long another process may go without answering or making progress.
     pub deadline_seconds: f64,
     /// The type of products and kept activations.
@@ -101,6 +103,7 @@ impl Default for RunSection {
             device: DeviceChoice::default(),
             share_devices: false,
             graphs: false,
+            check_memory: true,
             deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
             precision: Precision::default(),
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::files::{DataFile, total_bytes};
-use crate::run::Progress;
+use crate::run::ByteProgress;
 use crate::text::TextReader;
 use crate::{Error, Result};
 
@@ -34,7 +34,8 @@ impl Meter {
 
     /// Something to call now and then, which shows how far `files` are read.
     pub(super) fn display(&self, files: &[DataFile], is_shown: bool) -> impl FnMut() + use<> {
-        let (meter, mut progress) = (self.clone(), Progress::of_bytes(total_bytes(files), is_shown));
-        move || progress.advance_bytes(meter.0.load(Relaxed), "tokenizing")
+        let (meter, mut progress) =
+            (self.clone(), ByteProgress::new("tokenized", if is_shown { total_bytes(files) } else { 0 }));
+        move || progress.set(meter.0.load(Relaxed))
     }
 }

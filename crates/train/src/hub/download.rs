@@ -10,7 +10,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
 use super::{HubName, Snapshot, Wanted};
-use crate::run::{Progress, say};
+use crate::run::{ByteProgress, say};
 use crate::source::{CONFIG_FILE, GENERATION_FILE, parse_config};
 use crate::{Error, Result, Tokenizer, text};
 
@@ -59,10 +59,14 @@ pub(super) fn snapshot(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
         is_offline: env::var("HF_HUB_OFFLINE").is_ok_and(is_true),
     };
     // The first file fixes the commit, so that the others match it even if the branch moves on.
-    let first = repository.require(if wanted == Wanted::Model { CONFIG_FILE } else { Tokenizer::FILE_NAMES[0] })?;
+    let first = repository.require(if wanted != Wanted::Tokenizer { CONFIG_FILE } else { Tokenizer::FILE_NAMES[0] })?;
     let folder = first.parent().unwrap_or(&first).to_owned();
     repository.revision = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    for file in Tokenizer::FILE_NAMES.into_iter().chain((wanted == Wanted::Model).then_some(GENERATION_FILE)) {
+    for file in Tokenizer::FILE_NAMES
+        .into_iter()
+        .filter(|_| wanted != Wanted::Config)
+        .chain((wanted == Wanted::Model).then_some(GENERATION_FILE))
+    {
         repository.find(file)?;
     }
     if wanted == Wanted::Model {
@@ -121,13 +125,11 @@ impl Repository {
             }
         });
         let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60);
-        let (mut size, mut progress, status) = (0, None, format!("downloading {file}"));
+        let (mut size, mut progress, status) = (0, None, format!("of {file} downloaded"));
         loop {
             match events.recv_timeout(Duration::from_secs(seconds)) {
-                Ok(Event::Size(bytes)) => (size, progress) = (bytes, Some(Progress::of_bytes(bytes, true))),
-                Ok(Event::Bytes(bytes)) => {
-                    progress.iter_mut().for_each(|progress| progress.advance_bytes(bytes, &status))
-                }
+                Ok(Event::Size(bytes)) => (size, progress) = (bytes, Some(ByteProgress::new(&status, bytes))),
+                Ok(Event::Bytes(bytes)) => progress.iter_mut().for_each(|progress| progress.set(bytes)),
                 // The client keeps whatever answers its request for the contents, even a page about an error.
                 Ok(Event::Done(Ok(path))) if size > 0 && path.metadata().is_ok_and(|about| about.len() != size) => {
                     let _ = path.canonicalize().and_then(fs::remove_file).and(fs::remove_file(&path));

@@ -18,6 +18,7 @@ pub(crate) struct HubName {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wanted {
+    Config,
     Tokenizer,
     Model,
 }

@@ -1,4 +1,4 @@
-//! `metrics.jsonl`: a line per step, each step once.
+//! `metrics.jsonl`: a line per step, each step once. The same numbers go to TensorBoard and to the loss curve.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,6 +8,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::curve::Curve;
+use super::tensorboard::EventFile;
 use crate::{Error, Result};
 
 /// One line. Floats read back exactly, and one that is not finite is written as `null`.
@@ -20,6 +22,7 @@ pub(crate) struct StepMetrics {
     /// Since the start of the run.
     pub tokens: u64,
     pub tokens_per_second: f64,
+    pub model_flops_per_second: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
     /// Why the weights were not updated.
@@ -41,6 +44,8 @@ impl fmt::Display for StepMetrics {
 pub(crate) struct MetricsFile {
     file: File,
     path: PathBuf,
+    events: EventFile,
+    curve: Curve,
 }
 
 impl MetricsFile {
@@ -49,26 +54,41 @@ impl MetricsFile {
         #[derive(Deserialize)]
         struct Line {
             step: u64,
+            loss: Option<f64>,
         }
 
-        let open = || {
+        let mut curve = Curve::default();
+        let mut open = || {
             let file = File::options().create(true).read(true).append(true).open(&path)?;
             let (mut reader, mut line, mut read, mut kept) = (BufReader::new(&file), Vec::new(), 0, 0);
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 read += line.len() as u64;
                 match serde_json::from_slice::<Line>(&line) {
                     Ok(line) if line.step > step => break,
-                    Ok(_) => kept = read,
+                    Ok(line) => {
+                        curve.add(line.step, line.loss.unwrap_or(f64::NAN));
+                        kept = read;
+                    }
                     Err(_) => {}
                 }
                 line.clear();
             }
             file.set_len(kept).map(|()| file)
         };
-        Ok(Self { file: open().map_err(Error::io("open", &path))?, path })
+        let file = open().map_err(Error::io("open", &path))?;
+        Ok(Self { file, events: EventFile::continue_after(&path.with_file_name("tensorboard"), step)?, path, curve })
+    }
+
+    /// The loss of the whole run so far, drawn.
+    pub(crate) fn curve(&self) -> Option<String> {
+        self.curve.drawn()
     }
 
     pub(crate) fn append(&mut self, metrics: &StepMetrics) -> Result<()> {
+        self.curve.add(metrics.step, metrics.loss);
+        let values = serde_json::json!(metrics);
+        let scalars = values.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
+        self.events.append(metrics.step, scalars.filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?))))?;
         let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
         line.and_then(|line| self.file.write_all((line + "\n").as_bytes())).map_err(Error::io("write", &self.path))
     }

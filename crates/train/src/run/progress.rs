@@ -55,18 +55,6 @@ impl Progress {
         self
     }
 
-    /// Progress through a number of bytes, shown in MiB if there are several.
-    pub(crate) fn of_bytes(total: u64, is_shown: bool) -> Self {
-        Self::new("MiB", 0, (total >> 20).max(1), is_shown && total >> 20 > 1).sparse()
-    }
-
-    pub(crate) fn advance_bytes(&mut self, done: u64, status: &str) {
-        let done = (done >> 20).min(self.total);
-        if done > self.done {
-            self.advance(done, status, false);
-        }
-    }
-
     /// A line that stays.
     pub(crate) fn say(&self, text: &str) {
         match &self.bar {
@@ -102,5 +90,38 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+/// Progress through some bytes, shown in MiB.
+pub(crate) struct ByteProgress {
+    progress: Progress,
+    verb: String,
+    total: u64,
+    done: u64,
+}
+
+impl ByteProgress {
+    const MIB: u64 = 1 << 20;
+
+    pub(crate) fn new(verb: &str, total: u64) -> Self {
+        Self {
+            progress: Progress::new("MiB", 0, total.div_ceil(Self::MIB), total > Self::MIB).sparse(),
+            verb: verb.into(),
+            total,
+            done: 0,
+        }
+    }
+
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.set(self.done + bytes as u64);
+    }
+
+    pub(crate) fn set(&mut self, done: u64) {
+        let shown = |done: u64| if done >= self.total { self.total.div_ceil(Self::MIB) } else { done / Self::MIB };
+        if shown(done) > shown(self.done) {
+            self.progress.advance(shown(done), &self.verb, false);
+        }
+        self.done = done;
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{self, Path};
 use std::sync::Arc;
 
+use ashloom_parallel::estimate::flops_per_token;
 use ashloom_parallel::{EngineBuilder, Job, LoadRules, Training, Weights};
 use ashloom_store::{Location, Series};
 use serde_json::json;
@@ -23,6 +24,7 @@ pub(super) struct Plan<'a> {
     pub data: Data,
     pub training: Vec<Option<Training>>,
     pub micro_batch: usize,
+    pub flops_per_token: f64,
     pub folder: RunFolder,
     pub series: Series,
 }
@@ -50,9 +52,10 @@ impl<'a> Plan<'a> {
         let training = optim::assign(source.model(), &config.optim, &trainer.optimizers)?;
         resolved(config, &source)?.to_toml()?;
         hooks::check_names(&trainer.hooks)?;
-        memory::check_fits(source.model(), config, least_copies(&source, config, &training))?;
-        let data = Data::open(config, &source, trainer.data.clone(), !trainer.is_quiet && job.index() == 0)?;
+        let estimate = memory::check_training(job, &source, config, &training, micro_batch)?;
+        let mut data = Data::open(config, &source, trainer.data.clone(), !trainer.is_quiet && job.index() == 0)?;
 
+        data.notes.extend(estimate);
         let url = config.checkpoint.url.as_deref().map(Location::parse).transpose()?;
         let series = run::series_in(&trainer.storage.clone().or(url).unwrap_or_else(|| out.into()));
         config.checkpoint.memory_budget.check_for(series.root())?;
@@ -77,7 +80,19 @@ impl<'a> Plan<'a> {
         }
         let attempt = job.exchange("opening the run folder", series.attempt().to_owned())?.swap_remove(0);
         let (folder, series) = (locked.map_or_else(|| RunFolder::join(out), Ok)?, series.for_attempt(attempt));
-        Ok(Self { trainer, job, config: own_config, source, data, training, micro_batch, folder, series })
+        let flops_per_token = flops_per_token(source.model(), config.seq_len(source.model()));
+        Ok(Self {
+            flops_per_token,
+            trainer,
+            job,
+            config: own_config,
+            source,
+            data,
+            training,
+            micro_batch,
+            folder,
+            series,
+        })
     }
 
     pub(super) fn resolved(&self) -> Result<RunConfig> {
@@ -129,20 +144,4 @@ impl Trainer {
             None => Ok(Arc::new(builtin_schedule(&config.optim, config.run.steps)?)),
         }
     }
-}
-
-/// The fewest values that all ranks together hold for each of the model's.
-fn least_copies(source: &ModelSource, config: &RunConfig, training: &[Option<Training>]) -> f64 {
-    let (layout, model) = (&config.parallel, source.model());
-    let copies = |sharded_from| {
-        (if layout.zero >= sharded_from { layout.dp / layout.shard_group.unwrap_or(layout.dp) } else { layout.dp })
-            as f64
-    };
-    let values = model.params().iter().zip(training).map(|(param, training)| {
-        let trained = training
-            .as_ref()
-            .map_or(0.0, |training| copies(2) + copies(1) * training.optimizer.state(param).len() as f64);
-        param.count() as f64 * (copies(3) + trained)
-    });
-    values.sum::<f64>() / model.param_count().max(1) as f64
 }

@@ -144,6 +144,7 @@ impl Rank<'_> {
                 self.finish_save()?;
             }
             if stops {
+                self.metrics_file.iter().filter_map(MetricsFile::curve).for_each(|curve| self.progress.say(&curve));
                 return Ok((self.state, is_flagged && !is_last));
             }
         }
@@ -189,6 +190,7 @@ impl Rank<'_> {
             }
         }
         self.metrics.tokens_per_second = losses.tokens as f64 / started.elapsed().as_secs_f64();
+        self.metrics.model_flops_per_second = self.metrics.tokens_per_second * plan.flops_per_token;
         if self.state.skips >= self.state.config.optim.max_skips {
             self.report()?;
             self.finish_save()?;

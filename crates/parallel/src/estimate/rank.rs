@@ -1,0 +1,136 @@
+//! One rank's work, communication and memory.
+
+use ashloom_core::engine::{Precision, logits_at_a_time};
+
+use super::costs::Costs;
+use super::{Memory, VALUE_BYTES, Workload};
+use crate::Layout;
+use crate::data::BUCKET_VALUES;
+
+/// Huge pages, and freed buffers that are kept.
+const ALLOCATOR_SLACK: f64 = 1.08;
+
+/// Values of one stage's parameters, on one rank of a tensor group.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sums {
+    held: f64,
+    trained: f64,
+    state: f64,
+}
+
+impl Sums {
+    pub(super) fn add(&mut self, held: f64, state: Option<(f64, f64)>, shards: f64) {
+        self.held += held;
+        if let Some((times, other)) = state {
+            (self.trained, self.state) = (self.trained + held, self.state + times * held / shards + other);
+        }
+    }
+}
+
+/// One rank of one stage.
+pub(super) struct Rank<'a> {
+    pub work: &'a Workload<'a>,
+    pub layout: &'a Layout,
+    pub costs: &'a Costs,
+    pub parts: Vec<usize>,
+    pub sums: Sums,
+    /// In a micro-batch.
+    pub tokens: usize,
+    pub micro_batches: usize,
+    pub chunks_held: usize,
+}
+
+impl Rank<'_> {
+    fn is_block(&self, part: usize) -> bool {
+        (1..=self.work.model.block_count()).contains(&part)
+    }
+
+    fn is_run_twice(&self, part: usize) -> bool {
+        self.work.has_graphs || (self.layout.recompute && self.is_block(part))
+    }
+
+    /// For one micro-batch.
+    pub(super) fn flops(&self) -> f64 {
+        let of_part = |&part: &usize| {
+            self.costs.parts[part].flops(self.work.seq_len) * if self.is_run_twice(part) { 4.0 / 3.0 } else { 1.0 }
+        };
+        self.tokens as f64 * self.parts.iter().map(of_part).sum::<f64>()
+    }
+
+    /// In a step: within the tensor group, and to all others.
+    pub(super) fn bytes_sent(&self) -> [f64; 2] {
+        let (Self { layout, costs, sums, .. }, micro_batches) = (self, self.micro_batches as f64);
+        let (tokens, of_others) = (self.tokens as f64 * micro_batches, |ranks: usize| 1.0 - 1.0 / ranks as f64);
+        let sums_of = |&part: &usize| {
+            if !self.is_block(part) {
+                1.0
+            } else if layout.recompute {
+                6.0
+            } else {
+                4.0
+            }
+        };
+        let tensor = self.parts.iter().map(sums_of).sum::<f64>() * 2.0 * of_others(layout.tp) * tokens * costs.hidden;
+        let pipeline =
+            if layout.pp > 1 { (2 * layout.chunks() / layout.pp) as f64 * tokens * costs.passed } else { 0.0 };
+        let (reductions, gathers) =
+            [(1.0, 1.0), (1.0, 1.0), (micro_batches, 1.0), (micro_batches, 2.0 * micro_batches)]
+                [usize::from(layout.zero)];
+        let (shards, replicas) = (layout.shards(), layout.dp / layout.shards());
+        let data = (reductions * sums.trained + gathers * sums.held) * of_others(shards)
+            + 2.0 * sums.trained / shards as f64 * of_others(replicas);
+        [tensor, pipeline + data].map(|values| values * VALUE_BYTES)
+    }
+
+    /// Values that wait for the backward pass, and those that are at hand only while one part works.
+    fn activations(&self) -> [f64; 2] {
+        let (Self { work, layout, costs, .. }, tokens) = (self, self.tokens as f64);
+        let narrowing = if work.precision == Precision::Bf16 { 0.5 } else { 1.0 };
+        let whole = |part: usize| costs.parts[part].kept * narrowing;
+        let kept = |&part: &usize| if layout.recompute && self.is_block(part) { costs.passed } else { whole(part) };
+        let in_stages = self.chunks_held as f64 * layout.pp as f64 / layout.chunks() as f64;
+        let mut waiting =
+            tokens * self.parts.iter().map(kept).sum::<f64>() * if work.has_graphs { 2.0 } else { in_stages };
+        let at_hand =
+            |&part: &usize| 2.0 * (costs.parts[part].widest + costs.hidden) + (whole(part) - kept(&part)).max(0.0);
+        let working = tokens * self.parts.iter().map(at_hand).fold(0.0, f64::max);
+        if self.parts.contains(&(costs.parts.len() - 1)) {
+            let logits = logits_at_a_time(self.tokens, costs.logits as usize, work.is_on_cpu);
+            // Under GPipe and zero-bubble schedules the last stage holds several micro-batches too.
+            let is_piled_up = logits == self.tokens * costs.logits as usize && layout.chunks() == layout.pp;
+            waiting += logits as f64 * if is_piled_up { in_stages } else { 1.0 };
+        }
+        [waiting, working]
+    }
+
+    pub(super) fn memory(&self) -> Memory {
+        let Self { work, layout, costs, sums, .. } = self;
+        let of_part =
+            |&part: &usize| work.model.parts()[part].params().iter().map(|&param| costs.held[param]).sum::<f64>();
+        let (shards, largest) = (layout.shards() as f64, self.parts.iter().map(of_part).fold(0.0, f64::max));
+        let in_graphs = if work.has_graphs { 1.0 } else { 0.0 };
+        let gathered = if shards == 1.0 {
+            0.0
+        } else if layout.zero == 3 {
+            (2.0 * largest).min(sums.held)
+        } else {
+            sums.held
+        };
+        let weights = sums.held / shards + gathered + in_graphs * sums.held;
+        let gradients = in_graphs * sums.trained
+            + match layout.dp {
+                1 => sums.trained,
+                _ if layout.zero >= 2 && shards > 1.0 => sums.trained / shards + (2.0 * largest).min(sums.trained),
+                _ => sums.trained + (sums.trained / 4.0).min(BUCKET_VALUES as f64),
+            };
+        let [waiting, working] = self.activations();
+        // With one micro-batch, gradients come into being as activations are let go of.
+        let both =
+            if self.micro_batches == 1 { gradients.max(waiting + largest.min(gradients)) } else { gradients + waiting };
+        let tensors = VALUE_BYTES * (weights + sums.state + both + working);
+        let saving = (work.budget as f64 / 3.0).min(VALUE_BYTES * (sums.held / shards + sums.state));
+        let [weights, gradients, optimizer, activations] =
+            [weights, gradients, sums.state, waiting + working].map(|values| (VALUE_BYTES * values) as u64);
+        Memory { weights, gradients, optimizer, activations, total: (tensors * ALLOCATOR_SLACK + saving) as u64 }
+    }
+}
