@@ -11,7 +11,7 @@ use std::time::Instant;
 use common::{Result, peak_mib_of};
 
 /// A shape, its batch and sequence length, and further flags.
-const RUNS: [(&str, usize, usize, &str); 10] = [
+const RUNS: [(&str, usize, usize, &str); 12] = [
     ("tiny", 64, 64, "--micro-batch 64"),
     ("small", 8, 256, ""),
     ("small", 8, 256, "--micro-batch 8 --recompute"),
@@ -22,6 +22,8 @@ const RUNS: [(&str, usize, usize, &str); 10] = [
     ("small", 8, 256, "--dp 2 --tp 2 --pp 2 --micro-batch 1"),
     ("wide", 1, 1024, ""),
     ("wide", 2, 256, "--dp 2 --zero 3"),
+    ("wide", 4, 256, "--pp 2 --micro-batch 1 --schedule zero-bubble"),
+    ("small", 16, 128, "--dp 2 --zero 2 --pp 2 --schedule interleaved"),
 ];
 
 fn ashloom(arguments: &str) -> Command {
@@ -38,7 +40,7 @@ fn main() -> Result<()> {
             (0..50_000u16).flat_map(|at| (at % 251).to_le_bytes()).collect::<Vec<_>>(),
         )?;
         let mut train = ashloom(&format!(
-            "train --data tokens.bin --out run --steps 3 --batch {batch} --seq-len {seq_len} {flags}"
+            "train --data tokens.bin --out run --steps 3 --save-every 2 --batch {batch} --seq-len {seq_len} {flags}"
         ));
         train.arg("--model").arg(format!("{}/benches/peers/shapes/{shape}.json", env!("CARGO_MANIFEST_DIR")));
         let measured = peak_mib_of(train.current_dir(&folder))?;

@@ -44,11 +44,23 @@ fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
         (&with_dropout(), Layout::default()),
         (&llama, layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true))),
         (&llama, layout(1, 1, 2, |layout| (layout.schedule, layout.recompute) = (ScheduleKind::ZeroBubble, true))),
-        (&built(&weave()), Layout::default()),
     ];
     for (model, layout) in cases {
         let on_cpu = run_steps(&sgd_engine(model, &Layout::default()), 1, 8, &batches);
         run_steps(&on_gpu(sgd_engine(model, &layout)), layout.ranks(), 2, &batches).assert_as(&on_cpu, layout);
+    }
+}
+
+/// The model's gate is a stock Burn module, whose product CUDA rounds to TF32. That keeps 11 bits, for 0.05% a value.
+#[test]
+fn a_gpu_gives_the_cpus_gradients_for_a_model_with_plain_burn_operations() {
+    let (builder, batches) = (sgd_engine(&built(&weave()), &Layout::default()), uneven_batches(2));
+    let (on_cpu, steps) = (run_steps(&builder, 1, 8, &batches), run_steps(&on_gpu(builder), 1, 2, &batches));
+    if gpu() == "cuda" {
+        let off = crate::precision::distance(&steps.first.gradients, &on_cpu.first.gradients);
+        assert!(off < 5e-4, "off by {off}");
+    } else {
+        steps.assert_as(&on_cpu, "weave");
     }
 }
 
@@ -142,6 +154,11 @@ fn graphs_give_the_same_steps_without_running_the_model_again() {
     ];
     for layout in layouts {
         let (model, calls) = watched(|x, _| x);
+        if gpu() == "cuda" && layout.ranks() > 1 {
+            let refusal = on_gpu(sgd_engine(&model, &layout)).graphs().check().unwrap_err();
+            assert!(refusal.to_string().contains("mpirun"), "{refusal}");
+            continue;
+        }
         let train = |builder: EngineBuilder| {
             let ranks = launch(layout.ranks(), Some(1), |world| {
                 let (mut engine, mut losses, mut counts) = (builder.build(world)?, Vec::new(), Vec::new());
@@ -168,12 +185,17 @@ fn graphs_give_the_same_steps_without_running_the_model_again() {
 
 #[test]
 fn what_graphs_cannot_capture_is_refused_by_name() {
-    let refusal = |extra| {
-        let builder = on_gpu(sgd_engine(&watched(extra).0, &Layout::default())).graphs();
-        try_steps(&builder, 1, 2, &random_batches(1, 2), |world| world).unwrap_err().to_string()
-    };
+    let engine = |extra| on_gpu(sgd_engine(&watched(extra).0, &Layout::default()));
+    let steps = |builder| try_steps(&builder, 1, 2, &random_batches(2, 2), |world| world);
+    let refusal = |extra| steps(engine(extra).graphs()).unwrap_err().to_string();
     assert!(refusal(|x, ctx| x * ctx.step() as f32).contains("ctx.step()"));
-    assert!(refusal(|x, ctx| x * Tensor::from_floats([[[2.0]]], &ctx.device())).contains("from_data"));
+    let constant: fn(Tensor<3>, &Context) -> _ = |x, ctx| x * Tensor::from_floats([[[2.0]]], &ctx.device());
+    if gpu() == "cuda" {
+        // CUDA records the upload.
+        steps(engine(constant).graphs()).unwrap().assert_as(&steps(engine(constant)).unwrap(), "a constant");
+    } else {
+        assert!(refusal(constant).contains("from_data"));
+    }
     let workspace = Workspace::new();
     for (flags, expected) in
         [("--tp 2", "tensor parallelism"), ("--zero 3", "ZeRO 3"), ("--schedule zero-bubble", "zero-bubble")]

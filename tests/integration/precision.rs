@@ -9,7 +9,7 @@ use crate::common::*;
 use crate::language::weave;
 
 /// The distance over all tensors, relative to the reference.
-fn distance(got: &Tensors, reference: &Tensors) -> f32 {
+pub fn distance(got: &Tensors, reference: &Tensors) -> f32 {
     let pairs = || reference.iter().flat_map(|(name, values)| values.iter().zip(&got[name]));
     (pairs().map(|(a, b)| (a - b).powi(2)).sum::<f32>() / pairs().map(|(a, _)| a * a).sum::<f32>()).sqrt()
 }

@@ -8,7 +8,7 @@ use crate::Layout;
 use crate::data::BUCKET_VALUES;
 
 /// Huge pages, and freed buffers that are kept.
-const ALLOCATOR_SLACK: f64 = 1.08;
+const ALLOCATOR_SLACK: f64 = 1.05;
 
 /// Values of one stage's parameters, on one rank of a tensor group.
 #[derive(Clone, Copy, Default)]
@@ -108,11 +108,13 @@ impl Rank<'_> {
         let of_part =
             |&part: &usize| work.model.parts()[part].params().iter().map(|&param| costs.held[param]).sum::<f64>();
         let (shards, largest) = (layout.shards() as f64, self.parts.iter().map(of_part).fold(0.0, f64::max));
+        // A part's weights are gathered, and its gradients reduced, while its neighbour works.
+        let two_parts = self.parts.windows(2).map(|pair| pair.iter().map(of_part).sum::<f64>()).fold(largest, f64::max);
         let in_graphs = if work.has_graphs { 1.0 } else { 0.0 };
         let gathered = if shards == 1.0 {
             0.0
         } else if layout.zero == 3 {
-            (2.0 * largest).min(sums.held)
+            two_parts.min(sums.held)
         } else {
             sums.held
         };
@@ -120,7 +122,7 @@ impl Rank<'_> {
         let gradients = in_graphs * sums.trained
             + match layout.dp {
                 1 => sums.trained,
-                _ if layout.zero >= 2 && shards > 1.0 => sums.trained / shards + (2.0 * largest).min(sums.trained),
+                _ if layout.zero >= 2 && shards > 1.0 => sums.trained / shards + two_parts.min(sums.trained),
                 _ => sums.trained + (sums.trained / 4.0).min(BUCKET_VALUES as f64),
             };
         let [waiting, working] = self.activations();
@@ -128,7 +130,8 @@ impl Rank<'_> {
         let both =
             if self.micro_batches == 1 { gradients.max(waiting + largest.min(gradients)) } else { gradients + waiting };
         let tensors = VALUE_BYTES * (weights + sums.state + both + working);
-        let saving = (work.budget as f64 / 3.0).min(VALUE_BYTES * (sums.held / shards + sums.state));
+        let written = VALUE_BYTES * (sums.held + sums.state * shards) / layout.dp as f64;
+        let saving = (work.budget as f64).min(written) / 4.0;
         let [weights, gradients, optimizer, activations] =
             [weights, gradients, sums.state, waiting + working].map(|values| (VALUE_BYTES * values) as u64);
         Memory { weights, gradients, optimizer, activations, total: (tensors * ALLOCATOR_SLACK + saving) as u64 }

@@ -51,8 +51,8 @@ impl Graph {
 
 fn uncapturable(cause: &str) -> Error {
     Error::Layout(format!(
-        "graphs cannot capture this model ({cause}). Its code must neither make tensors from data, as `from_data` and \
-         `arange` do, nor read any; use the context's tensors, or leave out --graphs"
+        "graphs cannot capture this model ({cause}). Its code must not read tensors, nor on wgpu make them from data, \
+         as `from_data` and `arange` do; use the context's tensors, or leave out --graphs"
     ))
 }
 

@@ -16,8 +16,9 @@ use burn::Tensor;
 use capture::{Graph, copy_of, overwrite};
 use work::{Buffers, ChunkWork, Results};
 
+use crate::device::Backend;
 use crate::runtime::RankRuntime;
-use crate::{DeviceChoice, Engine, Error, Layout, Result, Schedule, ScheduleKind, Work};
+use crate::{DeviceChoice, Engine, Error, Job, Layout, Result, Schedule, ScheduleKind, Work};
 
 /// Each needs memory for all of its activations.
 const MOST_SHAPES: usize = 8;
@@ -49,6 +50,10 @@ pub(crate) fn check(layout: &Layout, schedule: Option<&Schedule>, device: Device
         () if layout.zero == 3 => ("ZeRO 3, which gathers weights within a chunk", "use ZeRO 2 or less"),
         () if splits_backward => ("a zero-bubble schedule, which splits the backward pass", "use 1f1b or interleaved"),
         () if device.is_cpu() => ("work on the CPU", "use --device wgpu or cuda"),
+        // CubeCL captures in CUDA's global mode, in which a wait or an allocation on any other thread spoils the capture.
+        () if device.backend == Backend::Cuda && layout.ranks() > Job::current()?.processes() => {
+            ("on CUDA while other ranks work in the same process", "start the ranks with mpirun or srun")
+        }
         () => return Ok(()),
     };
     Err(Error::Layout(format!("graphs cannot capture {what}; {remedy}, or leave out --graphs")))
