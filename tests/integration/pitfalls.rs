@@ -216,3 +216,16 @@ fn any_layout_loads_what_any_other_saved() {
         }
     }
 }
+
+/// Under GPipe these logits are whole; under 1F1B they come in blocks, each with its gradient.
+#[test]
+fn a_large_vocabulary_gives_the_same_gradients_in_blocks() {
+    let model = built(&llama(2, |config| config.vocab_size = 66_000));
+    let mut batch: Vec<_> = (0..4).map(|row| random_sample(row, 150)).collect();
+    batch[1].targets[..40].fill(None);
+    let steps = |schedule| {
+        let layout = layout(1, 1, 2, |layout| layout.schedule = schedule);
+        run_steps(&sgd_engine(&model, &layout), 2, 2, std::slice::from_ref(&batch))
+    };
+    steps(ScheduleKind::OneFOneB).assert_as(&steps(ScheduleKind::Gpipe), "in blocks");
+}

@@ -89,7 +89,12 @@ impl Logits {
 
     /// Cross-entropy against the batch's targets.
     pub fn cross_entropy(self, ctx: &Context) -> Result<CrossEntropy> {
-        let [log_sum_exp, target] = ops::loss::log_sum_exp_and_target(ctx, self.0)?;
+        self.against_targets(ctx, false)
+    }
+
+    /// `is_plain` if it is meant as the whole loss.
+    pub(crate) fn against_targets(self, ctx: &Context, is_plain: bool) -> Result<CrossEntropy> {
+        let [log_sum_exp, target] = ops::loss::log_sum_exp_and_target(ctx, self.0, is_plain)?;
         let mask = ctx.target_mask();
         Ok(CrossEntropy { loss: (log_sum_exp.clone() - target) * mask.clone(), log_sum_exp: log_sum_exp * mask })
     }

@@ -43,7 +43,7 @@ pub trait Head: Send + Sync + 'static {
 
     /// Each token's loss, `[batch, seq]`. The run's loss is their mean over the unmasked targets of the global batch.
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
-        Ok(logits.cross_entropy(ctx)?.loss)
+        Ok(logits.against_targets(ctx, true)?.loss)
     }
 
     /// See [`Block::is_tokenwise`].

@@ -20,6 +20,6 @@ pub use runtime::{Extent, GradientJob, Peers, Runtime, Share};
 pub use tape::Tape;
 
 pub use crate::model::{Part, PublishedForms};
-pub use crate::ops::loss::logits_at_a_time;
+pub use crate::ops::loss::LogitsSize;
 pub use crate::ops::place;
 pub use crate::param::Fused;

@@ -120,6 +120,8 @@ pub struct Pass<'a> {
     pub sequence_parallel: bool,
     /// Whether to test, by extra work that changes no result, what the model claims about the axes that it mixes.
     pub probing: bool,
+    /// Whether the whole backward pass comes next, so that nothing is held longer for doing some of it early.
+    pub backward_follows: bool,
     /// Earlier tokens, during generation.
     pub cache: Option<&'a RefCell<KvCache>>,
 }
@@ -142,6 +144,7 @@ impl<'a> Pass<'a> {
             training: false,
             sequence_parallel: false,
             probing: false,
+            backward_follows: false,
             cache: None,
         }
     }

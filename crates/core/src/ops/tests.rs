@@ -1,5 +1,6 @@
 //! Every fused operation against its portable definition, on odd shapes and on each instruction set of this machine.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ashloom_kernels::{Cpu, Key};
@@ -13,8 +14,8 @@ use crate::engine::{
 use crate::nn::*;
 use crate::*;
 
-/// One rank that holds everything.
-struct Alone(Mutex<Vec<Option<Tensor<1>>>>, Device);
+/// One rank that holds everything, and counts the reads of its weights.
+struct Alone(Mutex<Vec<Option<Tensor<1>>>>, Device, AtomicUsize);
 
 impl Runtime for Alone {
     fn device(&self) -> Device {
@@ -37,6 +38,7 @@ impl Runtime for Alone {
     }
     /// With noise, so that no norm or bias is neutral.
     fn value(&self, param: &Param) -> Result<Tensor<1>> {
+        self.2.fetch_add(1, Relaxed);
         let (value, noise) = (param.initial_values(0), Key::new(1).named(param.path()));
         let values = (0..param.count()).map(|at| value(at) + 0.1 * noise.at(at as u64).normal());
         Ok(host::send_to(host::flat(values.collect()), self.device()))
@@ -69,16 +71,36 @@ impl Block for EveryLayer {
     }
 }
 
-/// With a soft cap, if given.
-struct WithZLoss(Embedding, Option<f32>);
+struct Identity;
 
-impl Head for WithZLoss {
+impl Block for Identity {
+    fn forward(&self, x: Tensor<3>, _: &Context) -> Result<Tensor<3>> {
+        Ok(x)
+    }
+}
+
+/// With a soft cap, if given.
+struct Plain(Embedding, Option<f32>);
+
+impl Head for Plain {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
         self.1.into_iter().try_fold(self.0.logits(x, ctx)?, |logits, cap| logits.soft_cap(cap, ctx))
     }
+}
+
+/// The plain loss, whose gradient is foreseen; one that only seems to be it; or one with a z-loss.
+struct OneOfThreeLosses(Plain, u64);
+
+impl Head for OneOfThreeLosses {
+    fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+        self.0.logits(x, ctx)
+    }
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
-        let CrossEntropy { loss, log_sum_exp } = logits.cross_entropy(ctx)?;
-        Ok(loss + log_sum_exp.square() * 0.1)
+        match self.1 % 3 {
+            0 => self.0.loss(logits, ctx),
+            1 => Ok(self.0.loss(logits, ctx)?.square()),
+            _ => logits.cross_entropy(ctx).map(|entropy| entropy.loss + entropy.log_sum_exp.square() * 0.1),
+        }
     }
 }
 
@@ -118,7 +140,7 @@ fn draw(case: u64) -> (Model, Batch) {
     };
     let model = Model::builder(vocab.size(), seq_len, table)
         .block(block)
-        .head(|scope| WithZLoss(table(scope), (case % 5 == 1).then_some(2.0)))
+        .head(|scope| OneOfThreeLosses(Plain(table(scope), (case % 5 == 1).then_some(2.0)), case))
         .unwrap();
     let sample = |row| {
         let tokens: Vec<_> = (0..=seq_len).map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1).collect();
@@ -130,13 +152,14 @@ fn draw(case: u64) -> (Model, Batch) {
     (model, Batch::new((0..up_to("batch", 3)).map(sample).collect(), 5).unwrap())
 }
 
-/// The loss, then each parameter's gradient.
-fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -> Vec<Vec<f32>> {
-    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device));
+/// The loss, then each parameter's gradient; and how often weights were read.
+fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -> (Vec<Vec<f32>>, usize) {
+    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device, AtomicUsize::new(0)));
     let (facts, feeds) =
-        (Facts { batch, counts: Counts { targets: 1, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
+        (Facts { batch, counts: Counts { targets: 3, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
     let pass = Pass {
         training: true,
+        backward_follows: true,
         ..Pass::new(model, runtime.clone(), Arithmetic { kernels, ..Arithmetic::default() }, facts, &feeds)
     };
     let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
@@ -147,7 +170,8 @@ fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -
     }
     tapes.into_iter().rev().fold(Vec::new(), |gradients, tape| tape.backward(gradients).unwrap());
     let gradients = runtime.0.lock().unwrap().clone().into_iter().map(Option::unwrap);
-    [terms.remove(0).sum].into_iter().chain(gradients).map(|tensor| Values::of(tensor).to_vec()).collect()
+    let values = [terms.remove(0).sum].into_iter().chain(gradients).map(|tensor| Values::of(tensor).to_vec());
+    (values.collect(), runtime.2.load(Relaxed))
 }
 
 fn norm(values: impl Iterator<Item = f32>) -> f32 {
@@ -157,12 +181,12 @@ fn norm(values: impl Iterator<Item = f32>) -> f32 {
 /// Compares the portable definitions on `device` with the kernels of each instruction set.
 fn assert_agreement(case: u64, device: Device) {
     let (model, batch) = draw(case);
-    let expected = results(&model, &batch, None, device);
+    let expected = results(&model, &batch, None, device).0;
     let global = norm(expected[1..].iter().flatten().copied());
     for cpu in Cpu::available() {
         let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
         for ((got, expected), name) in
-            results(&model, &batch, Some(cpu), Device::flex()).iter().zip(&expected).zip(names)
+            results(&model, &batch, Some(cpu), Device::flex()).0.iter().zip(&expected).zip(names)
         {
             let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
             let allowed = 1e-4 * norm(expected.iter().copied()) + 1e-7 * global;
@@ -174,6 +198,21 @@ fn assert_agreement(case: u64, device: Device) {
 #[test]
 fn fused_layers_match_their_portable_definitions() {
     (0..40).for_each(|case| assert_agreement(case, Device::flex()));
+}
+
+#[test]
+fn only_the_plain_loss_needs_its_table_just_once() {
+    let reads = |loss| {
+        let table = |scope: &Scope| {
+            Embedding::new(&scope.shared(), Axis::new("vocab", 100), Axis::new("embed", 8), Init::Normal(0.1))
+        };
+        let head = |scope: &Scope| OneOfThreeLosses(Plain(table(scope), None), loss);
+        let model = Model::builder(100, 64, table).block(|_| Identity).head(head).unwrap();
+        let mut sample = Sample::next_token(&Vec::from_iter(0..65));
+        sample.targets[3] = None;
+        results(&model, &Batch::new(vec![sample], 0).unwrap(), Some(Cpu::best()), Device::flex()).1
+    };
+    assert_eq!([1, 2].map(reads), [reads(0) + 1; 2]);
 }
 
 #[cfg(feature = "wgpu")]

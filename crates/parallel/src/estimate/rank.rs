@@ -1,11 +1,11 @@
 //! One rank's work, communication and memory.
 
-use ashloom_core::engine::{Precision, logits_at_a_time};
+use ashloom_core::engine::{LogitsSize, Precision};
 
 use super::costs::Costs;
 use super::{Memory, VALUE_BYTES, Workload};
-use crate::Layout;
 use crate::data::BUCKET_VALUES;
+use crate::{Layout, ScheduleKind};
 
 /// Huge pages, and freed buffers that are kept.
 const ALLOCATOR_SLACK: f64 = 1.05;
@@ -95,10 +95,16 @@ impl Rank<'_> {
             |&part: &usize| 2.0 * (costs.parts[part].widest + costs.hidden) + (whole(part) - kept(&part)).max(0.0);
         let working = tokens * self.parts.iter().map(at_hand).fold(0.0, f64::max);
         if self.parts.contains(&(costs.parts.len() - 1)) {
-            let logits = logits_at_a_time(self.tokens, costs.logits as usize, work.is_on_cpu);
-            // Under GPipe and zero-bubble schedules the last stage holds several micro-batches too.
-            let is_piled_up = logits == self.tokens * costs.logits as usize && layout.chunks() == layout.pp;
-            waiting += logits as f64 * if is_piled_up { in_stages } else { 1.0 };
+            let size = LogitsSize { tokens: self.tokens, vocab: costs.logits as usize, width: costs.hidden as usize };
+            let backward_follows = matches!(layout.schedule, ScheduleKind::OneFOneB | ScheduleKind::Interleaved);
+            waiting += costs.logits
+                * if work.is_on_cpu && !size.is_cut_on_cpu(layout.tp == 1 && backward_follows) {
+                    // Under GPipe and zero-bubble schedules the last stage holds several micro-batches too.
+                    tokens * if layout.chunks() == layout.pp { in_stages } else { 1.0 }
+                } else {
+                    // The table's gradient is summed apart, beside that of earlier micro-batches.
+                    size.block() as f64 + if self.micro_batches > 1 { costs.hidden } else { 0.0 }
+                };
         }
         [waiting, working]
     }

@@ -74,18 +74,22 @@ impl<'a> Executor<'a> {
             _ => forward_actions(&engine.layout, stage, batches.len()),
         };
         let mut done = HashMap::new();
-        for action in actions {
+        for (at, &action) in actions.iter().enumerate() {
             // A whole backward pass and its first half count as one kind.
             let kind = if action.work == Work::BackwardInput { Work::Backward } else { action.work };
             let earlier = done.entry((kind, action.chunk)).or_default();
-            executor.perform(action, *earlier)?;
+            executor.perform(
+                action,
+                *earlier,
+                actions.get(at + 1) == Some(&Action { work: Work::Backward, ..action }),
+            )?;
             *earlier += 1;
         }
         Ok(Outcome { gradients: executor.reducer.finish()?, ..executor.outcome })
     }
 
     /// `earlier` is how many micro-batches the chunk has had this work for.
-    fn perform(&mut self, action: Action, earlier: usize) -> Result<()> {
+    fn perform(&mut self, action: Action, earlier: usize, backward_follows: bool) -> Result<()> {
         let (engine, Action { work, chunk, micro_batch }) = (self.engine, action);
         let (next, previous) =
             (Some(chunk + 1).filter(|&next| next < engine.stages.chunk_count()), chunk.checked_sub(1));
@@ -112,7 +116,7 @@ impl<'a> Executor<'a> {
             _ if let (Some(graphs), true) = (&engine.graphs, self.is_training()) => {
                 self.replay(graphs, action, input)?
             }
-            Work::Forward => self.forward(chunk, micro_batch, input)?,
+            Work::Forward => self.forward(action, input, backward_follows)?,
             Work::Backward | Work::BackwardInput => {
                 Activations { tensors: self.backward(action, input.tensors)?, kept: Vec::new() }
             }
@@ -143,10 +147,15 @@ impl<'a> Executor<'a> {
         trained.rev().try_for_each(|part| self.reducer.part_done(part)).map(|()| results.output)
     }
 
-    fn forward(&mut self, chunk: usize, micro_batch: usize, mut x: Activations) -> Result<Activations> {
+    fn forward(
+        &mut self,
+        Action { chunk, micro_batch, .. }: Action,
+        mut x: Activations,
+        backward_follows: bool,
+    ) -> Result<Activations> {
         let feeds = Feeds::default();
-        let (pass, parts, head) =
-            (self.pass(micro_batch, &feeds), self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
+        let pass = Pass { backward_follows, ..self.pass(micro_batch, &feeds) };
+        let (parts, head) = (self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
         let mut saved = Vec::new();
         for part in parts.clone() {
             if let (Goal::Logits { last_only, .. }, true) = (self.goal, part == head) {
