@@ -1,7 +1,7 @@
 //! Copies an operand into a buffer, row-major and in the form in which it is multiplied.
 
 use super::Matrix;
-use super::form::Form;
+use super::form::{Form, Pairs, paired};
 use crate::Cpu;
 use crate::rows::Unwritten;
 use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
@@ -49,17 +49,15 @@ impl<'a> Source<'a> {
                     |line, at| low.load::<V>(line, at).round_to_bf16()
                 ))
             }
-            Form::Paired => vectorized!(cpu, |V| copy(
+            Form::Paired => paired!(cpu, |V, P| copy(
                 low,
                 to,
                 stride,
                 #[inline(always)]
-                |line, at| {
-                    V::pair_of_bf16(
-                        low.load(line, at),
-                        if high.has(line, at) { high.load(line, at) } else { V::zero() },
-                    )
-                }
+                |line, at| P::pair(
+                    low.load(line, at),
+                    if high.has(line, at) { high.load(line, at) } else { V::zero() }
+                )
             )),
         }
     }

@@ -1,6 +1,8 @@
 //! The forms that operands take on their way into a product.
 
 use crate::simd::Vector;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::avx512::Avx512;
 
 /// How values are packed and multiplied. Sums are `f32` in all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,12 +28,17 @@ impl<V: Vector> Step<V> for Single {
     }
 }
 
-/// What AVX-512 BF16's instruction does, so that tests cover the pairing on any machine.
+/// A step on words of two bf16, and how they are made.
+pub(super) trait Pairs<V>: Step<V> {
+    fn pair(low: V, high: V) -> V;
+}
+
+/// What AVX-512 BF16's instructions do, so that tests cover the pairing on any machine.
 #[cfg(test)]
-pub(super) struct EmulatedPair;
+pub(super) struct Emulated;
 
 #[cfg(test)]
-impl<V: Vector> Step<V> for EmulatedPair {
+impl<V: Vector> Step<V> for Emulated {
     #[inline(always)]
     fn step(left: V, right: V, sum: V) -> V {
         let (high, low) = (|x: V| x.map_bits(|bits| bits & 0xffff_0000), |x: V| x.map_bits(|bits| bits << 16));
@@ -39,18 +46,59 @@ impl<V: Vector> Step<V> for EmulatedPair {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-pub(super) struct NativePair;
+#[cfg(test)]
+impl<V: Vector> Pairs<V> for Emulated {
+    #[inline(always)]
+    fn pair(low: V, high: V) -> V {
+        let [low, high] = [low, high].map(|x| x.round_to_bf16().to_array().map(f32::to_bits));
+        V::from_array(std::array::from_fn(|lane| f32::from_bits(low[lane] >> 16 | high[lane])))
+    }
+}
 
 #[cfg(target_arch = "x86_64")]
-impl Step<crate::simd::avx512::Avx512> for NativePair {
+pub(super) struct Native;
+
+#[cfg(target_arch = "x86_64")]
+impl Step<Avx512> for Native {
     #[inline(always)]
-    fn step(
-        left: crate::simd::avx512::Avx512,
-        right: crate::simd::avx512::Avx512,
-        sum: crate::simd::avx512::Avx512,
-    ) -> crate::simd::avx512::Avx512 {
-        // SAFETY: only `Packed::multiply` names this step, after AVX-512 BF16 was detected.
+    fn step(left: Avx512, right: Avx512, sum: Avx512) -> Avx512 {
+        // SAFETY: only `paired!` names this type, after AVX-512 BF16 was detected.
         unsafe { left.dot_pairs(right, sum) }
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+impl Pairs<Avx512> for Native {
+    #[inline(always)]
+    fn pair(low: Avx512, high: Avx512) -> Avx512 {
+        // SAFETY: as for `step`.
+        unsafe { low.pair_with(high) }
+    }
+}
+
+/// Like `vectorized!`, for [`Form::Paired`], with `$P` as the [`Pairs`].
+macro_rules! paired {
+    ($cpu:expr, |$V:ident, $P:ident| $body:expr) => {
+        match $cpu {
+            #[cfg(target_arch = "x86_64")]
+            cpu if cpu.has_bf16() => {
+                type $V = $crate::simd::avx512::Avx512;
+                type $P = $crate::matmul::form::Native;
+                let body = $crate::simd::once(
+                    #[inline(always)]
+                    || $body,
+                );
+                // SAFETY: the instruction set was just detected.
+                unsafe { $crate::simd::with_avx512_bf16(body) }
+            }
+            #[cfg(test)]
+            cpu => {
+                type $P = $crate::matmul::form::Emulated;
+                $crate::simd::vectorized!(cpu, |$V| $body)
+            }
+            #[cfg(not(test))]
+            _ => unreachable!("values are paired only for an instruction that takes them"),
+        }
+    };
+}
+pub(super) use paired;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::copy::Source;
-use super::form::{Form, Single, Step};
+use super::form::{Form, Single, Step, paired};
 use super::tile::{self, Tile};
 use super::{Matrix, Target, spans};
 use crate::Cpu;
@@ -58,22 +58,7 @@ impl Packed {
             Form::Exact | Form::Rounded => {
                 vectorized!(self.cpu, |V| self.tiles::<V, Single>(a, rows, cols, out, accumulate))
             }
-            #[cfg(target_arch = "x86_64")]
-            Form::Paired if self.cpu.has_bf16() => {
-                use crate::simd::{avx512::Avx512, once, with_avx512_bf16};
-                let body = once(
-                    #[inline(always)]
-                    || self.tiles::<Avx512, super::form::NativePair>(a, rows, cols, out, accumulate),
-                );
-                // SAFETY: the instruction set was just detected.
-                unsafe { with_avx512_bf16(body) }
-            }
-            #[cfg(test)]
-            Form::Paired => {
-                vectorized!(self.cpu, |V| self.tiles::<V, super::form::EmulatedPair>(a, rows, cols, out, accumulate))
-            }
-            #[cfg(not(test))]
-            Form::Paired => unreachable!("values are paired only for an instruction that takes them"),
+            Form::Paired => paired!(self.cpu, |V, P| self.tiles::<V, P>(a, rows, cols, out, accumulate)),
         }
     }
 

@@ -46,6 +46,21 @@ impl Avx512 {
             _mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(other.0))
         })
     }
+
+    /// Each lane and that of `high` as two bf16 in one word.
+    ///
+    /// # Safety
+    /// The machine must have AVX-512 BF16 and BW.
+    #[inline(always)]
+    pub(crate) unsafe fn pair_with(self, high: Self) -> Self {
+        // SAFETY: the caller vouches for the instructions, and both types are 64 plain bytes.
+        Self(unsafe {
+            let halves = std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high.0, self.0));
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            let partners = _mm512_slli_epi32::<16>(_mm512_add_epi32(lanes, _mm512_set1_epi32(16)));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_or_si512(lanes, partners), halves))
+        })
+    }
 }
 
 impl Vector for Avx512 {

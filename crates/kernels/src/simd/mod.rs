@@ -51,7 +51,7 @@ impl Cpu {
     /// Whether it has an instruction for products of bf16.
     pub fn has_bf16(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self.0 == Isa::Avx512 && is_x86_feature_detected!("avx512bf16");
+        return self.0 == Isa::Avx512 && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw");
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -77,7 +77,7 @@ pub(crate) fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bf16")]
+#[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
 pub(crate) fn with_avx512_bf16<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
@@ -97,9 +97,8 @@ pub(crate) fn once<R, F: FnOnce() -> R>(body: F) -> F {
 
 /// Compiles `$body` once per instruction set, with `$V` as its [`Vector`], and runs the one that `$cpu` names.
 ///
-/// Only this, and the bf16 product after a detection of its own, name a vector type, which is what makes their safe
-/// methods sound. Functions that
-/// `$body` calls with vectors must be `#[inline(always)]`, or they are compiled without the instruction set.
+/// Only this and `paired!` name a vector type, which is what makes their safe methods sound. Functions that `$body`
+/// calls with vectors must be `#[inline(always)]`, or they are compiled without the instruction set.
 macro_rules! vectorized {
     ($cpu:expr, |$V:ident| $body:expr) => {
         match $cpu.0 {
@@ -221,16 +220,6 @@ pub(crate) trait Vector:
     #[inline(always)]
     fn round_to_bf16(self) -> Self {
         self.map_bits(bf16_bits)
-    }
-
-    /// Lanes whose bits are two bf16.
-    #[inline(always)]
-    fn pair_of_bf16(low: Self, high: Self) -> Self {
-        let mut lanes = low.to_array();
-        for (lane, high) in lanes.iter_mut().zip(high.to_array()) {
-            *lane = f32::from_bits(bf16_bits(lane.to_bits()) >> 16 | bf16_bits(high.to_bits()));
-        }
-        Self::from_array(lanes)
     }
 
     #[inline(always)]
