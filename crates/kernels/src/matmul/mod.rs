@@ -20,7 +20,6 @@ pub(crate) use view::Target;
 
 use crate::Cpu;
 use crate::rows::written_by;
-use crate::simd::{Vector, vectorized};
 
 /// Words in a packed block of the right operand, which should stay in the L2 cache.
 const BLOCK_WORDS: usize = 144 * 1024;
@@ -85,7 +84,7 @@ impl Products {
             .min_by_key(|&(rows, cols)| (rows.min(m) + 32) * (cols.min(n) + 16))
             .unwrap_or((m, n));
         let per_word = if self.form == Form::Paired { 2 } else { 1 };
-        let depth = k.div_ceil(k.div_ceil(vectorized!(self.cpu, |V| tile::blocking(V::TILE_VECTORS).0) * per_word));
+        let depth = k.div_ceil(k.div_ceil(tile::DEPTH * per_word));
         let (cols, block_values) = (cols.min(n), BLOCK_WORDS * per_word);
         let width = cols.div_ceil((cols * depth).div_ceil(block_values)).next_multiple_of(COLUMN_UNIT);
         // Each block is a task, so that a thread which is held up does fewer.

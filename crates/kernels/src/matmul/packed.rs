@@ -74,7 +74,7 @@ impl Packed {
         let width = V::TILE_VECTORS * LANES;
         assert!(rows.end <= self.rows && cols.end <= self.cols && cols.start.is_multiple_of(width));
         assert!(a.cols == rows.len() && a.rows == out.rows && out.cols == cols.len());
-        for group in spans(a.rows, tile::blocking(V::TILE_VECTORS).1) {
+        for group in spans(a.rows, tile::rows_per_turn(V::TILE_VECTORS)) {
             for col in (0..out.cols).step_by(width) {
                 for row in group.clone().step_by(tile::ROWS) {
                     let panel = self.start + (cols.start + col) * self.rows + rows.start * width;

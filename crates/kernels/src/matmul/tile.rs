@@ -4,12 +4,13 @@ use super::form::Step;
 use crate::simd::{LANES, Vector, prefetch};
 
 pub(super) const ROWS: usize = 6;
+/// The most words of the inner dimension that are summed in registers.
+pub(super) const DEPTH: usize = 256;
 
-/// For a tile of this many vectors: the longest run of the inner dimension that is summed in registers, and the rows
-/// that take their turns at a panel. A narrow panel stays in the L1 cache while many rows pass it; a wide one cannot,
-/// so there the rows stay.
-pub(super) const fn blocking(vectors: usize) -> (usize, usize) {
-    if vectors == 1 { (256, 16 * ROWS) } else { (512, ROWS) }
+/// The rows that take their turns at a panel of this many vectors. A narrow panel stays in the L1 cache while many rows
+/// pass it; a wide one cannot, so there the rows stay.
+pub(super) const fn rows_per_turn(vectors: usize) -> usize {
+    if vectors == 1 { 16 * ROWS } else { ROWS }
 }
 
 pub(super) struct Tile {
