@@ -31,7 +31,7 @@ struct Options {
     shapes: Vec<String>,
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Timed steps per run, after two that warm up
+    /// Timed steps per run, after two that warm up; `tiny` takes 20 times as many
     #[arg(long, default_value_t = 5)]
     steps: usize,
     /// The folder of torch_train.py and its shapes
@@ -70,12 +70,14 @@ fn alternate(title: &str, rounds: usize, mut round: impl FnMut() -> Result<[Meas
 fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> {
     let (mut pytorch, mut shares, title) =
         (PyTorch::new(&options.peers), Vec::new(), format!("{} {precision}", shape.name));
+    // A few steps of `tiny` take a fraction of a second, and so one hiccup of the machine would decide.
+    let steps = options.steps * if shape.name == "tiny" { 20 } else { 1 };
     alternate(&title, options.rounds, || {
-        let own = shape.train(1, &format!("--precision {precision}"), options.steps)?;
+        let own = shape.train(1, &format!("--precision {precision}"), steps)?;
         if precision == "f32" {
             shares.push(own.tokens_per_second * shape.flops_per_token() / 1e9 / processor_limit()?);
         }
-        Ok([own, pytorch.train(shape.name, precision, None, options.steps)?])
+        Ok([own, pytorch.train(shape.name, precision, None, steps)?])
     })?;
     if !shares.is_empty() {
         println!("{title}: {:.0}% of the processor's limit", 100.0 * median(shares));
