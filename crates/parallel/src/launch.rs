@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use burn::tensor::Device;
 use rayon::ThreadPool;
@@ -53,10 +53,32 @@ pub fn threads_per_rank(ranks: usize, wanted: Option<usize>) -> Result<usize, Er
     Ok(threads)
 }
 
-fn pool(rank: usize, threads: usize) -> Result<ThreadPool, Error> {
-    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20);
-    let pool = builder.thread_name(move |thread| format!("rank-{rank}.{thread}")).build();
-    pool.map_err(|error| Error::Communication(format!("cannot start threads ({error}); use fewer ranks or threads")))
+/// A rank's threads, which have ended once this is dropped. Rayon does not wait for them, and a graphics driver frees a
+/// thread's state twice if that thread is still ending while the process exits.
+struct Pool {
+    /// Dropped first, which tells the threads to end.
+    rayon: ThreadPool,
+    _threads: Joined,
+}
+
+struct Joined(Vec<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+fn pool(rank: usize, threads: usize) -> Result<Pool, Error> {
+    let mut started = Joined(Vec::new());
+    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads).spawn_handler(|worker| {
+        let thread = thread::Builder::new().name(format!("rank-{rank}.{}", worker.index())).stack_size(8 << 20);
+        thread.spawn(|| worker.run()).map(|thread| started.0.push(thread))
+    });
+    let rayon = builder
+        .build()
+        .map_err(|error| Error::Communication(format!("cannot start threads ({error}); use fewer ranks or threads")))?;
+    Ok(Pool { rayon, _threads: started })
 }
 
 /// Tests the transport, then runs the rank. A panic becomes an error.
@@ -101,7 +123,7 @@ fn as_process<T: Send, E: From<Error> + Send>(
     let threads = threads_per_rank(1, threads.or(Some(job.share_of_cores())));
     let pool = threads.and_then(|threads| pool(rank, threads)).map_err(before_start)?;
     let world = Postal::all(post.clone(), &session.next_world(), rank, job.processes());
-    let result = pool.install(|| {
+    let result = pool.rayon.install(|| {
         post.begin(true);
         let result = run_rank(world.clone(), &rank_main)?;
         // So that success means that of all ranks, and a rank that ends early is seen to.
@@ -128,8 +150,11 @@ pub fn launch_threads<T: Send, E: From<Error> + Send>(
         result
     };
     let mut results: Vec<_> = thread::scope(|scope| {
-        let spawn = |(rank, pool): (usize, _)| scope.spawn(move || ThreadPool::install(pool, || run(rank)));
-        let handles: Vec<_> = pools.iter().enumerate().map(spawn).collect();
+        let spawn = |rank: usize| {
+            let pool = &pools[rank].rayon;
+            scope.spawn(move || pool.install(|| run(rank)))
+        };
+        let handles: Vec<_> = (0..ranks).map(spawn).collect();
         handles
             .into_iter()
             .map(|handle| handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -141,4 +166,19 @@ pub fn launch_threads<T: Send, E: From<Error> + Send>(
         .into_iter()
         .collect::<Result<_, _>>()
         .map_err(|error| RankFailure { rank: (ranks > 1).then_some(rank), error })
+}
+
+#[test]
+fn the_threads_of_ranks_have_ended_when_a_launch_returns() {
+    struct SlowToEnd(#[expect(dead_code)] Arc<()>);
+    impl Drop for SlowToEnd {
+        fn drop(&mut self) {
+            thread::sleep(std::time::Duration::from_millis(200));
+        }
+    }
+    thread_local!(static STATE: std::cell::Cell<Option<SlowToEnd>> = const { std::cell::Cell::new(None) });
+    let alive = Arc::new(());
+    let rank_main = |_| Ok::<_, Error>(rayon::broadcast(|_| STATE.set(Some(SlowToEnd(alive.clone())))));
+    launch_threads(2, Some(2), rank_main).unwrap();
+    assert_eq!(Arc::strong_count(&alive), 1);
 }
