@@ -28,6 +28,7 @@ mod precision;
 mod published;
 mod reference;
 mod refusals;
+mod release;
 mod resume;
 #[cfg(feature = "s3")]
 mod s3;
