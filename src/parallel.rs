@@ -22,7 +22,7 @@
 //! ```
 
 pub use ashloom_parallel::{
-    Action, Communication, DeviceChoice, Edge, Engine, EngineBuilder, Error, Generation, HookError, Job, Layout,
-    LoadRules, Losses, MicroStep, MicroStepHook, Precision, RankFailure, Result, Save, SaveReport, Schedule,
+    Action, Communication, DeviceChoice, Edge, Engine, EngineBuilder, Error, FastPath, Generation, HookError, Job,
+    Layout, LoadRules, Losses, MicroStep, MicroStepHook, Precision, RankFailure, Result, Save, SaveReport, Schedule,
     ScheduleKind, Shard, SplitRules, Trace, Training, Weights, Work, comm, launch, launch_threads,
 };

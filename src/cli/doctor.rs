@@ -15,12 +15,13 @@ pub(super) struct Doctor {
     device: Option<DeviceChoice>,
 }
 
-const FEATURES: [(&str, bool); 7] = [
+const FEATURES: [(&str, bool); 8] = [
     ("hub", cfg!(feature = "hub")),
     ("parquet", cfg!(feature = "parquet")),
     ("s3", cfg!(feature = "s3")),
     ("mpi", cfg!(feature = "mpi")),
     ("wgpu", cfg!(feature = "wgpu")),
+    ("vulkan", cfg!(feature = "vulkan")),
     ("cuda", cfg!(feature = "cuda")),
     ("nccl", cfg!(feature = "nccl")),
 ];
@@ -40,6 +41,18 @@ impl Doctor {
         }
         super::print_once(&format!("{report}launcher: {}\n", job.describe()))?;
         let ranks = examine(self.device.unwrap_or_default(), 2)?;
-        super::print_once(&format!("{}\nok: the devices and the transport passed their self-test\n", ranks.join("\n")))
+        let mut report = String::new();
+        for findings in &ranks {
+            let _ = writeln!(report, "{}", findings.summary);
+        }
+        let warnings: Vec<_> = ranks.iter().flat_map(|findings| &findings.warnings).collect();
+        for warning in &warnings {
+            let _ = writeln!(report, "warning: {warning}");
+        }
+        report.push_str(match warnings.is_empty() {
+            true => "ok: the devices and the transport passed their self-test\n",
+            false => "slow: training works, but without the fast paths that failed\n",
+        });
+        super::print_once(&report)
     }
 }

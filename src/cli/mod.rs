@@ -1,5 +1,6 @@
 //! The command line, as a library: a program that registers its own model types gets every subcommand for them.
 
+mod bench;
 mod checkpoint;
 mod doctor;
 mod eval;
@@ -36,6 +37,8 @@ enum Command {
     Prepare(Box<prepare::Prepare>),
     /// List the layouts that fit some ranks, best first
     Plan(Box<plan::Plan>),
+    /// Time training steps on random tokens, with a profile by kernel
+    Bench(Box<bench::Bench>),
     /// Look into checkpoints, and convert them
     #[command(subcommand)]
     Checkpoint(Box<checkpoint::Checkpoint>),
@@ -90,6 +93,7 @@ fn run_with(
         Ok(Command::Prepare(command)) => command.run().map(|()| 0),
         Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Doctor(command)) => command.run().map(|()| 0),
+        Ok(Command::Bench(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Plan(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Completions { shell }) => {
             let mut script = Vec::new();

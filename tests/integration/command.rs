@@ -48,7 +48,9 @@ impl Workspace {
 
     /// Arguments are split at white space.
     pub fn command(&self, arguments: &str) -> Command {
-        self.program(env!("CARGO_BIN_EXE_ashloom"), arguments)
+        // Tests that were carried to another machine are told where the command is.
+        let ashloom = std::env::var("ASHLOOM_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_ashloom").into());
+        self.program(&ashloom, arguments)
     }
 
     pub fn program(&self, program: &str, arguments: &str) -> Command {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ashloom::parallel::{EngineBuilder, Error};
 use ashloom::prelude::*;
 use ashloom::train::testing::Snapshot;
-use ashloom_core::engine::host::device_reads;
+use ashloom_core::host::device_reads;
 
 use crate::command::{RUN, Workspace};
 use crate::common::*;
@@ -59,6 +59,7 @@ fn a_gpu_gives_the_cpus_gradients_for_a_model_with_plain_burn_operations() {
     if gpu() == "cuda" {
         let off = crate::precision::distance(&steps.first.gradients, &on_cpu.first.gradients);
         assert!(off < 5e-4, "off by {off}");
+        crate::precision::assert_each_near(&steps.first.gradients, &on_cpu.first.gradients, 2e-3, "weave");
     } else {
         steps.assert_as(&on_cpu, "weave");
     }
@@ -82,7 +83,8 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
     }
     let generate = "generate run --prompt line --max-tokens 4 --temperature 0";
     assert_eq!(workspace.expect(0, &format!("{generate} --device {gpu}")).0, workspace.expect(0, generate).0);
-    assert!(workspace.expect(0, &format!("doctor --device {gpu}")).0.contains("\nok: "));
+    let report = workspace.expect(0, &format!("doctor --device {gpu}")).0;
+    assert!(report.contains("\nok: ") && report.contains("fast paths in f32: "), "{report}");
     workspace.assert_refused(&format!("{RUN} --out none --device {gpu}:99"), &format!("there is no device {gpu}:99"));
 }
 
@@ -115,7 +117,7 @@ fn a_tensor_larger_than_the_budget_crosses_in_windows() {
 }
 
 #[test]
-fn a_step_reads_only_its_loss_and_its_norm_from_the_device() {
+fn a_step_reads_from_the_device_once() {
     let (builder, batch) =
         (on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default())), random_batches(1, 8).remove(0));
     let reads = launch(1, Some(1), |world| {
@@ -126,7 +128,47 @@ fn a_step_reads_only_its_loss_and_its_norm_from_the_device() {
         engine.gradient_norm()?;
         engine.update(0.1, 1.0).map(|()| device_reads() - before)
     });
-    assert_eq!(reads.unwrap(), [2]);
+    assert_eq!(reads.unwrap(), [1]);
+}
+
+#[test]
+fn an_id_outside_its_table_is_an_error() {
+    crate::embedding_ids::assert_ids_outside_a_table_are_errors(on_gpu);
+}
+
+#[test]
+fn a_llama_block_adds_at_most_60_launches_and_memory_is_linear_in_the_length() {
+    let workspace = Workspace::new();
+    let measure = |layers: usize, seq_len: usize, key: &str| {
+        let flags = format!("--model llama-tiny --batch 1 --peak-tflops 1 --device {} --seq-len {seq_len}", gpu());
+        let report = crate::bench::report(&workspace, &format!("{flags} --set model.num_hidden_layers={layers}"));
+        assert_eq!(report["host_reads_per_step"], 1);
+        report[key].as_f64().unwrap()
+    };
+    let launches = (measure(5, 32, "launches_per_step") - measure(1, 32, "launches_per_step")) / 4.0;
+    assert!((20.0..=60.0).contains(&launches), "a block adds {launches} launches");
+    // A single head's scores would add 0.75 MiB to the first difference, and 3 MiB to the second.
+    let [short, middle, long] = [256, 512, 1024].map(|seq_len| measure(1, seq_len, "peak_memory"));
+    assert!(middle > short && long - middle <= 2.05 * (middle - short), "peaks of {short}, {middle} and {long} bytes");
+}
+
+#[test]
+fn training_on_the_fused_kernels_follows_the_cpu_and_each_can_be_switched_off() {
+    let workspace = Workspace::new();
+    let run = "train --model llama-tiny --data text.txt --steps 10 --batch 2 --seq-len 48";
+    workspace.expect(0, &format!("{run} --out cpu"));
+    let some_off = "--set run.disabled_fast_paths=[\"norm\",\"adamw\",\"loss\"]";
+    for (name, flags, in_use) in [
+        ("fused", "", " attention norm bias rope activation dropout embedding loss grad_norm adamw\n"),
+        ("mixed", some_off, " attention bias rope activation dropout embedding grad_norm\n"),
+    ] {
+        let (_, log) = workspace.expect(0, &format!("{run} --out {name} --device {} {flags}", gpu()));
+        assert!(log.contains(in_use) && !log.contains("warning"), "{log}");
+        for (got, expected) in workspace.metrics(name).iter().zip(workspace.metrics("cpu")) {
+            let off = (got["loss"].as_f64().unwrap() - expected["loss"].as_f64().unwrap()).abs();
+            assert!(off <= 1e-4, "{name}: {got} is not {expected}");
+        }
+    }
 }
 
 /// A block that counts how often its code runs, and may do what no graph can hold.

@@ -1,5 +1,6 @@
 //! Tests through the public API and the `ashloom` command. They are one binary, since each links all of Burn.
 
+mod bench;
 mod command;
 mod common;
 mod convert;
@@ -8,6 +9,7 @@ mod crashes;
 #[allow(dead_code)]
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
+mod embedding_ids;
 mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]
@@ -22,6 +24,7 @@ mod layouts;
 mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod ordered_messages;
 mod pitfalls;
 mod planner;
 mod precision;

@@ -14,11 +14,27 @@ pub fn distance(got: &Tensors, reference: &Tensors) -> f32 {
     (pairs().map(|(a, b)| (a - b).powi(2)).sum::<f32>() / pairs().map(|(a, _)| a * a).sum::<f32>()).sqrt()
 }
 
+/// Each tensor on its own, since the distance over all would hide a wrong one that is small.
+///
+/// As in the comparison of `f32` gradients, a thousandth of the tolerance is relative to all tensors: some gradients, such
+/// as that of the keys' bias, are nothing but rounding.
+#[track_caller]
+pub fn assert_each_near(got: &Tensors, reference: &Tensors, tolerance: f32, what: impl std::fmt::Display) {
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
+    let global = norm(&mut reference.values().flatten().copied());
+    for (name, expected) in reference {
+        let off = norm(&mut got[name].iter().zip(expected).map(|(got, expected)| got - expected));
+        let size = norm(&mut expected.iter().copied());
+        assert!(off <= tolerance * (size + 1e-3 * global), "{what}: `{name}` is off by {off}, of {size}");
+    }
+}
+
 /// bf16 keeps 8 bits, so each value is off by up to 0.4%, and a gradient passes some tens of roundings.
 pub fn assert_bf16_is_near(builder: EngineBuilder, layout: &Layout, batches: &[Vec<Sample>], exact: &Steps) {
     let steps = run_steps(&builder.precision(Precision::Bf16), layout.ranks(), 2, batches);
     let off = distance(&steps.first.gradients, &exact.first.gradients);
     assert!((5e-4..5e-2).contains(&off), "{layout}: off by {off}");
+    assert_each_near(&steps.first.gradients, &exact.first.gradients, 0.1, layout);
     assert_close(steps.losses[0].loss, exact.losses[0].loss, 4e-3, layout);
     assert!(steps.first.weights == exact.first.weights, "the weights are not f32");
 }

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ashloom_kernels::{Cpu, Key};
+use ashloom_kernels::Key;
 use burn::Tensor;
 use burn::tensor::{Device, Int};
 
-use crate::engine::{Arithmetic, Divisor, Extent, Facts, Pass, Runtime, Term};
+use crate::engine::{Divisor, Extent, Facts, Pass, Runtime, Term};
+use crate::kernels::Kernels;
 use crate::model::Part;
-use crate::{Error, Param, Result, Sample, Split};
+use crate::{Error, Param, Result, Sample, Split, host};
 
 /// What a loss term is divided by. Each is counted over the global batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -148,13 +149,13 @@ impl Context<'_> {
     ///
     /// `sum` is over the tokens at hand. Terms of one name from several parts add up.
     pub fn add_loss(&self, name: &str, sum: Tensor<1>, per: Per, weight: f32) {
-        let term = Term { name: name.to_owned(), sum: sum.sum(), divisor: Divisor::Global(per) };
+        let term = Term { name: name.to_owned(), sum: host::total(sum), divisor: Divisor::Global(per) };
         self.terms.borrow_mut().push((term, Some(weight)));
     }
 
     /// Logs as `name` the total of `sum` over the total of `count`, across the global batch and all parts.
     pub fn add_metric(&self, name: &str, sum: Tensor<1>, count: f64) {
-        let term = Term { name: name.to_owned(), sum: sum.inner().sum(), divisor: Divisor::Own(count) };
+        let term = Term { name: name.to_owned(), sum: host::total(sum.inner()), divisor: Divisor::Own(count) };
         self.terms.borrow_mut().push((term, None));
     }
 
@@ -162,13 +163,13 @@ impl Context<'_> {
         &self.pass.runtime
     }
 
-    /// The fused kernels, where tensors are on the CPU.
-    pub(crate) fn cpu(&self) -> Option<Cpu> {
-        self.pass.arithmetic.kernels
+    pub(crate) fn kernels(&self) -> &Arc<dyn Kernels> {
+        &self.pass.kernels
     }
 
-    pub(crate) fn arithmetic(&self) -> Arithmetic {
-        self.pass.arithmetic
+    /// Makes the step fail with `error` if the one value of `flag` is not zero. It is read with the step's losses.
+    pub(crate) fn fail_later_if(&self, flag: Tensor<1>, error: Error) {
+        self.terms.borrow_mut().push((Term { name: error.to_string(), sum: flag, divisor: Divisor::Check }, None));
     }
 
     /// A flat tensor from the batch. It is made once per pass for each `name`.
@@ -182,10 +183,6 @@ impl Context<'_> {
         recipe: impl Fn(Facts) -> Vec<i32> + Send + 'static,
     ) -> Tensor<1, Int> {
         self.pass.feeds.ints(name, self.pass.facts, &self.device(), recipe)
-    }
-
-    pub(crate) fn numbers(&self, range: Range<usize>) -> Tensor<1, Int> {
-        self.feed_ints(format!("{range:?}"), move |_| range.clone().map(|number| number as i32).collect())
     }
 
     pub(crate) fn mistake(&self, what: String) -> Error {

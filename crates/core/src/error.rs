@@ -14,6 +14,9 @@ pub enum Error {
     /// The data does not suit the model.
     #[error("{0}")]
     Data(String),
+    /// The device cannot do what the model needs, or has failed.
+    #[error("{0}")]
+    Device(String),
     /// The engine that runs the model failed.
     #[error(transparent)]
     Engine(Box<dyn std::error::Error + Send + Sync>),

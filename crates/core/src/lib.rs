@@ -10,6 +10,8 @@ mod batch;
 mod context;
 pub mod engine;
 mod error;
+pub mod host;
+pub mod kernels;
 mod logits;
 mod model;
 pub mod nn;

@@ -1,6 +1,8 @@
 use burn::Tensor;
+use burn::tensor::DType;
 
 use crate::engine::Extent;
+use crate::ops::linear::{Input, Weight};
 use crate::{Axis, Context, Param, Result, Split, ops};
 
 /// Scores over the vocabulary for each token. Under tensor parallelism no rank holds all of them.
@@ -64,12 +66,14 @@ impl Scores {
         self
     }
 
+    /// The logits in `f32`.
     pub(crate) fn computed(self, ctx: &Context) -> Result<Split> {
         let axis = self.axis();
         match self {
-            Self::Computed(split) => Ok(split),
+            Self::Computed(split) => Ok(split.widened()),
             Self::Projected(Projection { input, table, cap }) => {
-                let tensor = ops::linear::Input::new(input).times(ctx, &table, false, Extent::Partial)?;
+                let weight = Weight { param: &table, input_first: false, extent: Extent::Partial };
+                let tensor = Input::new(ctx, input).times(ctx, weight, DType::F32)?;
                 cap.into_iter().try_fold(Split { tensor, axis }, capped)
             }
         }
@@ -92,7 +96,7 @@ impl Logits {
         self.against_targets(ctx, false)
     }
 
-    /// `is_plain` if it is meant as the whole loss.
+    /// `is_plain` promises that the result is the model's whole loss, unchanged.
     pub(crate) fn against_targets(self, ctx: &Context, is_plain: bool) -> Result<CrossEntropy> {
         let [log_sum_exp, target] = ops::loss::log_sum_exp_and_target(ctx, self.0, is_plain)?;
         let mask = ctx.target_mask();

@@ -1,5 +1,6 @@
 //! A model as a list of parts, from which pipeline stages, sharding units and recomputation follow.
 
+use std::any::TypeId;
 use std::cell::RefCell;
 use std::fmt;
 
@@ -43,7 +44,9 @@ pub trait Head: Send + Sync + 'static {
 
     /// Each token's loss, `[batch, seq]`. The run's loss is their mean over the unmasked targets of the global batch.
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
-        Ok(logits.against_targets(ctx, true)?.loss)
+        // Another head may wrap this one, and change the loss after it.
+        let is_outermost = ctx.part.head_type == Some(TypeId::of::<Self>());
+        Ok(logits.against_targets(ctx, is_outermost)?.loss)
     }
 
     /// See [`Block::is_tokenwise`].
@@ -63,6 +66,8 @@ pub struct Part {
     pub(crate) code: Code,
     pub(crate) index: usize,
     params: Vec<usize>,
+    /// The type of the head, if this is the head.
+    head_type: Option<TypeId>,
 }
 
 impl Part {
@@ -170,7 +175,7 @@ impl ModelBuilder {
     fn part(mut self, declare: impl FnOnce(&Scope) -> Code) -> Self {
         let code = declare(&Scope::root(&self.declarations));
         let params = std::mem::take(&mut self.declarations.get_mut().in_part).into_iter().collect();
-        self.model.parts.push(Part { code, index: self.model.parts.len(), params });
+        self.model.parts.push(Part { code, index: self.model.parts.len(), params, head_type: None });
         self
     }
 
@@ -205,7 +210,10 @@ impl ModelBuilder {
 
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
-        let Self { model, declarations } = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let Self { mut model, declarations } = self.part(|scope| Code::Head(Box::new(head(scope))));
+        if let Some(head) = model.parts.last_mut() {
+            head.head_type = Some(TypeId::of::<H>());
+        }
         let Declarations { params, mistake, .. } = declarations.into_inner();
         if let Some(mistake) = mistake {
             return Err(mistake);

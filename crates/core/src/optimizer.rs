@@ -1,9 +1,12 @@
 //! The interface between an optimizer and the engine that holds its tensors.
 
-use ashloom_kernels::Cpu;
+use std::sync::Arc;
+
+use ashloom_kernels::AdamWStep;
 use burn::Tensor;
 
-use crate::{Param, Result, ops};
+use crate::kernels::{AdamWState, AdamWUpdate, Kernels};
+use crate::{Error, Param, Result};
 
 /// A rule that turns gradients into new weights.
 ///
@@ -20,6 +23,12 @@ pub trait Optimizer: Send + Sync {
 
     /// Updates one parameter.
     fn update(&self, update: Update) -> Result<Updated>;
+
+    /// Updates several parameters, which a GPU may do in one launch.
+    #[doc(hidden)]
+    fn update_all(&self, updates: Vec<Update>) -> Result<Vec<Updated>> {
+        updates.into_iter().map(|update| self.update(update)).collect()
+    }
 }
 
 /// One tensor of an optimizer's state for one parameter.
@@ -47,14 +56,14 @@ impl StateSpec {
 /// A gradient whose clipping is still to be applied, so that a fused update can do it in passing.
 #[derive(Debug)]
 pub struct Gradient {
-    pub(crate) values: Tensor<1>,
-    pub(crate) scale: f32,
-    pub(crate) kernels: Option<Cpu>,
+    values: Tensor<1>,
+    scale: f32,
+    kernels: Arc<dyn Kernels>,
 }
 
 impl Gradient {
     #[doc(hidden)]
-    pub fn new(values: Tensor<1>, scale: f32, kernels: Option<Cpu>) -> Self {
+    pub fn new(values: Tensor<1>, scale: f32, kernels: Arc<dyn Kernels>) -> Self {
         Self { values, scale, kernels }
     }
 
@@ -96,6 +105,32 @@ impl Update {
 
     /// AdamW as one fused pass. The state must be the first and the second moment.
     pub fn adamw(self, betas: [f64; 2], eps: f64) -> Result<Updated> {
-        ops::adamw::adamw(self, betas, eps)
+        Ok(Self::adamw_all(vec![self], betas, eps)?.swap_remove(0))
+    }
+
+    /// [`Update::adamw`] on each of `updates`.
+    #[doc(hidden)]
+    pub fn adamw_all(updates: Vec<Self>, betas: [f64; 2], eps: f64) -> Result<Vec<Updated>> {
+        let Some(kernels) = updates.first().map(|first| first.gradient.kernels.clone()) else { return Ok(Vec::new()) };
+        let updates = updates.into_iter().map(|update| update.for_adamw(betas, eps)).collect::<Result<_>>()?;
+        let states = kernels.adamw(updates)?;
+        Ok(states.into_iter().map(|state| (state.weight, vec![state.exp_avg, state.exp_avg_sq])).collect())
+    }
+
+    fn for_adamw(self, betas: [f64; 2], eps: f64) -> Result<AdamWUpdate> {
+        let Ok([exp_avg, exp_avg_sq]) = <[_; 2]>::try_from(self.state) else {
+            return Err(Error::Model(format!("AdamW needs two tensors of state for `{}`", self.param.path())));
+        };
+        let [bias_correction1, bias_correction2] = betas.map(|beta| 1.0 - beta.powf(self.count as f64));
+        let step = AdamWStep {
+            grad_scale: self.gradient.scale,
+            betas,
+            eps: eps as f32,
+            decay: (1.0 - self.lr * self.weight_decay) as f32,
+            step_size: (self.lr / bias_correction1) as f32,
+            root_correction: bias_correction2.sqrt().recip() as f32,
+        };
+        let state = AdamWState { weight: self.weight, exp_avg, exp_avg_sq };
+        Ok(AdamWUpdate { step, grad: self.gradient.values, state })
     }
 }

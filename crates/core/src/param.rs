@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ashloom_kernels::Key;
 use burn::Tensor;
@@ -43,6 +44,8 @@ pub(crate) struct Declaration {
 pub struct Param {
     pub(crate) index: usize,
     pub(crate) declaration: Arc<Declaration>,
+    /// Shared by all handles, since a tied parameter may be declared by a layer after it was declared by hand.
+    pub(crate) is_multiplied: Arc<AtomicBool>,
 }
 
 impl Param {
@@ -78,6 +81,18 @@ impl Param {
     /// Its position among [`Model::params`](crate::Model::params).
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// Whether it is the matrix of a linear layer or an embedding. In bf16, a GPU computes with a bf16 copy of those.
+    #[doc(hidden)]
+    pub fn is_multiplied(&self) -> bool {
+        self.is_multiplied.load(Ordering::Relaxed)
+    }
+
+    /// Notes that a layer uses it in products.
+    pub(crate) fn multiplied(self) -> Self {
+        self.is_multiplied.store(true, Ordering::Relaxed);
+        self
     }
 
     /// Where it lies in a published tensor of another name, if it does.

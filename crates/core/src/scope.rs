@@ -87,7 +87,10 @@ impl<'a> Scope<'a> {
         let param = param.unwrap_or_else(|| {
             let index = declarations.params.len();
             declarations.by_path.insert(declaration.path.clone(), index);
-            declarations.params.push_mut(Param { index, declaration: Arc::new(declaration) }).clone()
+            declarations
+                .params
+                .push_mut(Param { index, declaration: Arc::new(declaration), is_multiplied: Arc::default() })
+                .clone()
         });
         declarations.in_part.insert(param.index);
         param

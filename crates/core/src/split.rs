@@ -5,7 +5,7 @@ use burn::Tensor;
 use crate::engine::{Extent, Share};
 use crate::ops::{self, exchange};
 use crate::param::padded_shape;
-use crate::{Axis, Context, Param, Result};
+use crate::{Axis, Context, Param, Result, host};
 
 /// A `[batch, seq, axis]` value whose last axis a layout may cut, such as queries along `heads`.
 ///
@@ -44,6 +44,8 @@ use crate::{Axis, Context, Param, Result};
 #[derive(Clone, Debug)]
 pub struct Split {
     /// The entries held here, at all positions. Where ranks hold the same entries, their gradients add up.
+    ///
+    /// It is `f32` or in the kernels' compute type. A model's own code gets it in `f32`.
     pub(crate) tensor: Tensor<3>,
     pub(crate) axis: Axis,
 }
@@ -90,7 +92,7 @@ impl Split {
     /// The whole `[batch, seq, axis]` tensor. Under tensor parallelism this costs communication.
     pub fn into_whole(self, ctx: &Context) -> Result<Tensor<3>> {
         let share = self.share(ctx);
-        let placed = ops::place(self.tensor, 2, share.values(self.axis), self.axis.values());
+        let placed = host::place(ops::cast::widen(self.tensor), 2, share.values(self.axis), self.axis.values());
         exchange::leave(ctx, share.once(placed))
     }
 
@@ -208,9 +210,14 @@ impl Split {
         ctx.runtime().share(self.axis)
     }
 
+    /// `[batch, seq, entries, width]`, in `f32`.
     pub(crate) fn into_entries(self) -> Tensor<4> {
         let [batch, seq, values] = self.tensor.dims();
-        self.tensor.reshape([batch, seq, values / self.axis.width(), self.axis.width()])
+        ops::cast::widen(self.tensor).reshape([batch, seq, values / self.axis.width(), self.axis.width()])
+    }
+
+    pub(crate) fn widened(self) -> Self {
+        Self { tensor: ops::cast::widen(self.tensor), axis: self.axis }
     }
 
     /// Applies a fused operation that keeps the shape.

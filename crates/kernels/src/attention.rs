@@ -39,12 +39,12 @@ pub struct Attention<'a> {
     pub dropout: Option<AttentionDropout<'a>>,
 }
 
-/// Dropout on attention weights: query `i` of a head uses the row `key.at(i)`, with a column per key.
+/// Dropout on attention weights: a row for each query of each head, and a column for each key.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionDropout<'a> {
     /// The rate.
     pub mask: DropoutMask,
-    /// A key per head, `[batch, heads]`.
+    /// The key of each row, `[batch, heads, queries]`.
     pub keys: &'a [Key],
 }
 
@@ -126,9 +126,9 @@ impl Head<'_> {
 
     fn drop_out(&self, cpu: Cpu, values: &mut [f32], strip: Range<usize>, keys: Range<usize>) {
         let Some(dropout) = self.call.dropout else { return };
-        let key = dropout.keys[self.sequence * self.call.heads + self.head];
+        let row_keys = &dropout.keys[(self.sequence * self.call.heads + self.head) * self.call.queries..];
         for (query, row) in strip.zip(values.chunks_exact_mut(self.stride())) {
-            vectorized!(cpu, |_V| dropout.mask.apply(key.at(query as u64), keys.start, &mut row[..keys.len()]));
+            vectorized!(cpu, |_V| dropout.mask.apply(row_keys[query], keys.start, &mut row[..keys.len()]));
         }
     }
 

@@ -52,6 +52,12 @@ impl Key {
         self.0
     }
 
+    /// The key whose [`Key::bits`] are these.
+    #[doc(hidden)]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     /// A draw from `[0, 1)`.
     pub fn uniform(self) -> f64 {
         (self.0 >> 11) as f64 / (1u64 << 53) as f64

@@ -9,15 +9,16 @@ use crate::simd::{Vector, offsets, vectorized};
 impl Cpu {
     /// Rotates each head of each token of `x`; `backward` turns the other way.
     ///
-    /// `table` has a row of `head_dim` values per position, the cosines and then the sines, and `positions` holds
-    /// each token's row in it.
-    pub fn rope(self, x: &[f32], table: &[f32], head_dim: usize, positions: &[u32], backward: bool) -> Vec<f32> {
-        let (width, half) = (x.len() / positions.len(), head_dim / 2);
-        assert!(head_dim == 2 * half && width.is_multiple_of(head_dim) && x.len() == width * positions.len());
+    /// `angles` has a row of `head_dim` values for each token: the cosines, and then the sines.
+    pub fn rope(self, x: &[f32], angles: &[f32], head_dim: usize, backward: bool) -> Vec<f32> {
+        let token_count = angles.len() / head_dim;
+        let width = x.len() / token_count;
+        let half = head_dim / 2;
+        assert!(head_dim == 2 * half && width.is_multiple_of(head_dim) && x.len() == width * token_count);
         let direction = if backward { -1.0 } else { 1.0 };
         let task = |tokens: Range<usize>, out: &mut [Unwritten]| {
             vectorized!(self, |V| for (token, out) in tokens.clone().zip(out.chunks_exact_mut(width)) {
-                let (cos, sin) = row(table, head_dim, positions[token] as usize).split_at(half);
+                let (cos, sin) = row(angles, head_dim, token).split_at(half);
                 for (head, out) in row(x, width, token).chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
                     let ((first, second), (out_first, out_second)) = (head.split_at(half), out.split_at_mut(half));
                     for at in offsets(half) {

@@ -17,24 +17,27 @@ mod launch;
 mod layout;
 mod mesh;
 mod pipeline;
+mod placement;
+mod plan;
 mod runtime;
-mod shard;
+mod state;
 mod tensor;
 mod trace;
 
-pub use ashloom_core::engine::Precision;
+pub use ashloom_core::kernels::{FastPath, Precision};
 #[doc(hidden)]
 pub use checkpoint::{LAYOUT, param_of_state};
 pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};
 pub use device::DeviceChoice;
-pub use engine::{Engine, EngineBuilder, Generation, Losses, Training};
+pub use engine::{Engine, EngineBuilder, Generation, Losses};
 pub use error::{Error, Result};
 pub use hooks::{Communication, Edge, HookError, MicroStep, MicroStepHook};
 pub use job::Job;
 pub use launch::{RankFailure, launch, launch_threads};
 pub use layout::Layout;
 pub use pipeline::{Action, Schedule, ScheduleKind, Work};
-pub use shard::Shard;
+pub use plan::Training;
+pub use state::Shard;
 pub use trace::Trace;
 #[doc(hidden)]
-pub use {doctor::examine, launch::threads_per_rank};
+pub use {doctor::Findings, doctor::examine, engine::DeviceProfile, engine::KernelTime, launch::threads_per_rank};

@@ -2,15 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ashloom_core::Model;
-
 use crate::comm::Group;
 use crate::layout::Coordinates;
-use crate::pipeline::Stages;
-use crate::{Layout, Result, tensor};
+use crate::plan::Plan;
+use crate::{Result, tensor};
 
 pub(crate) struct Mesh {
-    pub at: Coordinates,
     pub world: Group,
     pub tensor: Group,
     pub data: Group,
@@ -28,8 +25,10 @@ pub(crate) struct Mesh {
 }
 
 impl Mesh {
-    pub(crate) fn new(world: Group, layout: &Layout, model: &Model, stages: &Stages) -> Result<Self> {
-        let (at, shards) = (layout.coordinates(world.rank()), layout.shards());
+    pub(crate) fn new(world: Group, plan: &Plan) -> Result<Self> {
+        let Plan { layout, model, stages, .. } = plan;
+        let at = plan.at;
+        let shards = layout.shards();
         let by_tp = |tp| layout.rank_at(Coordinates { tp, ..at });
         let by_dp = |dp| layout.rank_at(Coordinates { dp, ..at });
         let by_stage = |stage| layout.rank_at(Coordinates { stage, ..at });
@@ -51,7 +50,6 @@ impl Mesh {
         let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?;
         pipeline.transport().connect_neighbours()?;
         Ok(Self {
-            at,
             pipeline,
             tensor: world.subgroup("tensor", "", (0..layout.tp).map(by_tp))?,
             data: world.subgroup("data", "", (0..layout.dp).map(by_dp))?,

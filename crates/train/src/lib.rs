@@ -3,6 +3,8 @@
 //! It knows no particular model. A [`ModelSource`] supplies one, from code or through a [`Registry`].
 
 mod agreement;
+#[doc(hidden)]
+pub mod bench;
 pub mod config;
 pub mod convert;
 pub mod data;

@@ -253,7 +253,10 @@ impl ModelSource {
 
     /// An engine that loads this model as `config` says, with every parameter frozen.
     pub(crate) fn engine(&self, config: &RunConfig) -> EngineBuilder {
-        let engine = Engine::builder(self.model.clone(), config.parallel.clone()).device(config.run.device);
+        let mut engine = Engine::builder(self.model.clone(), config.parallel.clone()).device(config.run.device);
+        for &path in &config.run.disabled_fast_paths {
+            engine = engine.disable(path);
+        }
         if config.run.share_devices { engine.share_devices() } else { engine }
             .precision(config.run.precision)
             .seed(config.run.seed)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ashloom_core::engine::host::Values;
+use ashloom_core::host::Values;
 use ashloom_core::{Key, Model, Sample};
 use ashloom_parallel::{Engine, Layout, Training, launch_threads};
 

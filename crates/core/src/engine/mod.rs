@@ -1,17 +1,11 @@
 //! What an engine needs to run a model. Models never use this module, and `ashloom` does not export it.
 
-mod arithmetic;
 mod cache;
 mod feeds;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod gpu_product;
-pub mod host;
 mod pass;
 mod runtime;
 mod tape;
 
-pub(crate) use arithmetic::Kept;
-pub use arithmetic::{Arithmetic, Precision};
 pub use ashloom_kernels::Cpu;
 pub use cache::KvCache;
 pub use feeds::{Facts, Fed, Feeds};
@@ -20,6 +14,4 @@ pub use runtime::{Extent, GradientJob, Peers, Runtime, Share};
 pub use tape::Tape;
 
 pub use crate::model::{Part, PublishedForms};
-pub use crate::ops::loss::LogitsSize;
-pub use crate::ops::place;
 pub use crate::param::Fused;

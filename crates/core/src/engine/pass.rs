@@ -7,10 +7,11 @@ use std::sync::Arc;
 use burn::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::{Arithmetic, Facts, Feeds, KvCache, Runtime, Tape};
+use super::{Facts, Feeds, KvCache, Runtime, Tape};
+use crate::kernels::Kernels;
 use crate::model::{Code, Part};
 use crate::ops::{self, exchange};
-use crate::{Axis, Carried, Context, Error, Model, Per, Result, Split};
+use crate::{Axis, Carried, Context, Error, Model, Per, Result, Split, host};
 
 /// What one part hands to the next: the hidden state first, then the kept values by name.
 #[derive(Clone, Debug, Default)]
@@ -49,8 +50,10 @@ impl Counts {
 pub enum Divisor {
     /// A count of the global batch.
     Global(Per),
-    /// The total of these.
+    /// The sum of this count over all contributions.
     Own(f64),
+    /// Nothing: the term is a check. If its total is not zero, the step fails with the term's name as the message.
+    Check,
 }
 
 /// This rank's contribution to a logged value. Each contribution is reported by one rank only.
@@ -79,6 +82,16 @@ impl Term {
         "val_loss",
         "skipped",
     ];
+
+    /// Reads those of `terms` that are checks, and fails if any does. A step instead reads them with its losses.
+    pub fn run_checks(terms: &[Self]) -> Result<()> {
+        let checks: Vec<_> = terms.iter().filter(|term| term.divisor == Divisor::Check).collect();
+        let totals = host::read_all(checks.iter().map(|check| check.sum.clone()).collect())?;
+        match checks.iter().zip(totals).find(|(_, total)| *total != 0.0) {
+            Some((check, _)) => Err(Error::Model(check.name.clone())),
+            None => Ok(()),
+        }
+    }
 }
 
 /// Which gradients a call must be able to give.
@@ -109,7 +122,7 @@ pub struct Pass<'a> {
     /// Its parameters and the other ranks.
     pub runtime: Arc<dyn Runtime>,
     /// How operations are computed.
-    pub arithmetic: Arithmetic,
+    pub kernels: Arc<dyn Kernels>,
     /// The micro-batch, and its place in the run.
     pub facts: Facts<'a>,
     /// The tensors made from those so far.
@@ -131,14 +144,14 @@ impl<'a> Pass<'a> {
     pub fn new(
         model: &'a Model,
         runtime: Arc<dyn Runtime>,
-        arithmetic: Arithmetic,
+        kernels: Arc<dyn Kernels>,
         facts: Facts<'a>,
         feeds: &'a Feeds,
     ) -> Self {
         Self {
             model,
             runtime,
-            arithmetic,
+            kernels,
             facts,
             feeds,
             training: false,
@@ -189,7 +202,7 @@ impl<'a> Pass<'a> {
         }
         if let Some(loss) = loss {
             check_tokens(&ctx, "the loss", &loss.dims())?;
-            ctx.add_loss(Term::LOSS, (loss * ctx.target_mask()).sum(), Per::Target, 1.0);
+            ctx.add_loss(Term::LOSS, host::flatten(loss * ctx.target_mask()), Per::Target, 1.0);
         }
         let mut output = hidden.map(|hidden| outputs(&ctx, hidden)).transpose()?.unwrap_or_default();
 
@@ -215,7 +228,10 @@ impl<'a> Pass<'a> {
         let (ctx, x) = self.enter(self.model.parts().len() - 1, input, Record::Nothing, false)?;
         let (Code::Head(head), Some(x)) = (&ctx.part.code, x) else { return Err(no_input(ctx.part)) };
         let scores = head.logits(x, &ctx)?.0;
-        if last_only { scores.last() } else { scores }.computed(&ctx)?.into_whole(&ctx)
+        let logits = if last_only { scores.last() } else { scores }.computed(&ctx)?.into_whole(&ctx)?;
+        let terms: Vec<Term> = ctx.terms.take().into_iter().map(|(term, _)| term).collect();
+        Term::run_checks(&terms)?;
+        Ok(logits)
     }
 
     fn splits_sequence(&self, part: &Part) -> bool {
@@ -237,7 +253,7 @@ impl<'a> Pass<'a> {
             part: &parts[index],
             sequence_split,
             anchor: (record != Record::Nothing)
-                .then(|| Tensor::zeros([1, 1, 1], &self.runtime.device()).autodiff().require_grad()),
+                .then(|| Tensor::empty([1, 1, 1], &self.runtime.device()).autodiff().require_grad()),
             carried: RefCell::default(),
             terms: RefCell::default(),
             sites: Cell::new(0),
@@ -284,7 +300,7 @@ fn outputs(ctx: &Context, hidden: Tensor<3>) -> Result<Activations> {
     for (name, value) in carried {
         let (tensor, axis) = match value {
             Carried::Whole(tensor) => (check_tokens(ctx, &format!("`{name}`"), &tensor.dims()).map(|()| tensor)?, None),
-            Carried::Split(Split { tensor, axis }) => (tensor, Some(axis)),
+            Carried::Split(Split { tensor, axis }) => (ops::cast::widen(tensor), Some(axis)),
         };
         output.tensors.push(tensor);
         output.kept.push((name, axis));

@@ -59,8 +59,8 @@ pub enum Extent {
     Partial,
 }
 
-/// Adds a contribution to a parameter's flat gradient, which is `None` before the first.
-pub type GradientJob = Box<dyn FnOnce(Option<Tensor<1>>) -> Tensor<1> + Send>;
+/// Adds a contribution to a parameter's flat `f32` gradient, which is `None` before the first.
+pub type GradientJob = Box<dyn FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send>;
 
 /// One rank's parameters and peers. All tensors are flat and untracked.
 pub trait Runtime: Send + Sync {
@@ -79,9 +79,11 @@ pub trait Runtime: Send + Sync {
     fn gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
 
     /// The values of `param` that this rank computes with. Ask again in the backward pass instead of keeping them.
+    ///
+    /// They are in the kernels' compute type if [`Param::is_multiplied`], and otherwise `f32`.
     fn value(&self, param: &Param) -> Result<Tensor<1>>;
     /// Whether `param` needs a gradient.
     fn is_trainable(&self, param: &Param) -> bool;
     /// Runs `job` on the gradient of `param`, now or later.
-    fn add_gradient(&self, param: &Param, extent: Extent, job: GradientJob);
+    fn add_gradient(&self, param: &Param, extent: Extent, job: GradientJob) -> Result<()>;
 }

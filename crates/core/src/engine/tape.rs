@@ -16,12 +16,12 @@ impl Tape {
     /// input if those were recorded.
     pub fn backward(self, output_gradients: Vec<Tensor<3>>) -> Result<Vec<Tensor<3>>> {
         // Burn starts from one tensor with a gradient of ones, so each output gets a node that supplies its own.
-        let seeds = self.outputs.into_iter().zip(output_gradients).filter(|(output, _)| output.is_tracked()).map(
-            |(output, gradient)| {
-                let (op, _) = Op::begin([output], None);
-                op.finish(Tensor::zeros([1, 1, 1], &gradient.device()), |_| Ok([Some(gradient)]))
-            },
-        );
+        // The values of these nodes are never read.
+        let seed = |(output, gradient): (Tensor<3>, Tensor<3>)| {
+            let (op, _) = Op::begin([output], None);
+            op.finish(Tensor::empty([1, 1, 1], &gradient.device()), |_| Ok([Some(gradient)]))
+        };
+        let seeds = self.outputs.into_iter().zip(output_gradients).filter(|(output, _)| output.is_tracked()).map(seed);
         let losses = self.losses.into_iter().map(Tensor::unsqueeze);
         let mut gradients = seeds.chain(losses).reduce(|a, b| a + b).map(custom::backward).transpose()?;
         let gradient_of = |leaf: Tensor<3>| {

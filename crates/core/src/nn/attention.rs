@@ -3,7 +3,9 @@ use burn::Tensor;
 use burn::tensor::TensorData;
 
 use super::Dropout;
+use crate::kernels::Qkv;
 use crate::ops::attention::{Settings, attention};
+use crate::ops::cast::narrow;
 use crate::{Context, Result, Split};
 
 /// Causal attention with grouped KV heads. It stops at document boundaries and uses the generation cache.
@@ -49,14 +51,14 @@ impl Attention {
         if !(scale > 0.0 && scale.is_finite()) || self.window == Some(0) {
             return Err(ctx.mistake("attention needs a positive scale and a window of at least 1".into()));
         }
-        let mut kv = [for_heads_of(&q, k, ctx)?, for_heads_of(&q, v, ctx)?];
+        let mut kv = [for_heads_of(&q, k, ctx)?, for_heads_of(&q, v, ctx)?].map(|x| narrow(ctx, x));
         if let Some(cache) = ctx.pass.cache {
             kv = cache.borrow_mut().extend(ctx.next_site(), kv);
         }
         let [k, v] = kv;
         let dropout = self.dropout.active_rate(ctx).map(|rate| (DropoutMask::new(rate), ctx.next_site()));
         let settings = Settings { head_dim, scale, window: self.window, heads, dropout };
-        Ok(Split { tensor: attention(ctx, [q.tensor, k, v], settings), axis })
+        Ok(Split { tensor: attention(ctx, Qkv { q: narrow(ctx, q.tensor), k, v }, settings)?, axis })
     }
 }
 

@@ -24,14 +24,14 @@ impl Dropout {
         if x.dims()[..2] != ctx.token_shape() {
             return Err(ctx.mistake(format!("dropout needs the axes `batch` and `seq`, not the shape {:?}", x.dims())));
         }
-        Ok(ops::dropout::dropout(ctx, x, rate, ctx.held_positions().start, 0))
+        ops::dropout::dropout(ctx, x, rate, ctx.held_positions().start, 0)
     }
 
     /// The same, on a value along an axis.
     pub fn forward_split(&self, x: Split, ctx: &Context) -> Result<Split> {
         let Some(rate) = self.active_rate(ctx) else { return Ok(x) };
         let first_column = x.share(ctx).values(x.axis).start;
-        x.apply(|x| Ok(ops::dropout::dropout(ctx, x, rate, 0, first_column)))
+        x.apply(|x| ops::dropout::dropout(ctx, x, rate, 0, first_column))
     }
 
     pub(crate) fn active_rate(&self, ctx: &Context) -> Option<f64> {

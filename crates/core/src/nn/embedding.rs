@@ -15,7 +15,7 @@ pub struct Embedding {
 impl Embedding {
     /// Declares `weight`, as `[rows, embed]`.
     pub fn new(scope: &Scope, rows: Axis, embed: Axis, init: Init) -> Self {
-        Self { weight: scope.param("weight", &[rows, embed], init) }
+        Self { weight: scope.param("weight", &[rows, embed], init).multiplied() }
     }
 
     /// The row of each id.
@@ -34,8 +34,8 @@ impl Embedding {
                 "the rows of `{path}` lie along {embed}, which the layout cuts; give them an axis of their own"
             )));
         }
-        // Any peer may hold the row of any position. Ids are below 2^24, so floats carry them exactly.
-        let ids = exchange::enter(ctx, ids.float().unsqueeze_dim(2))?.squeeze_dim(2).int();
+        // Any peer may hold the row of any position.
+        let ids = exchange::all_positions(ctx, ids)?;
         let found = ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), Extent::Partial)?;
         exchange::leave(ctx, share.once(found))
     }

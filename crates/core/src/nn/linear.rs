@@ -1,7 +1,8 @@
 use burn::Tensor;
+use burn::tensor::DType;
 
 use crate::engine::Extent;
-use crate::ops::linear::{Input, add_bias};
+use crate::ops::linear::{Input, Weight, add_bias};
 use crate::ops::{self, exchange};
 use crate::param::Fused;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split};
@@ -61,7 +62,9 @@ impl LinearConfig {
     ) -> Linear {
         let axes = if self.input_first { [input, output] } else { [output, input] };
         Linear {
-            weight: scope.declare("weight", &axes, self.init, fused("weight", usize::from(self.input_first))),
+            weight: scope
+                .declare("weight", &axes, self.init, fused("weight", usize::from(self.input_first)))
+                .multiplied(),
             bias: self.bias.then(|| scope.declare("bias", &[output], Init::Constant(0.0), fused("bias", 0))),
             input,
             output,
@@ -103,7 +106,7 @@ impl Linear {
             return self.expand(x, ctx)?.into_whole(ctx);
         }
         ops::check_features(ctx, &x, self.input)?;
-        self.apply(&Input::new(x), ctx.extent(), ctx)
+        self.apply(&Input::new(ctx, x), ctx.extent(), DType::F32, ctx)
     }
 
     /// # Shapes
@@ -116,8 +119,11 @@ impl Linear {
     /// collective.
     pub fn expand_all<const N: usize>(layers: [&Self; N], x: Tensor<3>, ctx: &Context) -> Result<[Split; N]> {
         layers.iter().try_for_each(|layer| check_whole_input(ctx, &x, &layer.weight, layer.input))?;
-        let x = Input::new(exchange::enter(ctx, x)?);
-        ops::try_map(layers, |layer| Ok(Split { tensor: layer.apply(&x, Extent::Partial, ctx)?, axis: layer.output }))
+        let x = Input::new(ctx, exchange::enter(ctx, x)?);
+        let dtype = ctx.kernels().compute_dtype();
+        ops::try_map(layers, |layer| {
+            Ok(Split { tensor: layer.apply(&x, Extent::Partial, dtype, ctx)?, axis: layer.output })
+        })
     }
 
     /// # Shapes
@@ -128,12 +134,16 @@ impl Linear {
         if output_share.is_cut(self.output) {
             return self.forward(x.into_whole(ctx)?, ctx);
         }
-        let x = Input::new(x.share(ctx).once(x.tensor));
-        let y = exchange::leave(ctx, x.times(ctx, &self.weight, self.input_first, Extent::Partial)?)?;
+        let x = Input::new(ctx, x.share(ctx).once(x.tensor));
+        let y = exchange::leave(ctx, x.times(ctx, self.weight(Extent::Partial), DType::F32)?)?;
         add_bias(ctx, y, self.bias.as_ref(), ctx.extent())
     }
 
-    fn apply(&self, x: &Input, extent: Extent, ctx: &Context) -> Result<Tensor<3>> {
-        add_bias(ctx, x.times(ctx, &self.weight, self.input_first, extent)?, self.bias.as_ref(), extent)
+    fn weight(&self, extent: Extent) -> Weight<'_> {
+        Weight { param: &self.weight, input_first: self.input_first, extent }
+    }
+
+    fn apply(&self, x: &Input, extent: Extent, dtype: DType, ctx: &Context) -> Result<Tensor<3>> {
+        add_bias(ctx, x.times(ctx, self.weight(extent), dtype)?, self.bias.as_ref(), extent)
     }
 }

@@ -1,6 +1,7 @@
 use burn::Tensor;
 
 use crate::engine::Extent;
+use crate::ops::norm::Norm;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 
 /// Divides by the root mean square along an axis, and multiplies by the parameter `weight`.
@@ -22,18 +23,28 @@ impl RmsNorm {
     /// # Shapes
     /// `[batch, seq, axis]`, unchanged.
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        self.normalize(x, false, ctx)
+        self.on_whole(&x, None, ctx)?.forward(ctx, x)
+    }
+
+    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and the norm of that.
+    ///
+    /// # Shapes
+    /// All are `[batch, seq, axis]`.
+    pub fn forward_residual(&self, x: Tensor<3>, branch: Tensor<3>, ctx: &Context) -> Result<(Tensor<3>, Tensor<3>)> {
+        add_and_normalize(self.on_whole(&x, None, ctx)?, x, branch, ctx)
     }
 
     /// Normalizes each entry of `x` on its own, such as each head. The norm's axis must be as long as an entry.
     pub fn forward_within(&self, x: Split, ctx: &Context) -> Result<Split> {
         x.check_axis(x.axis.of_width(self.uncut_axis(ctx)?.values()), ctx)?;
-        x.apply(|x| ops::norm::norm(ctx, x, &self.weight, self.eps, false, Extent::Partial))
+        let norm = Norm { weight: &self.weight, bias: None, eps: self.eps, extent: Extent::Partial };
+        x.apply(|x| norm.forward(ctx, x))
     }
 
-    fn normalize(&self, x: Tensor<3>, centered: bool, ctx: &Context) -> Result<Tensor<3>> {
-        ops::check_features(ctx, &x, self.uncut_axis(ctx)?)?;
-        ops::norm::norm(ctx, x, &self.weight, self.eps, centered, ctx.extent())
+    /// The operation on a whole tensor such as `x`.
+    fn on_whole<'a>(&'a self, x: &Tensor<3>, bias: Option<&'a Param>, ctx: &Context) -> Result<Norm<'a>> {
+        ops::check_features(ctx, x, self.uncut_axis(ctx)?)?;
+        Ok(Norm { weight: &self.weight, bias, eps: self.eps, extent: ctx.extent() })
     }
 
     fn uncut_axis(&self, ctx: &Context) -> Result<Axis> {
@@ -64,6 +75,26 @@ impl LayerNorm {
     /// # Shapes
     /// `[batch, seq, axis]`, unchanged.
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        ops::linear::add_bias(ctx, self.scaling.normalize(x, true, ctx)?, Some(&self.bias), ctx.extent())
+        self.scaling.on_whole(&x, Some(&self.bias), ctx)?.forward(ctx, x)
     }
+
+    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and the norm of that.
+    ///
+    /// # Shapes
+    /// All are `[batch, seq, axis]`.
+    pub fn forward_residual(&self, x: Tensor<3>, branch: Tensor<3>, ctx: &Context) -> Result<(Tensor<3>, Tensor<3>)> {
+        add_and_normalize(self.scaling.on_whole(&x, Some(&self.bias), ctx)?, x, branch, ctx)
+    }
+}
+
+fn add_and_normalize(norm: Norm, x: Tensor<3>, branch: Tensor<3>, ctx: &Context) -> Result<(Tensor<3>, Tensor<3>)> {
+    if branch.dims() != x.dims() {
+        return Err(ctx.mistake(format!(
+            "a residual branch of shape {:?} cannot be added to {:?}; give them one shape",
+            branch.dims(),
+            x.dims()
+        )));
+    }
+    let normed = norm.forward_residual(ctx, x, branch)?;
+    Ok((normed.input, normed.output))
 }

@@ -1,5 +1,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
+use burn::Tensor;
+
 use crate::{Context, Result, Split, ops};
 
 /// Rotary positions, pairing value `i` of a head with value `i + head_dim / 2`, as transformers does.
@@ -26,20 +28,36 @@ impl Rotary {
     /// Rotates queries or keys, whose entries must be heads of two values per frequency.
     pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
         x.check_axis(x.axis.of_width(self.head_dim()), ctx)?;
-        x.apply(|x| Ok(ops::rope::rope(ctx, x, self)))
+        x.apply(|x| ops::rope::rope(ctx, x, self.angles(ctx)))
     }
 
-    pub(crate) fn head_dim(&self) -> usize {
+    /// Each token's row of the table, `[batch, seq, head_dim]`.
+    fn angles(&self, ctx: &Context) -> Tensor<3> {
+        let rotary = self.clone();
+        let head_dim = self.head_dim();
+        let cached = ctx.cached_len();
+        let angles = ctx.feed(format!("angles of {}", self.identity()), move |facts| {
+            let positions = facts.batch.positions(cached);
+            let table = rotary.table(&positions);
+            let rows: Vec<_> =
+                positions.iter().map(|&position| &table[position as usize * head_dim..][..head_dim]).collect();
+            rows.concat()
+        });
+        let batch = ctx.pass.facts.batch;
+        angles.reshape([batch.rows().len(), batch.seq_len(), head_dim])
+    }
+
+    fn head_dim(&self) -> usize {
         2 * self.frequencies.len()
     }
 
     /// The same for clones, and for no others while they live.
-    pub(crate) fn identity(&self) -> usize {
+    fn identity(&self) -> usize {
         Arc::as_ptr(&self.table).addr()
     }
 
     /// A row for each position up to the largest of `positions`.
-    pub(crate) fn table(&self, positions: &[u32]) -> Arc<[f32]> {
+    fn table(&self, positions: &[u32]) -> Arc<[f32]> {
         let positions = positions.iter().max().map_or(0, |&last| last as usize + 1);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         if table.len() < positions * 2 * self.frequencies.len() {

@@ -10,11 +10,11 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops};
 use burn::backend::{Autodiff, Backend, DispatchKindConversion, DispatchTensor, Flex};
 
-use crate::engine::Kept;
+use crate::kernels::SavedTensor;
 use crate::{Context, Error, Result};
 
-/// The gradient of each input; `None` is allowed only for one that [`Op::tracks`] denies.
-type InputGradients<const N: usize> = Result<[Option<Tensor<3>>; N]>;
+/// The gradient of each input. `None` is allowed for one that [`Op::tracks`] denies, or that gets one from elsewhere.
+pub(crate) type InputGradients<const N: usize> = Result<[Option<Tensor<3>>; N]>;
 
 /// An operation between reading its inputs and recording its output.
 pub(crate) struct Op<const N: usize> {
@@ -27,7 +27,7 @@ pub(crate) struct Op<const N: usize> {
 macro_rules! on_backend_of {
     ($tensor:expr, $function:ident $(::<$count:ident>)? ($($argument:expr),*)) => {
         match $tensor.device().without_autodiff() {
-            #[cfg(any(feature = "wgpu", feature = "cuda"))]
+            #[cfg(feature = "gpu")]
             device if device != burn::tensor::Device::flex() => $function::<burn::backend::Cube $(, $count)?>($($argument),*),
             _ => $function::<Flex $(, $count)?>($($argument),*),
         }
@@ -80,8 +80,8 @@ impl<const N: usize> Op<N> {
     }
 
     /// Sets `x` aside for the backward pass, in the pass's precision.
-    pub(crate) fn keep<const D: usize>(&self, ctx: &Context, x: Tensor<D>) -> Kept<D> {
-        ctx.arithmetic().keep(x, self.parents.is_some())
+    pub(crate) fn save(&self, ctx: &Context, x: Tensor<3>) -> SavedTensor {
+        if self.parents.is_some() { ctx.kernels().save(x) } else { SavedTensor::Tensor(x) }
     }
 
     pub(crate) fn finish(

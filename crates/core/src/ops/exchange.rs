@@ -1,10 +1,11 @@
 //! The borders of a split region, as differentiable operations. Each one's backward pass is another one's forward.
 
 use burn::Tensor;
+use burn::tensor::Int;
 
 use super::custom::Op;
-use super::flatten;
 use crate::engine::Runtime;
+use crate::host::flatten;
 use crate::{Context, Result};
 
 type Move = fn(&dyn Runtime, Tensor<3>) -> Result<Tensor<3>>;
@@ -48,6 +49,19 @@ fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Resul
 /// A whole tensor, at all positions, for peers that each use it in their own way.
 pub(crate) fn enter(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
     if ctx.sequence_split { exchange(ctx, x, gather, sum_and_scatter) } else { exchange(ctx, x, identity, sum) }
+}
+
+/// `ids` at all positions, also where peers divide the sequence.
+pub(crate) fn all_positions(ctx: &Context, ids: Tensor<2, Int>) -> Result<Tensor<2, Int>> {
+    if !ctx.sequence_split {
+        return Ok(ids);
+    }
+    // Ranks exchange floats, which hold only 24 bits exactly. So each id travels as two halves.
+    let ids = ids.inner();
+    let halves = [ids.clone().bitwise_right_shift_scalar(16), ids.bitwise_and_scalar(0xffff)];
+    let gathered = gather(&**ctx.runtime(), Tensor::stack::<3>(halves.into(), 2).float())?.int();
+    let [high, low] = [0, 1].map(|half| gathered.clone().narrow(2, half, 1).squeeze_dim(2));
+    Ok(high * 0x1_0000 + low)
 }
 
 /// The whole tensor that the peers' partial ones add up to.

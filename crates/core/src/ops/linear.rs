@@ -1,119 +1,96 @@
 //! Products with a weight, and biases.
 
 use std::cell::OnceCell;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ashloom_kernels::Matrix;
 use burn::Tensor;
+use burn::tensor::DType;
 
 use super::custom::Op;
-use super::flatten;
+use super::junction::Junction;
 use super::param::Handle;
-use crate::engine::host::{self, Values};
-use crate::engine::{Arithmetic, Extent, Kept};
+use crate::engine::Extent;
+use crate::kernels::{Destination, Matrix, SavedTensor};
 use crate::{Context, Param, Result};
 
-/// A row-major matrix, read as it is or transposed.
-#[derive(Clone)]
-pub(super) struct Operand {
-    values: Tensor<1>,
-    cols: usize,
-    transposed: bool,
+/// The weight of a product.
+#[derive(Clone, Copy)]
+pub(crate) struct Weight<'a> {
+    pub param: &'a Param,
+    /// Whether it is stored `[input, output]`, and not `[output, input]`.
+    pub input_first: bool,
+    pub extent: Extent,
 }
 
-impl Operand {
-    pub(super) fn rows_of<const D: usize>(x: Tensor<D>) -> Self {
-        Self { cols: x.dims()[D - 1], values: flatten(x), transposed: false }
-    }
-
-    pub(super) fn transposed(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
-    }
-
-    fn tensor(self) -> Tensor<2> {
-        let rows = self.values.dims()[0] / self.cols;
-        let matrix = self.values.reshape([rows, self.cols]);
-        if self.transposed { matrix.transpose() } else { matrix }
-    }
-
-    fn matrix<'a>(&self, values: &'a [f32]) -> Matrix<'a> {
-        let matrix = Matrix::new(values, values.len() / self.cols, self.cols);
-        if self.transposed { matrix.transposed() } else { matrix }
-    }
-}
-
-/// `sum + a · b`, flat.
-pub(super) fn product(arithmetic: Arithmetic, a: Operand, b: Operand, sum: Option<Tensor<1>>) -> Tensor<1> {
-    let Some(cpu) = arithmetic.kernels else {
-        return sum.into_iter().fold(flatten(arithmetic.matmul(a.tensor(), b.tensor())), |product, sum| sum + product);
-    };
-    let (left, right) = (Values::of(a.values.clone()), Values::of(b.values.clone()));
-    let (left, right) = (a.matrix(&left), b.matrix(&right));
-    let products = cpu.products(arithmetic.is_bf16());
-    let Some(mut sum) = sum.map(Values::of) else { return host::flat(products.matmul(left, right)) };
-    products.matmul_add(left, right, sum.make_mut());
-    sum.into_tensor()
-}
-
-/// The input of one or more products. They keep one copy of it, and add their parts of its gradient in place.
+/// The input of one or more products. They cast and save it once, and add their parts of its gradient in place.
 pub(crate) struct Input {
+    /// Untracked, and in the compute type.
     values: Tensor<3>,
-    kept: OnceCell<Kept<3>>,
-    /// Stands for it on the tape. Its own gradient means nothing but that the real one is ready.
-    stand_in: Tensor<3>,
-    gradient: Arc<Mutex<Option<Tensor<1>>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The type that it came in, and so that of its gradient.
+    dtype: DType,
+    saved: OnceCell<SavedTensor>,
+    /// Holds its flat gradient so far.
+    junction: Junction<Tensor<1>>,
 }
 
 impl Input {
-    pub(crate) fn new(x: Tensor<3>) -> Self {
-        let ((op, [values]), gradient) = (Op::begin([x], None), Arc::<Mutex<Option<Tensor<1>>>>::default());
-        let (sum, shape) = (gradient.clone(), values.dims());
-        let stand_in = op.finish(Tensor::empty([1, 1, 1], &values.device()), move |_| {
-            Ok([lock(&sum).take().map(|sum| sum.reshape(shape))])
-        });
-        Self { values, kept: OnceCell::new(), stand_in, gradient }
+    pub(crate) fn new(ctx: &Context, x: Tensor<3>) -> Self {
+        let shape = x.dims();
+        let (op, [x]) = Op::begin([x], None);
+        let junction = Junction::finish(op, &x, move |sum: Option<Tensor<1>>| Ok([sum.map(|sum| sum.reshape(shape))]));
+        Self { dtype: x.dtype(), values: ctx.kernels().narrow(x), saved: OnceCell::new(), junction }
     }
 
-    /// Its product with a weight that is stored `[input, output]` if `input_first`, and otherwise `[output, input]`.
-    pub(crate) fn times(&self, ctx: &Context, weight: &Param, input_first: bool, extent: Extent) -> Result<Tensor<3>> {
-        let (op, handle, stand_in, values) = Handle::begin(ctx, self.stand_in.clone(), weight, extent)?;
-        let ([batch, seq, input], arithmetic) = (self.values.dims(), ctx.arithmetic());
-        let output = values.dims()[0] / input;
-        let weight =
-            move |values| Operand { values, cols: if input_first { output } else { input }, transposed: !input_first };
-        let y = product(arithmetic, Operand::rows_of(self.values.clone()), weight(values), None)
-            .reshape([batch, seq, output]);
-        let kept = handle.is_trained().then(|| self.kept.get_or_init(|| op.keep(ctx, self.values.clone())).clone());
-        let of_input = op.tracks(0).then(|| self.gradient.clone());
-        Ok(op.finish(y, move |gradient| {
-            if let Some(mut sum) = of_input.as_deref().map(lock) {
-                let (left, right) = (Operand::rows_of(gradient.clone()), weight(handle.values()?).transposed());
-                *sum = Some(product(arithmetic, left, right, sum.take()));
-            }
-            if let Some(x) = kept {
+    /// Its product with `weight`, in the type `output_dtype`.
+    pub(crate) fn times(&self, ctx: &Context, weight: Weight, output_dtype: DType) -> Result<Tensor<3>> {
+        let Weight { param, input_first, extent } = weight;
+        let kernels = ctx.kernels().clone();
+        let (op, handle, _, values) = Handle::begin(ctx, self.junction.stand_in.clone(), param, extent)?;
+        let [batch, seq, inputs] = self.values.dims();
+        let outputs = values.dims()[0] / inputs;
+        // The weight as `[inputs, outputs]`, however it is stored.
+        let as_matrix = move |values| Matrix {
+            values,
+            row_len: if input_first { outputs } else { inputs },
+            transposed: !input_first,
+        };
+        let y =
+            kernels.matmul(Matrix::rows_of(self.values.clone()), as_matrix(values), Destination::New(output_dtype))?;
+
+        let save_input = || self.saved.get_or_init(|| op.save(ctx, self.values.clone())).clone();
+        let saved_input = handle.is_trained().then(save_input);
+        let input_gradient = op.tracks(0).then(|| self.junction.contributor());
+        let input_dtype = self.dtype;
+        Ok(op.finish(y.reshape([batch, seq, outputs]), move |grad_y| {
+            let grad_y = Matrix::rows_of(kernels.narrow(grad_y));
+
+            // dX += dY · Wᵀ.
+            let grad_stand_in = match input_gradient {
+                Some(input_gradient) => input_gradient.contribute(|sum| {
+                    let weight = as_matrix(handle.values()?).transposed();
+                    kernels.matmul(grad_y.clone(), weight, Destination::accumulating(sum, input_dtype))
+                })?,
+                None => [None],
+            };
+
+            // dW += Xᵀ · dY, or its transpose, in place and in `f32`. A zero-bubble schedule runs this later.
+            if let Some(x) = saved_input {
                 handle.accumulate(move |sum| {
-                    let (left, right) = if input_first { (x.restored(), gradient) } else { (gradient, x.restored()) };
-                    product(arithmetic, Operand::rows_of(left).transposed(), Operand::rows_of(right), sum)
-                });
+                    let x = Matrix::rows_of(x.restore());
+                    let [left, right] = if input_first { [x, grad_y] } else { [grad_y, x] };
+                    kernels.matmul(left.transposed(), right, Destination::accumulating(sum, DType::F32))
+                })?;
             }
-            Ok([Some(stand_in)])
+            Ok(grad_stand_in)
         }))
     }
 }
 
 pub(crate) fn add_bias(ctx: &Context, x: Tensor<3>, bias: Option<&Param>, extent: Extent) -> Result<Tensor<3>> {
     let Some(bias) = bias else { return Ok(x) };
-    let Some(cpu) = ctx.cpu() else { return Ok(x + super::param::held(ctx, bias, extent)?.unsqueeze()) };
     let (op, handle, x, bias) = Handle::begin(ctx, x, bias, extent)?;
-    let (width, mut y) = (x.dims()[2], Values::of(x));
-    cpu.add_to_rows(y.make_mut(), &Values::of(bias));
-    Ok(op.finish(y.into_tensor(), move |gradient| {
-        let rows = Values::of(gradient.clone());
-        handle.add(move || host::flat(cpu.sum_rows(&rows, width)));
-        Ok([Some(gradient)])
+    let output = ctx.kernels().add_bias(x, bias)?;
+    Ok(op.finish(output, move |grad_output| {
+        handle.add_rows(grad_output.clone().flatten(0, 1))?;
+        Ok([Some(grad_output)])
     }))
 }

@@ -1,15 +1,16 @@
 //! Differentiable operations.
 //!
-//! A fused one has a portable definition in Burn operations, which runs on every backend and is the tests' oracle,
-//! and a path through the CPU kernels, taken when the context has them.
+//! Each records a node on Burn's tape, and calls the context's `Kernels` for the arithmetic of both passes. None knows
+//! which device it runs on. A gradient always has the type of the tensor that it belongs to.
 
 pub(crate) mod activation;
-pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod cast;
 pub(crate) mod custom;
 pub(crate) mod dropout;
 pub(crate) mod embedding;
 pub(crate) mod exchange;
+mod junction;
 pub(crate) mod linear;
 pub(crate) mod loss;
 pub(crate) mod norm;
@@ -18,34 +19,16 @@ pub(crate) mod rope;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
 use burn::Tensor;
 
-use crate::engine::host::Values;
+use crate::host::Values;
 use crate::{Axis, Context, Result};
-
-/// Zeros of length `len` along `dim`, with `x` at `range`.
-pub fn place<const D: usize>(x: Tensor<D>, dim: usize, range: Range<usize>, len: usize) -> Tensor<D> {
-    if range.len() == len {
-        return x;
-    }
-    let mut shape = x.dims();
-    let mut ranges = shape.map(|len| 0..len);
-    (shape[dim], ranges[dim]) = (len, range);
-    Tensor::zeros(shape, &x.device()).slice_assign(ranges, x)
-}
 
 /// Whether two tensors of one shape differ by far more than rounding. Values that are not finite decide nothing.
 pub(crate) fn differ<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> bool {
     let (a, b) = (Values::of(a), Values::of(b));
     let size: f64 = a.iter().map(|&a| f64::from(a).powi(2)).sum();
     a.iter().zip(b.iter()).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>() > 1e-7 * size
-}
-
-pub(crate) fn flatten<const D: usize>(x: Tensor<D>) -> Tensor<1> {
-    let len = x.shape().num_elements();
-    x.reshape([len])
 }
 
 pub(crate) fn check_features(ctx: &Context, x: &Tensor<3>, axis: Axis) -> Result<()> {

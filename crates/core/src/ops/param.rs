@@ -2,25 +2,30 @@
 
 use std::sync::Arc;
 
-use ashloom_kernels::Cpu;
 use burn::Tensor;
 
 use super::custom::Op;
-use super::{exchange, flatten, place};
-use crate::engine::host::Values;
+use super::exchange;
 use crate::engine::{Extent, Runtime};
+use crate::host::{flatten, place, widen};
+use crate::kernels::Kernels;
 use crate::{Context, Param, Result};
 
 /// What an operation saves in place of a parameter's values, so that they can be freed until the backward pass.
 pub(crate) struct Handle {
     runtime: Arc<dyn Runtime>,
+    kernels: Arc<dyn Kernels>,
     param: Param,
     /// `None` if the parameter needs no gradient.
     extent: Option<Extent>,
-    cpu: Option<Cpu>,
 }
 
 impl Handle {
+    pub(crate) fn new(ctx: &Context, param: &Param, extent: Extent) -> Self {
+        let extent = ctx.trains(param).then_some(extent);
+        Self { runtime: ctx.runtime().clone(), kernels: ctx.kernels().clone(), param: param.clone(), extent }
+    }
+
     /// Starts an operation on `x` and `param`; also returns `x` untracked and the parameter's values.
     pub(crate) fn begin(
         ctx: &Context,
@@ -28,15 +33,14 @@ impl Handle {
         param: &Param,
         extent: Extent,
     ) -> Result<(Op<1>, Self, Tensor<3>, Tensor<1>)> {
-        let extent = ctx.trains(param).then_some(extent);
-        let (op, [x]) = Op::begin([x], extent.map(|_| ctx));
-        let handle = Self { runtime: ctx.runtime().clone(), param: param.clone(), extent, cpu: ctx.cpu() };
+        let handle = Self::new(ctx, param, extent);
+        let (op, [x]) = Op::begin([x], handle.is_trained().then_some(ctx));
         Ok((op, handle, x, ctx.values_of(param)?))
     }
 
     /// Starts an operation on `param` alone.
     pub(crate) fn begin_alone(ctx: &Context, param: &Param, extent: Extent) -> Result<(Op<1>, Self, Tensor<1>)> {
-        let (op, handle, _, values) = Self::begin(ctx, Tensor::zeros([1, 1, 1], &ctx.device()), param, extent)?;
+        let (op, handle, _, values) = Self::begin(ctx, Tensor::empty([1, 1, 1], &ctx.device()), param, extent)?;
         Ok((op, handle, values))
     }
 
@@ -49,49 +53,60 @@ impl Handle {
     }
 
     /// Hands the runtime a job that adds to the gradient so far.
-    pub(crate) fn accumulate(&self, job: impl FnOnce(Option<Tensor<1>>) -> Tensor<1> + Send + 'static) {
-        if let Some(extent) = self.extent {
-            self.runtime.add_gradient(&self.param, extent, Box::new(job));
+    pub(crate) fn accumulate(
+        &self,
+        job: impl FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send + 'static,
+    ) -> Result<()> {
+        match self.extent {
+            Some(extent) => self.runtime.add_gradient(&self.param, extent, Box::new(job)),
+            None => Ok(()),
         }
     }
 
-    pub(crate) fn add(&self, gradient: impl FnOnce() -> Tensor<1> + Send + 'static) {
-        let cpu = self.cpu;
-        self.accumulate(move |sum| match (sum, cpu) {
-            (None, _) => gradient(),
-            (Some(sum), None) => sum + gradient(),
-            (Some(sum), Some(cpu)) => {
-                let mut sum = Values::of(sum);
-                cpu.add_assign(sum.make_mut(), &Values::of(gradient()));
-                sum.into_tensor()
-            }
-        });
+    /// Adds `gradient`, which is `f32`, to the gradient so far.
+    pub(crate) fn add(&self, gradient: Tensor<1>) -> Result<()> {
+        let kernels = self.kernels.clone();
+        self.accumulate(move |sum| match sum {
+            Some(sum) => Ok(kernels.add(sum, gradient)),
+            None => Ok(gradient),
+        })
+    }
+
+    /// Adds all of `rows` to the gradient so far.
+    pub(crate) fn add_rows(&self, rows: Tensor<2>) -> Result<()> {
+        let kernels = self.kernels.clone();
+        self.accumulate(move |sum| kernels.sum_rows(rows, sum))
     }
 }
 
-/// The values of `param` that this rank holds, flat.
+/// The values of `param` that this rank holds, flat and in `f32`.
 pub(crate) fn held(ctx: &Context, param: &Param, extent: Extent) -> Result<Tensor<1>> {
     let (op, handle, values) = Handle::begin_alone(ctx, param, extent)?;
-    Ok(flatten(op.finish(values.unsqueeze(), move |gradient| {
-        handle.add(move || flatten(gradient));
+    Ok(flatten(op.finish(widen(values).unsqueeze(), move |gradient| {
+        handle.add(flatten(gradient))?;
         Ok([None])
     })))
 }
 
-/// All values of `param`, flat.
+/// All values of `param`, flat and in `f32`.
 pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
-    let (runtime, shape) = (ctx.runtime().clone(), param.shape());
+    let runtime = ctx.runtime().clone();
     let Some(dim) = param.axes().iter().position(|&axis| runtime.share(axis).is_cut(axis)) else {
         return held(ctx, param, ctx.extent());
     };
+    let shape = param.shape();
     let share = runtime.share(param.axes()[dim]);
-    let (range, is_partial) = (share.values(param.axes()[dim]), ctx.sequence_split);
+    let range = share.values(param.axes()[dim]);
     let held_shape = [shape[..dim].iter().product(), range.len(), shape[dim + 1..].iter().product()];
+
+    // Each rank puts its own values among zeros, and an all-reduce joins them.
     let (op, handle, values) = Handle::begin_alone(ctx, param, Extent::Complete)?;
-    let all = exchange::sum(&*runtime, share.once(place(values.reshape(held_shape), 1, range.clone(), shape[dim])))?;
+    let placed = place(widen(values).reshape(held_shape), 1, range.clone(), shape[dim]);
+    let all = exchange::sum(&*runtime, share.once(placed))?;
+    let is_gradient_partial = ctx.sequence_split;
     Ok(flatten(op.finish(all, move |gradient| {
-        let gradient = if is_partial { exchange::sum(&*runtime, gradient)? } else { gradient };
-        handle.add(move || flatten(gradient.narrow(1, range.start, range.len())));
+        let gradient = if is_gradient_partial { exchange::sum(&*runtime, gradient)? } else { gradient };
+        handle.add(flatten(gradient.narrow(1, range.start, range.len())))?;
         Ok([None])
     })))
 }

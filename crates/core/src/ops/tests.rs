@@ -5,12 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use ashloom_kernels::{Cpu, Key};
 use burn::Tensor;
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 
-use crate::engine::host::{self, Values};
-use crate::engine::{
-    Activations, Arithmetic, Counts, Extent, Facts, Feeds, GradientJob, Pass, Peers, Record, Runtime, Share,
-};
+use crate::engine::{Activations, Counts, Extent, Facts, Feeds, GradientJob, Pass, Peers, Record, Runtime, Share};
+use crate::host::{self, Values};
+use crate::kernels::{CpuKernels, Kernels, PortableKernels, Precision};
 use crate::nn::*;
 use crate::*;
 
@@ -46,9 +45,10 @@ impl Runtime for Alone {
     fn is_trainable(&self, _: &Param) -> bool {
         true
     }
-    fn add_gradient(&self, param: &Param, _: Extent, job: GradientJob) {
+    fn add_gradient(&self, param: &Param, _: Extent, job: GradientJob) -> Result<()> {
         let sum = &mut self.0.lock().unwrap()[param.index()];
-        *sum = Some(job(sum.take()));
+        *sum = Some(job(sum.take())?);
+        Ok(())
     }
 }
 
@@ -65,8 +65,9 @@ impl Block for EveryLayer {
         let [q, k, v, out, gate, up, down] = &self.linears;
         let [q, k, v] = Linear::expand_all([q, k, v], self.norms.0.forward(x.clone(), ctx)?, ctx)?;
         let (q, k) = (self.rotary.forward(self.norms.1.forward_within(q, ctx)?, ctx)?, self.rotary.forward(k, ctx)?);
-        let x = x + self.dropout.forward(out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?, ctx)?;
-        let [gate, up] = Linear::expand_all([gate, up], self.norms.2.forward(x.clone(), ctx)?, ctx)?;
+        let attended = self.dropout.forward(out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?, ctx)?;
+        let (x, normed) = self.norms.2.forward_residual(x, attended, ctx)?;
+        let [gate, up] = Linear::expand_all([gate, up], normed, ctx)?;
         Ok(x + down.contract(self.dropout.forward_split(swiglu(gate, gelu(up, ctx)?, ctx)?, ctx)?, ctx)?)
     }
 }
@@ -88,19 +89,26 @@ impl Head for Plain {
     }
 }
 
-/// The plain loss, whose gradient is foreseen; one that only seems to be it; or one with a z-loss.
-struct OneOfThreeLosses(Plain, u64);
+/// A loss that only seems to be the plain one, or with `true` one with a z-loss.
+struct Altered(Plain, bool);
 
-impl Head for OneOfThreeLosses {
+impl Head for Altered {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
         self.0.logits(x, ctx)
     }
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
-        match self.1 % 3 {
-            0 => self.0.loss(logits, ctx),
-            1 => Ok(self.0.loss(logits, ctx)?.square()),
-            _ => logits.cross_entropy(ctx).map(|entropy| entropy.loss + entropy.log_sum_exp.square() * 0.1),
+        match self.1 {
+            false => Ok(self.0.loss(logits, ctx)?.square()),
+            true => logits.cross_entropy(ctx).map(|entropy| entropy.loss + entropy.log_sum_exp.square() * 0.1),
         }
+    }
+}
+
+/// Finishes a model with the plain loss, whose gradient is foreseen, or with one of the two altered ones.
+fn with_one_of_three_losses(model: ModelBuilder, loss: u64, plain: impl FnOnce(&Scope) -> Plain) -> Model {
+    match loss % 3 {
+        0 => model.head(plain).unwrap(),
+        other => model.head(|scope| Altered(plain(scope), other == 2)).unwrap(),
     }
 }
 
@@ -138,10 +146,8 @@ fn draw(case: u64) -> (Model, Batch) {
             dropout,
         }
     };
-    let model = Model::builder(vocab.size(), seq_len, table)
-        .block(block)
-        .head(|scope| OneOfThreeLosses(Plain(table(scope), (case % 5 == 1).then_some(2.0)), case))
-        .unwrap();
+    let model = Model::builder(vocab.size(), seq_len, table).block(block);
+    let model = with_one_of_three_losses(model, case, |scope| Plain(table(scope), (case % 5 == 1).then_some(2.0)));
     let sample = |row| {
         let tokens: Vec<_> = (0..=seq_len).map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1).collect();
         let mut sample = Sample::next_token(&tokens);
@@ -153,15 +159,12 @@ fn draw(case: u64) -> (Model, Batch) {
 }
 
 /// The loss, then each parameter's gradient; and how often weights were read.
-fn results(model: &Model, batch: &Batch, kernels: Option<Cpu>, device: Device) -> (Vec<Vec<f32>>, usize) {
+fn results(model: &Model, batch: &Batch, kernels: Arc<dyn Kernels>, device: Device) -> (Vec<Vec<f32>>, usize) {
     let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device, AtomicUsize::new(0)));
     let (facts, feeds) =
         (Facts { batch, counts: Counts { targets: 3, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
-    let pass = Pass {
-        training: true,
-        backward_follows: true,
-        ..Pass::new(model, runtime.clone(), Arithmetic { kernels, ..Arithmetic::default() }, facts, &feeds)
-    };
+    let pass =
+        Pass { training: true, backward_follows: true, ..Pass::new(model, runtime.clone(), kernels, facts, &feeds) };
     let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
     for part in 0..3 {
         let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();
@@ -178,26 +181,31 @@ fn norm(values: impl Iterator<Item = f32>) -> f32 {
     values.map(|value| value * value).sum::<f32>().sqrt()
 }
 
-/// Compares the portable definitions on `device` with the kernels of each instruction set.
-fn assert_agreement(case: u64, device: Device) {
+fn on_cpu(cpu: Cpu) -> Arc<dyn Kernels> {
+    Arc::new(CpuKernels { cpu, precision: Precision::F32 })
+}
+
+/// Compares `kernels` on `device` with the portable definitions on the CPU, in `f32`, for each tensor.
+fn assert_agreement(case: u64, kernels: Arc<dyn Kernels>, device: Device, tolerance: f32) {
     let (model, batch) = draw(case);
-    let expected = results(&model, &batch, None, device).0;
+    let expected = results(&model, &batch, Arc::new(PortableKernels(DType::F32)), Device::flex()).0;
+    let got = results(&model, &batch, kernels.clone(), device).0;
     let global = norm(expected[1..].iter().flatten().copied());
-    for cpu in Cpu::available() {
-        let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
-        for ((got, expected), name) in
-            results(&model, &batch, Some(cpu), Device::flex()).0.iter().zip(&expected).zip(names)
-        {
-            let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
-            let allowed = 1e-4 * norm(expected.iter().copied()) + 1e-7 * global;
-            assert!(distance <= allowed, "case {case}, {}: `{name}` is off by {distance}, over {allowed}", cpu.name());
-        }
+    let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
+    for ((got, expected), name) in got.iter().zip(&expected).zip(names) {
+        let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
+        let allowed = tolerance * (norm(expected.iter().copied()) + 1e-3 * global);
+        assert!(distance <= allowed, "case {case}, {kernels:?}: `{name}` is off by {distance}, over {allowed}");
     }
 }
 
 #[test]
 fn fused_layers_match_their_portable_definitions() {
-    (0..40).for_each(|case| assert_agreement(case, Device::flex()));
+    for case in 0..40 {
+        for cpu in Cpu::available() {
+            assert_agreement(case, on_cpu(cpu), Device::flex(), 1e-4);
+        }
+    }
 }
 
 #[test]
@@ -206,25 +214,41 @@ fn only_the_plain_loss_needs_its_table_just_once() {
         let table = |scope: &Scope| {
             Embedding::new(&scope.shared(), Axis::new("vocab", 100), Axis::new("embed", 8), Init::Normal(0.1))
         };
-        let head = |scope: &Scope| OneOfThreeLosses(Plain(table(scope), None), loss);
-        let model = Model::builder(100, 64, table).block(|_| Identity).head(head).unwrap();
+        let model = Model::builder(100, 64, table).block(|_| Identity);
+        let model = with_one_of_three_losses(model, loss, |scope| Plain(table(scope), None));
         let mut sample = Sample::next_token(&Vec::from_iter(0..65));
         sample.targets[3] = None;
-        results(&model, &Batch::new(vec![sample], 0).unwrap(), Some(Cpu::best()), Device::flex()).1
+        results(&model, &Batch::new(vec![sample], 0).unwrap(), on_cpu(Cpu::best()), Device::flex()).1
     };
     assert_eq!([1, 2].map(reads), [reads(0) + 1; 2]);
 }
 
-#[cfg(feature = "wgpu")]
-#[test]
-fn fused_layers_match_their_portable_definitions_on_wgpu() {
-    (0..3).for_each(|case| assert_agreement(case, Device::wgpu(burn::tensor::DeviceKind::DefaultDevice)));
-}
+#[cfg(feature = "gpu")]
+mod gpu_tests {
+    use super::*;
+    use crate::kernels::gpu_tests::{device, fastest, half_dtype};
 
-#[cfg(feature = "cuda")]
-#[test]
-fn fused_layers_match_their_portable_definitions_on_cuda() {
-    (0..3).for_each(|case| assert_agreement(case, Device::cuda(0)));
+    #[test]
+    fn fused_layers_match_their_portable_definitions() {
+        for case in 0..4 {
+            assert_agreement(case, Arc::new(fastest(&device(), DType::F32)), device(), 1e-4);
+        }
+    }
+
+    #[test]
+    fn the_portable_definitions_match_the_cpus() {
+        assert_agreement(1, Arc::new(PortableKernels(DType::F32)), device(), 1e-4);
+    }
+
+    /// A gradient passes some tens of roundings, each by up to 0.4% in bf16 and 0.05% in f16.
+    #[test]
+    fn layers_with_16_bit_activations_are_near_those_in_f32() {
+        let dtype = half_dtype(&device());
+        let tolerance = if dtype == DType::BF16 { 8e-2 } else { 1e-2 };
+        for case in 0..3 {
+            assert_agreement(case, Arc::new(fastest(&device(), dtype)), device(), tolerance);
+        }
+    }
 }
 
 #[test]
@@ -238,8 +262,8 @@ fn fused_adamw_matches_its_portable_definition() {
         let (weight, state) = update.adamw([0.9, 0.95], 1e-3).unwrap();
         [vec![weight], state].concat().into_iter().flat_map(|tensor| Values::of(tensor).to_vec()).collect::<Vec<_>>()
     };
-    let expected = step(None);
+    let expected = step(Arc::new(PortableKernels(DType::F32)));
     for cpu in Cpu::available() {
-        assert!(step(Some(cpu)).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{}", cpu.name());
+        assert!(step(on_cpu(cpu)).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{}", cpu.name());
     }
 }

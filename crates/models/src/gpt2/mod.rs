@@ -96,9 +96,10 @@ impl Block for Layer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let [q, k, v] = Linear::expand_all(self.qkv.each_ref(), self.attention_norm.forward(x.clone(), ctx)?, ctx)?;
         let attended = self.attention_out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?;
-        let x = x + self.dropout.forward(attended, ctx)?;
+        let attended = self.dropout.forward(attended, ctx)?;
 
-        let hidden = gelu(self.up.expand(self.mlp_norm.forward(x.clone(), ctx)?, ctx)?, ctx)?;
+        let (x, normed) = self.mlp_norm.forward_residual(x, attended, ctx)?;
+        let hidden = gelu(self.up.expand(normed, ctx)?, ctx)?;
         Ok(x + self.dropout.forward(self.down.contract(hidden, ctx)?, ctx)?)
     }
 

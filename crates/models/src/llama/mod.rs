@@ -106,9 +106,9 @@ impl Block for LlamaBlock {
             (q, k) = (q_norm.forward_within(q, ctx)?, k_norm.forward_within(k, ctx)?);
         }
         let (q, k) = (self.rotary.forward(q, ctx)?, self.rotary.forward(k, ctx)?);
-        let x = x + self.o.contract(self.attention.forward(q, k, v, ctx)?, ctx)?;
+        let attended = self.o.contract(self.attention.forward(q, k, v, ctx)?, ctx)?;
 
-        let normed = self.mlp_norm.forward(x.clone(), ctx)?;
+        let (x, normed) = self.mlp_norm.forward_residual(x, attended, ctx)?;
         let [gate, up] = Linear::expand_all([&self.gate, &self.up], normed, ctx)?;
         Ok(x + self.down.contract(swiglu(gate, up, ctx)?, ctx)?)
     }

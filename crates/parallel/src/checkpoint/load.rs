@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ashloom_core::Param;
-use ashloom_core::engine::host;
+use ashloom_core::host;
 use ashloom_store::{Budget, Checkpoint, Region};
 use burn::Tensor;
 use burn::tensor::Device;
@@ -14,12 +14,12 @@ use crate::device::synchronize;
 use crate::{Engine, Result};
 
 impl Engine {
-    pub(crate) fn load(&mut self, weights: &Weights, rules: &LoadRules) -> Result<()> {
-        let model = self.model.clone();
-        let mut reader = WeightReader::open(&model, weights, rules, self.seed)?;
+    pub(crate) fn load(&self, weights: &Weights, rules: &LoadRules) -> Result<()> {
+        let mut reader = WeightReader::open(&self.plan.model, weights, rules, self.plan.seed)?;
         let filler = Filler { device: self.device(), budget: rules.budget, world: self.mesh.world.clone() };
-        for shard in self.shards.values_mut() {
-            shard.weight = filler.tensor(&shard.region, |window, out| reader.read(&shard.param, window, out))?;
+        for (&param, placement) in &self.plan.placements {
+            let read = |window: &Region, out: &mut [f32]| reader.read(self.plan.param(param), window, out);
+            self.weights.set_stored(param, filler.tensor(&placement.stored, read)?);
         }
         match (weights, reader.checkpoint()) {
             (Weights::Resume(_), Some(checkpoint)) => self.load_state(checkpoint, &filler),
@@ -27,24 +27,30 @@ impl Engine {
         }
     }
 
-    fn load_state(&mut self, checkpoint: &mut Checkpoint, filler: &Filler) -> Result<()> {
+    fn load_state(&self, checkpoint: &mut Checkpoint, filler: &Filler) -> Result<()> {
         let manifest = checkpoint.manifest();
         let updates = manifest.metadata.get(UPDATES).and_then(|updates| serde_json::from_value(updates.clone()).ok());
         let updates: BTreeMap<String, u64> = updates.unwrap_or_default();
         let updates_of = |param: &Param| {
-            let specs = self.training[param.index()].as_ref()?.optimizer.state(param);
+            let specs = self.plan.training[param.index()].as_ref()?.optimizer.state(param);
             let is_stored = specs.iter().all(|spec| {
                 let stored = manifest.tensors.get(&state_name(param, spec));
                 stored.is_some_and(|stored| stored.shape == spec.shape.clone().unwrap_or_else(|| param.shape()))
             });
             updates.get(param.path()).copied().filter(|_| is_stored)
         };
-        self.updates = self.model.params().iter().map(|param| updates_of(param).unwrap_or(0)).collect();
-        for shard in self.shards.values_mut().filter(|shard| self.updates[shard.param.index()] > 0) {
-            for spec in shard.state_specs() {
-                let (name, region) = (state_name(&shard.param, &spec), shard.state_region(&spec));
-                shard.state.push(filler.tensor(&region, |window, out| Ok(checkpoint.read(&name, window, out)?))?);
+        let counts: Vec<_> = self.plan.model.params().iter().map(updates_of).collect();
+        for (param, count) in self.plan.model.params().iter().zip(counts) {
+            let Some(count) = count.filter(|&count| count > 0) else { continue };
+            self.optimizer.set_updates(param.index(), count);
+            let Some(placement) = self.plan.placements.get(&param.index()) else { continue };
+            let mut tensors = Vec::new();
+            for spec in self.plan.state_specs(param.index()) {
+                let name = state_name(param, &spec);
+                let read = |window: &Region, out: &mut [f32]| Ok(checkpoint.read(&name, window, out)?);
+                tensors.push(filler.tensor(&placement.state_region(&spec), read)?);
             }
+            self.optimizer.set_tensors(param.index(), tensors);
         }
         Ok(())
     }

@@ -133,11 +133,13 @@ impl Engine {
 
     fn snapshot(&self) -> Snapshot {
         let mut tensors = BTreeMap::new();
-        for shard in self.shards.values() {
-            let held = |values, start| Held { values, start, is_trained: shard.training.is_some() };
-            tensors.insert(shard.param.path().to_owned(), held(shard.weight(), shard.region.window().start));
+        for shard in self.shards() {
+            let param = shard.param();
+            let placement = &self.plan.placements[&param.index()];
+            let held = |values, start| Held { values, start, is_trained: self.plan.trains(param.index()) };
+            tensors.insert(param.path().to_owned(), held(shard.weight(), placement.stored.window().start));
             for (spec, state) in shard.state() {
-                tensors.insert(state_name(&shard.param, &spec), held(state, shard.state_region(&spec).window().start));
+                tensors.insert(state_name(param, &spec), held(state, placement.state_region(&spec).window().start));
             }
         }
         Snapshot::new(tensors)
@@ -145,10 +147,10 @@ impl Engine {
 
     fn manifest(&self) -> Result<Manifest> {
         let (mut manifest, mut updates) = (Manifest::default(), serde_json::Map::new());
-        for (param, rules) in self.model.params().iter().zip(self.layout.split_rules(&self.model)?) {
+        for (param, rules) in self.model().params().iter().zip(self.layout().split_rules(self.model())?) {
             let (like_param, count) =
-                (TensorRecord::new(Dtype::F32, param.shape(), rules.per_value), self.updates[param.index()]);
-            if let Some(training) = self.training[param.index()].as_ref().filter(|_| count > 0) {
+                (TensorRecord::new(Dtype::F32, param.shape(), rules.per_value), self.optimizer.updates(param.index()));
+            if let Some(training) = self.plan.training[param.index()].as_ref().filter(|_| count > 0) {
                 updates.insert(param.path().to_owned(), count.into());
                 for spec in training.optimizer.state(param) {
                     let whole = spec.shape.clone().map(|shape| TensorRecord::new(Dtype::F32, shape, rules.whole));
@@ -159,7 +161,7 @@ impl Engine {
         }
         manifest
             .metadata
-            .extend([(UPDATES.to_owned(), updates.into()), (LAYOUT.to_owned(), self.layout.to_string().into())]);
+            .extend([(UPDATES.to_owned(), updates.into()), (LAYOUT.to_owned(), self.layout().to_string().into())]);
         Ok(manifest)
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use ashloom_core::engine::host::{self, Values};
+use ashloom_core::host::{self, Values};
 use ashloom_store::Region;
 use burn::Tensor;
 

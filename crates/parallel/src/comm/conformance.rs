@@ -1,6 +1,6 @@
 //! What every transport must do, checked on known values.
 
-use ashloom_core::engine::host::{self, Values};
+use ashloom_core::host::{self, Values};
 use ashloom_store::balanced;
 use burn::Tensor;
 use burn::tensor::{DType, Device};
@@ -75,13 +75,28 @@ fn messages(group: &dyn Communicator, tensor: impl Fn(Vec<f32>) -> Tensor<1>) ->
     group.connect_neighbours()?;
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let tensors = |from: usize, byte: u8| vec![tensor(vec![from as f32, byte.into()]), tensor(Vec::new())];
-    for (tag, byte) in [(1, 10), (2, 20), (1, 11)] {
-        group.send(next, tag, Message { header: vec![byte], tensors: tensors(rank, byte) })?;
+    let send = || {
+        let mut messages = [(1, 10), (2, 20), (1, 11)].into_iter();
+        messages.try_for_each(|(tag, byte)| group.send(next, tag, Message::new(vec![byte], tensors(rank, byte))))
+    };
+    // Where a send waits for its receive, the first rank sends first, and each other one after it has received.
+    let sends_first = rank == 0 || !group.needs_ordered_messages();
+    if sends_first {
+        send()?;
     }
-    [(2, 20), (1, 10), (1, 11)].into_iter().try_for_each(|(tag, byte)| {
-        let message = group.receive(previous, tag)?;
-        expect("receive", (message.header, contents(message.tensors)), (vec![byte], contents(tensors(previous, byte))))
-    })
+    let expected = [(2, 20), (1, 10), (1, 11)];
+    let received = expected.iter().map(|&(tag, _)| group.receive(previous, tag)).collect::<Result<Vec<_>>>()?;
+    if !sends_first {
+        send()?;
+    }
+    for (message, (_, byte)) in received.into_iter().zip(expected) {
+        expect(
+            "receive",
+            (message.header, contents(message.tensors)),
+            (vec![byte], contents(tensors(previous, byte))),
+        )?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ashloom_core::engine::host;
+use ashloom_core::host;
 use burn::Tensor;
 use burn::tensor::Device;
 use serde::Serialize;
@@ -45,6 +45,11 @@ impl Group {
 
     pub(crate) fn transport(&self) -> &dyn Communicator {
         &*self.transport
+    }
+
+    /// Where its tensors are.
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     fn outgoing(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {

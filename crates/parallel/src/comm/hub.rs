@@ -111,6 +111,10 @@ impl Post for Hub {
     fn shares_memory(&self) -> bool {
         true
     }
+
+    fn failed_rank(&self) -> Option<usize> {
+        self.first_failed()
+    }
 }
 
 impl State {

@@ -1,6 +1,8 @@
 //! How ranks reach each other.
 
 mod conformance;
+#[cfg(any(test, feature = "nccl"))]
+mod flat_bucket;
 mod group;
 mod hub;
 #[cfg(feature = "mpi")]
@@ -103,4 +105,22 @@ pub trait Communicator: Send + Sync {
 
     /// Shows that this rank is at work, so that those which wait for it go on waiting.
     fn note_progress(&self) {}
+
+    /// Whether a send holds up its rank until it is received, so that ranks must make their transfers in one order.
+    #[doc(hidden)]
+    fn needs_ordered_messages(&self) -> bool {
+        false
+    }
+
+    /// Called by all ranks before they wait for their devices. Fails if they have started different collectives.
+    #[doc(hidden)]
+    fn compare_calls(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The global number of a rank that is known to have failed.
+    #[doc(hidden)]
+    fn failed_rank(&self) -> Option<usize> {
+        None
+    }
 }

@@ -38,6 +38,10 @@ pub(crate) trait Post: Send + Sync {
     /// Whether tensors are passed on without a copy, so that the number of their bytes does not matter.
     fn shares_memory(&self) -> bool;
     fn note_progress(&self) {}
+    /// A rank that is known to have failed.
+    fn failed_rank(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl Letter {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ashloom_core::engine::Cpu;
-use ashloom_core::engine::host::{self, Values};
+use ashloom_core::host::{self, Values};
 use ashloom_store::balanced;
 use burn::Tensor;
 use burn::tensor::DType;
@@ -154,6 +154,10 @@ impl Communicator for Postal {
 
     fn note_progress(&self) {
         self.post.note_progress();
+    }
+
+    fn failed_rank(&self) -> Option<usize> {
+        self.post.failed_rank()
     }
 }
 

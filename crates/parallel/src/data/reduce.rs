@@ -2,17 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use ashloom_core::engine::host;
+use ashloom_core::host;
 use burn::Tensor;
 
+use crate::Result;
 use crate::comm::{Collective, Group, Started};
-use crate::{Engine, Result, Shard};
+use crate::mesh::Mesh;
+use crate::placement::Placement;
+use crate::plan::Plan;
+use crate::state::GradientStore;
 
 /// A bucket is sent when it has this many values, or a quarter of the rank's.
 pub(crate) const BUCKET_VALUES: usize = 4 << 20;
 
 pub(crate) struct Reducer<'a> {
-    engine: &'a Engine,
+    plan: &'a Plan,
+    mesh: &'a Mesh,
+    gradients: &'a GradientStore,
     /// For each trainable parameter here, the backward passes that are still to add to it.
     passes_left: BTreeMap<usize, usize>,
     bucket: Vec<(usize, Tensor<1>)>,
@@ -23,27 +29,27 @@ pub(crate) struct Reducer<'a> {
 }
 
 impl<'a> Reducer<'a> {
-    pub(crate) fn new(engine: &'a Engine, micro_batches: usize) -> Self {
+    pub(crate) fn new(plan: &'a Plan, mesh: &'a Mesh, gradients: &'a GradientStore, micro_batches: usize) -> Self {
         let mut passes_left = BTreeMap::new();
-        for part in engine.stages.parts_on(engine.mesh.at.stage) {
-            for &param in engine.model.parts()[part].params().iter().filter(|&&param| engine.runtime.trains(param)) {
+        for part in plan.stages.parts_on(plan.at.stage) {
+            for &param in plan.params_of(part).iter().filter(|&&param| plan.trains(param)) {
                 *passes_left.entry(param).or_default() += micro_batches;
             }
         }
-        let values: usize = passes_left.keys().map(|param| engine.shards[param].held.len()).sum();
+        let values: usize = passes_left.keys().map(|param| plan.placements[param].held.len()).sum();
         // ZeRO 2 and 3 hold whole gradients for one part at a time.
-        let bucket_values = if engine.shards_gradients() { 0 } else { BUCKET_VALUES.min(values / 4) };
-        Self { engine, passes_left, bucket: Vec::new(), bucket_values, in_flight: None, reduced: BTreeMap::new() }
+        let bucket_values = if plan.shards_gradients() { 0 } else { BUCKET_VALUES.min(values / 4) };
+        let reduced = BTreeMap::new();
+        Self { plan, mesh, gradients, passes_left, bucket: Vec::new(), bucket_values, in_flight: None, reduced }
     }
 
     /// Notes that `part` has added one micro-batch's weight gradients.
     pub(crate) fn part_done(&mut self, part: usize) -> Result<()> {
-        let engine = self.engine;
-        for param in engine.model.parts()[part].params() {
-            let Some(left) = self.passes_left.get_mut(param) else { continue };
+        for &param in self.plan.params_of(part) {
+            let Some(left) = self.passes_left.get_mut(&param) else { continue };
             *left -= 1;
-            if *left == 0 || engine.shards_gradients() {
-                self.bucket.push((*param, self.summed_over_copies(&engine.shards[param])?));
+            if *left == 0 || self.plan.shards_gradients() {
+                self.bucket.push((param, self.summed_over_copies(param)?));
             }
         }
         if self.bucket.iter().map(|(_, gradient)| gradient.dims()[0]).sum::<usize>() > self.bucket_values {
@@ -56,31 +62,35 @@ impl<'a> Reducer<'a> {
     pub(crate) fn finish(mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
         self.send_bucket()?;
         self.receive_bucket()?;
-        let Engine { mesh, stages, shards, .. } = self.engine;
+        let mesh = self.mesh;
         if mesh.shards.size() > 1 {
-            self.sum_over(&mesh.replicas, |_| true)?;
+            self.all_reduce_over(&mesh.replicas, |_| true)?;
         }
-        for (holders, group) in &mesh.tied {
-            self.sum_over(group, |param| stages.holders(&shards[&param].param) == holders)?;
+        for (stages, group) in &mesh.tied {
+            self.all_reduce_over(group, |placement| placement.stages == *stages)?;
         }
         Ok(self.reduced)
     }
 
-    fn summed_over_copies(&self, shard: &Shard) -> Result<Tensor<1>> {
-        let sums = self.engine.runtime.take_accumulator(shard.param.index());
-        let copies = &self.engine.mesh.copies[&shard.copy.count];
+    fn summed_over_copies(&self, param: usize) -> Result<Tensor<1>> {
+        let placement = &self.plan.placements[&param];
+        let sums = self.gradients.take_accumulator(param);
+        let copies = &self.mesh.copies[&placement.copy.count];
         let partial = sums.partial.map(|partial| copies.run(Collective::AllReduce, partial)).transpose()?;
-        let sum = sums.complete.into_iter().chain(partial).reduce(|complete, partial| complete + partial);
-        Ok(sum.unwrap_or_else(|| host::zeros(shard.held.len(), &self.engine.device())))
+        Ok(match (sums.complete, partial) {
+            (Some(complete), Some(partial)) => complete + partial,
+            (Some(sum), None) | (None, Some(sum)) => sum,
+            (None, None) => host::zeros(placement.held.len(), copies.device()),
+        })
     }
 
     /// One bucket travels while the next fills, which also keeps a fast rank from piling up gradients.
     fn send_bucket(&mut self) -> Result<()> {
         self.receive_bucket()?;
-        let (mesh, (params, gradients)) = (&self.engine.mesh, self.bucket.drain(..).unzip());
-        let started = match mesh.shards.size() {
-            1 => mesh.replicas.start(Collective::AllReduce, gradients)?,
-            _ => mesh.shards.start(Collective::ReduceScatter, gradients)?,
+        let (params, gradients) = self.bucket.drain(..).unzip();
+        let started = match self.mesh.shards.size() {
+            1 => self.mesh.replicas.start(Collective::AllReduce, gradients)?,
+            _ => self.mesh.shards.start(Collective::ReduceScatter, gradients)?,
         };
         self.in_flight = Some((params, started));
         Ok(())
@@ -89,16 +99,21 @@ impl<'a> Reducer<'a> {
     fn receive_bucket(&mut self) -> Result<()> {
         let Some((params, started)) = self.in_flight.take() else { return Ok(()) };
         for (param, gradient) in params.into_iter().zip(started.finish()?) {
-            let sum = self.reduced.remove(&param).into_iter().fold(gradient, |gradient, earlier| earlier + gradient);
+            let sum = match self.reduced.remove(&param) {
+                Some(earlier) => earlier + gradient,
+                None => gradient,
+            };
             self.reduced.insert(param, sum);
         }
         Ok(())
     }
 
-    /// One parameter at a time, so that only one gradient exists twice.
-    fn sum_over(&mut self, group: &Group, selects: impl Fn(usize) -> bool) -> Result<()> {
-        for (_, gradient) in self.reduced.iter_mut().filter(|(param, _)| selects(**param)) {
-            *gradient = group.run(Collective::AllReduce, gradient.clone())?;
+    /// One parameter at a time, so that at most one gradient exists twice.
+    fn all_reduce_over(&mut self, group: &Group, selects: impl Fn(&Placement) -> bool) -> Result<()> {
+        for (param, gradient) in std::mem::take(&mut self.reduced) {
+            let is_selected = selects(&self.plan.placements[&param]);
+            self.reduced
+                .insert(param, if is_selected { group.run(Collective::AllReduce, gradient)? } else { gradient });
         }
         Ok(())
     }

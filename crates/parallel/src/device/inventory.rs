@@ -1,9 +1,11 @@
 //! The devices that a process can use, as their drivers list them.
 
-use ashloom_core::engine::{Cpu, Precision};
+use ashloom_core::engine::Cpu;
+use ashloom_core::kernels::{KernelChoice, Precision, Selected};
 use burn::tensor::{DType, Device};
 
 use super::Backend;
+use crate::plan::Plan;
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -29,6 +31,31 @@ impl Found {
             return Ok(());
         }
         Err(Error::Device(format!("{} has no {precision}; use --precision f32, or another device", self.name)))
+    }
+
+    /// Checks that each parameter of a rank fits in one of the device's buffers.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+    pub(crate) fn check_buffers(&self, plan: &Plan) -> Result<()> {
+        #[cfg(feature = "gpu")]
+        if self.device != Device::flex() {
+            let most = ashloom_core::kernels::gpu::Gpu::new(&self.device)?.most_values(DType::F32);
+            if let Some((&param, placement)) = plan.placements.iter().find(|(_, placement)| placement.held.len() > most)
+            {
+                return Err(Error::Device(format!(
+                    "`{}` needs {} MiB on one rank, and {} allows {} MiB in one buffer; use a larger --tp, or another device",
+                    plan.param(param).path(),
+                    placement.held.len().div_ceil(1 << 18),
+                    self.name,
+                    most >> 18
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The device's kernels. A library that is missing is a fault of the machine's set-up, as a missing device is.
+    pub(crate) fn select_kernels(&self, choice: &KernelChoice, head_dim: Option<usize>) -> Result<Selected> {
+        choice.select(&self.device, head_dim).map_err(|error| Error::Device(error.to_string()))
     }
 }
 
@@ -96,7 +123,9 @@ fn cuda() -> Result<Vec<Found>> {
     // SAFETY: this only tries to load NVIDIA's driver library. Any other call would panic without it.
     #[expect(unsafe_code)]
     if !unsafe { sys::is_culib_present() } {
-        return Err(none("NVIDIA's driver is not installed".into()));
+        return Err(Error::Device(
+            "no CUDA device is visible, as NVIDIA's driver (libcuda.so.1) is not found; install it, or give cpu".into(),
+        ));
     }
     let describe = |ordinal: i32| {
         let handle = result::device::get(ordinal)?;
@@ -113,8 +142,10 @@ fn cuda() -> Result<Vec<Found>> {
     };
     let found: Result<Vec<_>, DriverError> =
         result::init().and_then(|()| result::device::get_count()).and_then(|count| (0..count).map(describe).collect());
-    match found {
-        Ok(found) if found.is_empty() => Err(none("the driver lists none".into())),
-        found => found.map_err(|error| none(error.to_string())),
+    let found = found.map_err(|error| none(error.to_string()))?;
+    if found.is_empty() {
+        return Err(none("the driver lists none".into()));
     }
+    ashloom_core::kernels::cuda::check_compiler().map_err(|error| Error::Device(error.to_string()))?;
+    Ok(found)
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use ashloom_core::kernels::KernelChoice;
 use burn::tensor::Device;
 pub(crate) use inventory::Found;
 use serde::{Deserialize, Serialize};
@@ -109,14 +110,28 @@ impl DeviceChoice {
     }
 
     /// This rank's device, and the best transport for its tensors. Collective, unless it is the CPU.
+    #[cfg_attr(not(feature = "nccl"), expect(unused_variables))]
     pub(crate) fn connect(
         self,
         may_share: bool,
+        kernels: &KernelChoice,
         world: Arc<dyn Communicator>,
     ) -> Result<(Found, Arc<dyn Communicator>)> {
         let found = self.resolve(may_share, &Group::plain("world", world.clone()))?;
         #[cfg(feature = "nccl")]
-        let world = if self.backend == Backend::Cuda { crate::comm::nccl::Nccl::over(world, &found)? } else { world };
+        {
+            use crate::comm::nccl::Nccl;
+
+            // NCCL refuses two ranks on one GPU.
+            let is_possible = self.backend == Backend::Cuda && world.size() > 1 && !found.is_shared;
+            if is_possible && !kernels.disabled.contains(&crate::FastPath::Nccl) {
+                if !kernels.untested {
+                    Nccl::test(world.clone(), &found.device, found.ordinal)?;
+                }
+                let world = Arc::new(Nccl::over(world, &found.device, found.ordinal)?);
+                return Ok((found, world));
+            }
+        }
         Ok((found, world))
     }
 

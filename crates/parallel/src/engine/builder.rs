@@ -1,37 +1,19 @@
+use std::io::{self, Write};
 use std::sync::Arc;
 
-use ashloom_core::engine::{Arithmetic, Precision, Runtime, host};
-use ashloom_core::{Model, Optimizer, Param};
+use ashloom_core::kernels::{FastPath, KernelChoice, Precision, Selected};
+use ashloom_core::{Model, Param};
 
 use crate::comm::{Communicator, Group};
-use crate::device::Found;
 use crate::graphs::{self, Graphs};
 use crate::hooks::Hooks;
 use crate::mesh::Mesh;
-use crate::pipeline::Stages;
-use crate::runtime::RankRuntime;
+use crate::plan::Plan;
+use crate::state::{GradientStore, OptimizerState, WeightStore};
 use crate::{
-    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, WeightReader, Weights,
+    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, Training,
+    WeightReader, Weights,
 };
-
-/// How one parameter is trained.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Training {
-    /// Its optimizer.
-    pub optimizer: Arc<dyn Optimizer>,
-    /// Multiplies the learning rate.
-    pub lr_scale: f64,
-    /// Its rate of decoupled weight decay.
-    pub weight_decay: f64,
-}
-
-impl Training {
-    /// Training by `optimizer` at the full learning rate.
-    pub fn new(optimizer: Arc<dyn Optimizer>, weight_decay: f64) -> Self {
-        Self { optimizer, lr_scale: 1.0, weight_decay }
-    }
-}
 
 /// The settings that all ranks build their [`Engine`] from.
 #[derive(Clone)]
@@ -45,8 +27,7 @@ pub struct EngineBuilder {
     rules: LoadRules,
     hooks: Vec<Arc<dyn MicroStepHook>>,
     schedule: Option<Schedule>,
-    fused: bool,
-    precision: Precision,
+    kernels: KernelChoice,
     device: DeviceChoice,
     may_share_devices: bool,
     graphs: bool,
@@ -66,8 +47,7 @@ impl Engine {
             rules,
             hooks: Vec::new(),
             schedule: None,
-            fused: true,
-            precision: Precision::default(),
+            kernels: KernelChoice::default(),
             device: DeviceChoice::default(),
             may_share_devices: false,
             graphs: false,
@@ -108,8 +88,15 @@ impl EngineBuilder {
     }
 
     /// The precision of products and kept activations; by default `f32`.
-    pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.kernels.precision = precision;
+        self
+    }
+
+    /// Switches off a fast GPU path, so that a slower and simpler one does its work.
+    pub fn disable(mut self, path: FastPath) -> Self {
+        self.kernels.disabled.insert(path);
+        self
     }
 
     /// Lets several ranks use one GPU, which is otherwise taken for a mistake.
@@ -124,10 +111,18 @@ impl EngineBuilder {
         Self { graphs: true, ..self }
     }
 
-    /// Uses the portable definitions of all operations in place of the CPU kernels. Slow; for checking them.
+    /// Uses the portable definitions of all operations in place of the fused kernels. Slow; for checking them.
     #[doc(hidden)]
-    pub fn portable(self) -> Self {
-        Self { fused: false, ..self }
+    pub fn portable(mut self) -> Self {
+        self.kernels.portable = true;
+        self
+    }
+
+    /// Uses the fast GPU paths and NCCL without testing them first. For a driver that only records its calls.
+    #[doc(hidden)]
+    pub fn untested(mut self) -> Self {
+        self.kernels.untested = true;
+        self
     }
 
     /// Checks, without starting any rank, that the layout suits the model, that stored weights belong to it, and that
@@ -137,7 +132,7 @@ impl EngineBuilder {
         if !self.device.is_cpu() {
             let job = Job::current()?;
             let ranks_here = if job.processes() > 1 { job.here().len() } else { self.layout.ranks() };
-            self.device.check(ranks_here, self.may_share_devices)?.check(self.precision)?;
+            self.device.check(ranks_here, self.may_share_devices)?.check(self.kernels.precision)?;
         }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
     }
@@ -162,7 +157,7 @@ impl EngineBuilder {
     /// Builds this rank's engine, creating or reading only its own shards.
     pub fn build(&self, world: Arc<dyn Communicator>) -> Result<Engine> {
         self.check_layout()?;
-        let Self { model, layout, seed, training, schedule: custom_schedule, .. } = self.clone();
+        let layout = &self.layout;
         if world.size() != layout.ranks() {
             return Err(Error::Layout(format!(
                 "{layout} needs {} ranks, but there are {}",
@@ -170,44 +165,57 @@ impl EngineBuilder {
                 world.size()
             )));
         }
-        let hooks = Hooks { rank: world.rank(), all: self.hooks.iter().cloned().collect() };
-        let stages = Stages::new(&layout, &model)?;
-        let (found, world) = self.device.connect(self.may_share_devices, world)?;
-        found.check(self.precision)?;
-        let Found { device, name: device_name, .. } = found;
-        let mesh = Mesh::new(Group::new("world", world, hooks.clone(), device.clone()), &layout, &model, &stages)?;
-        let trainable: Vec<bool> = training.iter().map(Option::is_some).collect();
-        let first_trainable_part =
-            model.parts().iter().take_while(|part| !part.params().iter().any(|&param| trainable[param])).count();
-        let runtime = Arc::new(RankRuntime::new(layout.clone(), mesh.tensor.clone(), device, trainable));
-        let own = model.params().iter().filter(|param| stages.holders(param).contains(&mesh.at.stage));
-        let shards = own
-            .map(|param| (param.index(), Shard::new(param, training[param.index()].clone(), &layout, &mesh)))
-            .collect();
+        let rank = world.rank();
+        let plan = Arc::new(Plan::new(self.model.clone(), layout.clone(), self.seed, self.training.clone(), rank)?);
 
-        let mut engine = Engine {
-            arithmetic: Arithmetic {
-                kernels: host::kernels_for(&runtime.device()).filter(|_| self.fused),
-                precision: self.precision,
-            },
-            device_name,
-            graphs: self.graphs.then(Graphs::default),
-            updates: vec![0; training.len()],
-            model,
-            layout,
-            seed,
-            stages,
+        let (found, world) = self.device.connect(self.may_share_devices, &self.kernels, world)?;
+        found.check(self.kernels.precision)?;
+        found.check_buffers(&plan)?;
+        let Selected { kernels, mut fast_paths, warnings } = found.select_kernels(&self.kernels, self.head_dim())?;
+        // A program with its own loop has no log, and must not be slow without a word.
+        for warning in &warnings {
+            let _ = writeln!(io::stderr(), "warning: on rank {rank}, {warning}");
+        }
+        if !self.device.is_cpu() && world.carries(&found.device) {
+            fast_paths.push(FastPath::Nccl);
+        }
+
+        let hooks = Hooks { rank, all: self.hooks.iter().cloned().collect() };
+        let mesh = Mesh::new(Group::new("world", world, hooks.clone(), found.device), &plan)?;
+        let weights = Arc::new(WeightStore::new(kernels.clone()));
+        let gradients = Arc::new(GradientStore::default());
+        let optimizer = Arc::new(OptimizerState::default());
+        let shard = |&index: &usize| Shard {
+            index,
+            plan: plan.clone(),
+            weights: weights.clone(),
+            gradients: gradients.clone(),
+            optimizer: optimizer.clone(),
+        };
+        let engine = Engine {
+            shards: plan.placements.keys().map(shard).collect(),
+            plan,
             mesh,
+            weights,
+            gradients,
+            optimizer,
+            kernels,
+            fast_paths,
+            warnings,
+            device_name: found.name,
+            graphs: self.graphs.then(Graphs::default),
             hooks,
-            runtime,
-            shards,
-            training,
-            first_trainable_part,
             saving: None,
             steps_run: 0,
-            custom_schedule,
+            custom_schedule: self.schedule.clone(),
         };
         engine.load(&self.weights, &self.rules)?;
         Ok(engine)
+    }
+
+    /// The size of the model's attention heads, if their axis has the usual name.
+    fn head_dim(&self) -> Option<usize> {
+        let mut axes = self.model.params().iter().flat_map(Param::axes);
+        axes.find(|axis| axis.name() == "heads").map(|axis| axis.width())
     }
 }

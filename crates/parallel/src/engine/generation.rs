@@ -1,7 +1,7 @@
 use std::cell::RefCell;
 
-use ashloom_core::engine::host::Values;
-use ashloom_core::engine::{Counts, KvCache};
+use ashloom_core::engine::{Counts, KvCache, Term};
+use ashloom_core::host::Values;
 use ashloom_core::{Batch, Sample};
 
 use crate::pipeline::{Executor, Goal};
@@ -18,15 +18,15 @@ pub struct Generation<'a> {
 impl Engine {
     /// Starts an empty text, of which the model will see at most the last `window` tokens.
     pub fn generation(&self, window: usize) -> Generation<'_> {
-        let cache = self.model.parts().iter().all(|part| part.is_tokenwise()).then(RefCell::default);
-        Generation { engine: self, window: window.clamp(1, self.model.max_positions()), tokens: Vec::new(), cache }
+        let cache = self.model().parts().iter().all(|part| part.is_tokenwise()).then(RefCell::default);
+        Generation { engine: self, window: window.clamp(1, self.model().max_positions()), tokens: Vec::new(), cache }
     }
 }
 
 impl Generation<'_> {
     /// Appends at least one token, and returns the logits of the one after them. Collective, and for layouts with pp 1.
     pub fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        if tokens.is_empty() || self.engine.layout.pp > 1 {
+        if tokens.is_empty() || self.engine.layout().pp > 1 {
             return Err(Error::Misuse("generation needs at least one new token, and a layout with pp 1".into()));
         }
         self.tokens.extend(tokens);
@@ -38,10 +38,11 @@ impl Generation<'_> {
         }
         let unread = &self.tokens[self.cache.as_ref().map_or(0, |cache| cache.borrow().len())..];
         let batch = [Batch::new(vec![Sample::new(unread.to_vec(), vec![None; unread.len()])], 0)?];
-        batch[0].check(&self.engine.model)?;
+        batch[0].check(self.engine.model())?;
         let goal = Goal::Logits { last_only: true, cache: self.cache.as_ref() };
-        let logits = Executor::run(self.engine, goal, 0, &batch, Counts::default())?.logits;
+        let outcome = Executor::run(self.engine, goal, 0, &batch, Counts::default())?;
+        Term::run_checks(&outcome.terms)?;
         self.cache.iter().for_each(|cache| cache.borrow_mut().advance(unread.len()));
-        Ok(logits.map(|logits| Values::of(logits).to_vec()).unwrap_or_default())
+        Ok(outcome.logits.map(|logits| Values::of(logits).to_vec()).unwrap_or_default())
     }
 }

@@ -1,7 +1,7 @@
+//! The loss and the model's other terms, summed over all ranks.
+
 use std::collections::BTreeMap;
 
-use ashloom_core::Per;
-use ashloom_core::engine::host;
 use ashloom_core::engine::{Counts, Divisor, Term};
 
 use crate::Result;
@@ -21,36 +21,63 @@ pub struct Losses {
     pub terms: BTreeMap<String, f64>,
 }
 
-/// A sum, and its own count unless a global one divides it.
-type Totals<T> = BTreeMap<String, (T, T, Option<Per>)>;
+/// The contributions to one term so far. Ranks exchange JSON, which has no NaN, so floats are held as their bits.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+struct Total {
+    sum_bits: u64,
+    /// The sum of the contributions' own counts.
+    count_bits: u64,
+    /// Which kind of divisor the term has. An own count is in `count_bits`.
+    divisor: Divisor,
+}
+
+impl Total {
+    fn new(sum: f64, divisor: Divisor) -> Self {
+        let (count, divisor) = match divisor {
+            Divisor::Own(count) => (count, Divisor::Own(0.0)),
+            other => (0.0, other),
+        };
+        Self { sum_bits: sum.to_bits(), count_bits: count.to_bits(), divisor }
+    }
+
+    fn sum(self) -> f64 {
+        f64::from_bits(self.sum_bits)
+    }
+
+    fn count(self) -> f64 {
+        f64::from_bits(self.count_bits)
+    }
+
+    fn add_to(self, totals: &mut BTreeMap<String, Self>, name: String) {
+        let total = totals.entry(name).or_insert(Self { divisor: self.divisor, sum_bits: 0, count_bits: 0 });
+        total.sum_bits = (total.sum() + self.sum()).to_bits();
+        total.count_bits = (total.count() + self.count()).to_bits();
+    }
+}
 
 impl Losses {
-    pub(super) fn total(world: &Group, terms: Vec<Term>, counts: Counts) -> Result<Self> {
-        let add = |totals: &mut Totals<f64>, name, sum: f64, count: f64, per| {
-            let total = totals.entry(name).or_insert((0.0, 0.0, per));
-            (total.0, total.1) = (total.0 + sum, total.1 + count);
-        };
-        let (mut own, mut global) = (Totals::new(), Totals::new());
-        let sums = host::read_all(terms.iter().map(|term| term.sum.clone()).collect());
-        for (Term { name, divisor, .. }, sum) in terms.into_iter().zip(sums.into_iter().map(f64::from)) {
-            match divisor {
-                Divisor::Global(per) => add(&mut own, name, sum, 0.0, Some(per)),
-                Divisor::Own(count) => add(&mut own, name, sum, count, None),
-            }
+    /// `sums` holds the value of each of this rank's `terms`.
+    pub(super) fn total(world: &Group, terms: Vec<Term>, sums: &[f32], counts: Counts) -> Result<Self> {
+        let mut own = BTreeMap::new();
+        for (term, &sum) in terms.into_iter().zip(sums) {
+            Total::new(sum.into(), term.divisor).add_to(&mut own, term.name);
         }
-        let own: Totals<u64> =
-            own.into_iter().map(|(name, (sum, count, per))| (name, (sum.to_bits(), count.to_bits(), per))).collect();
-        for (name, (sum, count, per)) in world.exchange("the loss", own)?.into_iter().flatten() {
-            add(&mut global, name, f64::from_bits(sum), f64::from_bits(count), per);
+        let mut global = BTreeMap::new();
+        for (name, total) in world.exchange("the loss", own)?.into_iter().flatten() {
+            total.add_to(&mut global, name);
         }
-        let mean =
-            |(sum, count, per): (f64, f64, Option<Per>)| per.map_or(sum / count, |per| sum * counts.reciprocal(per));
-        let mut terms: BTreeMap<_, _> = global.into_iter().map(|(name, total)| (name, mean(total))).collect();
-        Ok(Self {
-            loss: terms.remove(Term::LOSS).unwrap_or(0.0),
-            targets: counts.targets,
-            tokens: counts.tokens,
-            terms,
-        })
+
+        let mut terms = BTreeMap::new();
+        for (name, total) in global {
+            let mean = match total.divisor {
+                Divisor::Global(per) => total.sum() * counts.reciprocal(per),
+                Divisor::Own(_) => total.sum() / total.count(),
+                Divisor::Check if total.sum() == 0.0 => continue,
+                Divisor::Check => return Err(ashloom_core::Error::Model(name).into()),
+            };
+            terms.insert(name, mean);
+        }
+        let loss = terms.remove(Term::LOSS).unwrap_or(0.0);
+        Ok(Self { loss, targets: counts.targets, tokens: counts.tokens, terms })
     }
 }

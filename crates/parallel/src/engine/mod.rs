@@ -3,19 +3,22 @@
 mod builder;
 mod generation;
 mod losses;
+mod profile;
 mod update;
+mod whole;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ashloom_core::engine::{Arithmetic, Counts, Record, Runtime};
-use ashloom_core::{Batch, Model, Sample};
-pub use builder::{EngineBuilder, Training};
+use ashloom_core::engine::{Counts, Term};
+use ashloom_core::kernels::{FastPath, Kernels};
+use ashloom_core::{Batch, Model, Sample, host};
+pub use builder::EngineBuilder;
 use burn::Tensor;
 use burn::tensor::Device;
 pub use generation::Generation;
 pub use losses::Losses;
+pub use profile::{DeviceProfile, KernelTime};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,8 +26,10 @@ use crate::checkpoint::Saving;
 use crate::graphs::Graphs;
 use crate::hooks::Hooks;
 use crate::mesh::Mesh;
-use crate::pipeline::{Executor, Goal, Stages};
+use crate::pipeline::{Executor, Goal};
+use crate::plan::Plan;
 use crate::runtime::RankRuntime;
+use crate::state::{GradientStore, OptimizerState, WeightStore};
 use crate::{Error, Layout, Result, Schedule, Shard};
 
 /// One rank's share of a model: its weights, gradients and optimizer state.
@@ -32,22 +37,19 @@ use crate::{Error, Layout, Result, Schedule, Shard};
 /// Methods that compute are collective. Every rank must call them in the same order, and they give every rank the same
 /// numbers.
 pub struct Engine {
-    pub(crate) model: Arc<Model>,
-    pub(crate) layout: Layout,
-    pub(crate) seed: u64,
-    pub(crate) arithmetic: Arithmetic,
-    pub(crate) device_name: String,
-    pub(crate) graphs: Option<Graphs>,
-    pub(crate) stages: Stages,
+    pub(crate) plan: Arc<Plan>,
     pub(crate) mesh: Mesh,
+    pub(crate) weights: Arc<WeightStore>,
+    pub(crate) gradients: Arc<GradientStore>,
+    pub(crate) optimizer: Arc<OptimizerState>,
+    /// A view of those three for each parameter on this rank's stage.
+    shards: Vec<Shard>,
+    pub(crate) kernels: Arc<dyn Kernels>,
+    fast_paths: Vec<FastPath>,
+    warnings: Vec<String>,
+    device_name: String,
+    pub(crate) graphs: Option<Graphs>,
     pub(crate) hooks: Hooks,
-    pub(crate) runtime: Arc<RankRuntime>,
-    /// By parameter; only those of this rank's stage.
-    pub(crate) shards: BTreeMap<usize, Shard>,
-    /// For each of the model's parameters, how it trains, and how many updates its optimizer has made.
-    pub(crate) training: Vec<Option<Training>>,
-    pub(crate) updates: Vec<u64>,
-    pub(crate) first_trainable_part: usize,
     pub(crate) saving: Option<Saving>,
     /// Calls of `forward_backward` so far.
     pub(crate) steps_run: u64,
@@ -57,12 +59,12 @@ pub struct Engine {
 impl Engine {
     /// The model.
     pub fn model(&self) -> &Model {
-        &self.model
+        &self.plan.model
     }
 
     /// The layout.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.plan.layout
     }
 
     /// This rank's global number.
@@ -72,12 +74,23 @@ impl Engine {
 
     /// Where this rank's tensors are.
     pub fn device(&self) -> Device {
-        self.runtime.device()
+        self.mesh.world.device().clone()
     }
 
     /// That device, in words.
     pub fn device_name(&self) -> &str {
         &self.device_name
+    }
+
+    /// The fast GPU paths in use. There are none on the CPU.
+    pub fn fast_paths(&self) -> &[FastPath] {
+        &self.fast_paths
+    }
+
+    /// For each fast path that failed its self-test, what went wrong. These were written to standard error already.
+    #[doc(hidden)]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// Shows other processes that this rank is at work. Call it now and then in work of your own that they wait for,
@@ -88,7 +101,7 @@ impl Engine {
 
     /// What this rank keeps of each parameter on its stage.
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
-        self.shards.values()
+        self.shards.iter()
     }
 
     /// This rank's micro-batches of a global batch of `batch` sequences; `sample` gives the one at a row.
@@ -98,7 +111,7 @@ impl Engine {
         micro_batch: usize,
         mut sample: impl FnMut(usize) -> Result<Sample, E>,
     ) -> Result<Vec<Batch>, E> {
-        let size = self.layout.micro_batch_size(batch, self.layout.tp, Some(micro_batch))?;
+        let size = self.plan.layout.micro_batch_size(batch, self.plan.layout.tp, Some(micro_batch))?;
         let rows = self.rows(batch);
         let micro_batch = |first| {
             let samples = (first..first + size).map(&mut sample).collect::<Result<_, E>>()?;
@@ -109,7 +122,7 @@ impl Engine {
 
     /// The rows of a global batch that this rank reads.
     pub fn rows(&self, batch: usize) -> Range<usize> {
-        ashloom_store::balanced(batch, self.layout.dp, self.mesh.at.dp)
+        ashloom_store::balanced(batch, self.plan.layout.dp, self.plan.at.dp)
     }
 
     /// Computes the gradient of the global batch's loss, replacing any earlier one. `step` keys the dropout masks.
@@ -123,28 +136,37 @@ impl Engine {
                     "the schedule is for {planned} micro-batches, but a step has {given}"
                 )));
             }
-            None => Schedule::of(&self.layout, micro_batches.len())?,
+            None => Schedule::of(&self.plan.layout, micro_batches.len())?,
         };
-        self.shards.values_mut().for_each(|shard| shard.gradient = None);
+        self.gradients.clear();
         self.steps_run += 1;
-        let mut outcome = Executor::run(self, Goal::Gradients(&schedule), step, micro_batches, counts)?;
-        for (param, shard) in &mut self.shards {
-            shard.gradient = outcome.gradients.remove(param);
-        }
-        Losses::total(&self.mesh.world, outcome.terms, counts)
+        let outcome = Executor::run(self, Goal::Gradients(&schedule), step, micro_batches, counts)?;
+
+        // Each read makes a GPU run dry, so what `gradient_norm` will need is read together with the losses.
+        let is_on_gpu = !host::is_cpu(&self.device());
+        let squares = is_on_gpu.then(|| self.squares_of(&outcome.gradients)).transpose()?;
+        let summary = self.read_summary(&outcome.terms, squares.as_ref().and_then(|squares| squares.unread()))?;
+        let (sums, partial_squares) = summary.split_at(outcome.terms.len());
+        let losses = Losses::total(&self.mesh.world, outcome.terms, sums, counts)?;
+        self.gradients.set_reduced(outcome.gradients, squares.map(|squares| squares.finish(partial_squares)));
+        Ok(losses)
     }
 
     /// The loss of a global batch, without dropout or gradients.
     pub fn evaluate(&self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
         let counts = self.count(micro_batches)?;
-        Losses::total(&self.mesh.world, Executor::run(self, Goal::Loss, step, micro_batches, counts)?.terms, counts)
+        let terms = Executor::run(self, Goal::Loss, step, micro_batches, counts)?.terms;
+        let sums = self.read_summary(&terms, None)?;
+        Losses::total(&self.mesh.world, terms, &sums, counts)
     }
 
     /// The whole logits of this rank's `batch`, `[batch, seq, vocab]`; `None` on all stages but the last.
     pub fn logits(&self, batch: &Batch) -> Result<Option<Tensor<3>>> {
-        batch.check(&self.model)?;
+        batch.check(&self.plan.model)?;
         let goal = Goal::Logits { last_only: false, cache: None };
-        Ok(Executor::run(self, goal, 0, std::slice::from_ref(batch), Counts::default())?.logits)
+        let outcome = Executor::run(self, goal, 0, std::slice::from_ref(batch), Counts::default())?;
+        Term::run_checks(&outcome.terms)?;
+        Ok(outcome.logits)
     }
 
     /// Every rank's small `value`, in rank order; also a barrier. All ranks must name the same `operation`.
@@ -154,25 +176,29 @@ impl Engine {
         self.mesh.world.exchange(operation, value)
     }
 
-    /// What the backward pass of `part` must give.
-    pub(crate) fn record_of(&self, part: usize) -> Record {
-        match part.cmp(&self.first_trainable_part) {
-            std::cmp::Ordering::Less => Record::Nothing,
-            std::cmp::Ordering::Equal => Record::Params,
-            std::cmp::Ordering::Greater => Record::ParamsAndInput,
+    /// What a model's layers see of this rank.
+    pub(crate) fn runtime(&self) -> RankRuntime {
+        RankRuntime {
+            plan: self.plan.clone(),
+            tensor_group: self.mesh.tensor.clone(),
+            weights: self.weights.clone(),
+            gradients: self.gradients.clone(),
         }
     }
 
-    pub(crate) fn shards_gradients(&self) -> bool {
-        self.layout.zero >= 2 && self.mesh.shards.size() > 1
+    /// A step's one read from the device: the value of each term, and then the values of `more`.
+    fn read_summary(&self, terms: &[Term], more: Option<Tensor<1>>) -> Result<Vec<f32>> {
+        // The read would never return if ranks had started different collectives.
+        self.mesh.world.transport().compare_calls()?;
+        Ok(host::read_all(terms.iter().map(|term| term.sum.clone()).chain(more).collect())?)
     }
 
     /// Checks this rank's micro-batches, and measures the global batch, whose size every gradient is divided by.
     fn count(&self, micro_batches: &[Batch]) -> Result<Counts> {
         let mut own = Counts::default();
         for batch in micro_batches {
-            batch.check(&self.model)?;
-            self.layout.check_seq_len(batch.seq_len())?;
+            batch.check(&self.plan.model)?;
+            self.plan.layout.check_seq_len(batch.seq_len())?;
             own.sequences += batch.rows().len() as u64;
             own.tokens += (batch.rows().len() * batch.seq_len()) as u64;
             own.targets += batch.target_count() as u64;

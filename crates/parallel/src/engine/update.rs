@@ -1,146 +1,177 @@
 //! The gradient's norm, and the optimizer's step.
 
-use ashloom_core::engine::host::{self, Values};
-use ashloom_core::engine::{Runtime, Share, place};
-use ashloom_core::{Gradient, Update};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ashloom_core::kernels::SumsOfSquares;
+use ashloom_core::{Gradient, Optimizer, StateSpec, Update, host};
 use burn::Tensor;
 
-use crate::checkpoint::Saving;
-use crate::comm::Collective;
-use crate::mesh::Mesh;
-use crate::{Engine, Error, Layout, Result, Shard, tensor};
+use super::whole::Whole;
+use crate::{Engine, Error, Result, Training};
+
+/// An optimizer is given up to this many parameters at once, so that a GPU can update them in one launch.
+const MOST_UPDATES_AT_ONCE: usize = 8;
+
+/// The sums of the squares of some gradients, which may not have been read from the device yet.
+pub(super) struct Squares {
+    params: Vec<usize>,
+    sums: SumsOfSquares,
+}
+
+impl Squares {
+    pub(super) fn unread(&self) -> Option<Tensor<1>> {
+        self.sums.unread()
+    }
+
+    /// By parameter, given the values of [`Squares::unread`].
+    pub(super) fn finish(self, read: &[f32]) -> BTreeMap<usize, f64> {
+        self.params.into_iter().zip(self.sums.finish(read)).collect()
+    }
+}
+
+/// Updates that wait to be handed to one optimizer together.
+struct UpdateBatch {
+    optimizer: Arc<dyn Optimizer>,
+    needs_whole: bool,
+    updates: Vec<Update>,
+}
 
 impl Engine {
+    pub(super) fn squares_of(&self, gradients: &BTreeMap<usize, Tensor<1>>) -> Result<Squares> {
+        let not_empty = gradients.iter().filter(|(_, gradient)| gradient.dims() != [0]);
+        let (params, tensors) = not_empty.map(|(&param, gradient)| (param, gradient.clone())).unzip();
+        Ok(Squares { params, sums: self.kernels.sums_of_squares(tensors)? })
+    }
+
     /// The norm of the whole model's gradient, each value counted once. NaN if any rank has one that is not finite.
     pub fn gradient_norm(&self) -> Result<f64> {
-        let Self { mesh, stages, .. } = self;
-        let mut own = 0.0;
-        let (shards, gradients): (Vec<_>, Vec<_>) = self
-            .shards
-            .values()
-            .filter(|shard| !shard.region.is_empty())
-            .filter_map(|shard| Some((shard, shard.gradient()?)))
-            .unzip();
-        let squares: Vec<f64> = match host::kernels_for(&self.device()) {
-            Some(cpu) => gradients.into_iter().map(|gradient| cpu.sum_of_squares(&Values::of(gradient))).collect(),
+        let squares = match self.gradients.squares() {
+            Some(squares) => squares,
             None => {
-                let sums = gradients.into_iter().map(|gradient| gradient.square().sum());
-                host::read_all(sums.collect()).into_iter().map(f64::from).collect()
+                let squares = self.squares_of(&self.gradients.all_reduced())?;
+                let read = host::read_all(squares.unread().into_iter().collect())?;
+                squares.finish(&read)
             }
         };
-        for (shard, squares) in shards.into_iter().zip(squares) {
-            let is_first =
-                shard.copy.index == 0 && mesh.replicas.rank() == 0 && stages.holders(&shard.param)[0] == mesh.at.stage;
+        let mut own = 0.0;
+        for (param, squares) in squares {
             // A copy adds nothing, unless it alone went wrong.
-            own += if !squares.is_finite() {
-                f64::NAN
-            } else if is_first {
-                squares
-            } else {
-                0.0
-            };
+            if !squares.is_finite() {
+                own = f64::NAN;
+            } else if self.plan.placements[&param].is_primary {
+                own += squares;
+            }
         }
-        Ok(mesh.world.exchange("the gradient norm", own.to_bits())?.into_iter().map(f64::from_bits).sum::<f64>().sqrt())
+        let by_rank = self.mesh.world.exchange("the gradient norm", f64::to_bits(own))?;
+        Ok(by_rank.into_iter().map(f64::from_bits).sum::<f64>().sqrt())
     }
 
     /// Applies each parameter's optimizer to its gradient times `gradient_scale`, which is how to clip, and frees the
     /// gradients.
     pub fn update(&mut self, lr: f64, gradient_scale: f64) -> Result<()> {
-        if self.shards.values().any(|shard| shard.training.is_some() && shard.gradient.is_none()) {
+        let lacks_gradient = |&param: &usize| self.plan.trains(param) && self.gradients.reduced(param).is_none();
+        if self.plan.placements.keys().any(lacks_gradient) {
             return Err(Error::Misuse(
                 "there is no gradient to apply; call `forward_backward` before each `update`".into(),
             ));
         }
-        self.saving.iter_mut().for_each(Saving::make_room);
-        for (count, _) in self.updates.iter_mut().zip(&self.training).filter(|(_, training)| training.is_some()) {
-            *count += 1;
+        if let Some(saving) = &mut self.saving {
+            saving.make_room();
         }
-        for (&index, shard) in &mut self.shards {
-            let (Some(training), Some(gradient)) = (shard.training.clone(), shard.gradient.take()) else { continue };
-            self.mesh.world.transport().note_progress();
-            // With the gathered copy gone, the stored weight has one owner and is updated in place.
-            self.runtime.set_value(index, None);
-            let specs = shard.state_specs();
+        for param in (0..self.plan.training.len()).filter(|&param| self.plan.trains(param)) {
+            self.optimizer.set_updates(param, self.optimizer.updates(param) + 1);
+        }
+
+        // A CPU gains nothing from a batch, and frees each gradient sooner without one.
+        let most_at_once = if host::is_cpu(&self.device()) { 1 } else { MOST_UPDATES_AT_ONCE };
+        let mut waiting: Option<UpdateBatch> = None;
+        for (param, gradient) in self.gradients.take_reduced() {
+            let Some(training) = &self.plan.training[param] else { continue };
+            self.note_progress();
+            let specs = self.plan.state_specs(param);
             let needs_whole =
-                training.optimizer.needs_whole(&shard.param) || specs.iter().any(|spec| spec.shape.is_some());
-            if shard.region.is_empty() && !needs_whole {
+                training.optimizer.needs_whole(self.plan.param(param)) || specs.iter().any(|spec| spec.shape.is_some());
+            if self.plan.placements[&param].stored.is_empty() && !needs_whole {
+                // Other ranks change this weight, so any gathered copy is out of date.
+                self.weights.set_gathered(param, None);
                 continue;
             }
-            let weight = std::mem::replace(&mut shard.weight, host::flat(Vec::new()));
-            let mut state = std::mem::take(&mut shard.state);
-            if state.is_empty() {
-                state = specs
-                    .iter()
-                    .map(|spec| host::zeros(shard.state_region(spec).len(), &self.runtime.device()))
-                    .collect();
-            }
 
-            let whole = Whole { shard, layout: &self.layout, mesh: &self.mesh, needed: needs_whole };
-            let gradient = Gradient::new(whole.gather(gradient)?, gradient_scale as f32, self.arithmetic.kernels);
-            let mut update = Update::new(shard.param.clone(), whole.gather(weight)?, gradient);
-            for (tensor, spec) in state.into_iter().zip(&specs) {
-                update.state.push(if spec.shape.is_some() { tensor } else { whole.gather(tensor)? });
+            let is_apart = |batch: &mut UpdateBatch| needs_whole || !Arc::ptr_eq(&batch.optimizer, &training.optimizer);
+            if let Some(batch) = waiting.take_if(is_apart) {
+                self.apply(batch)?;
             }
-            (update.count, update.lr, update.weight_decay) =
-                (self.updates[index], lr * training.lr_scale, training.weight_decay);
+            let mut update = self.take_for_update(param, gradient, gradient_scale, &specs, needs_whole)?;
+            update.lr = lr * training.lr_scale;
+            update.weight_decay = training.weight_decay;
+            waiting.get_or_insert_with(|| UpdateBatch::new(training, needs_whole)).updates.push(update);
+            // Whole parameters are large, so they exist one at a time.
+            if let Some(batch) = waiting.take_if(|batch| needs_whole || batch.updates.len() == most_at_once) {
+                self.apply(batch)?;
+            }
+        }
+        match waiting {
+            Some(batch) => self.apply(batch),
+            None => Ok(()),
+        }
+    }
 
-            let lens = |weight: &Tensor<1>, state: &[Tensor<1>]| {
-                (weight.dims(), state.iter().map(Tensor::dims).collect::<Vec<_>>())
-            };
-            let given = lens(&update.weight, &update.state);
-            let (weight, state) = training.optimizer.update(update)?;
-            if lens(&weight, &state) != given {
+    /// Moves the weight and the state of `param` out of their stores, so that the optimizer can change them in place.
+    fn take_for_update(
+        &self,
+        param: usize,
+        gradient: Tensor<1>,
+        gradient_scale: f64,
+        specs: &[StateSpec],
+        needs_whole: bool,
+    ) -> Result<Update> {
+        let whole = Whole::new(&self.plan, &self.mesh, param);
+        let gather = |window| if needs_whole { whole.gather(window) } else { Ok(window) };
+        let mut state = self.optimizer.take_tensors(param);
+        if state.is_empty() {
+            let placement = &self.plan.placements[&param];
+            state = specs.iter().map(|spec| host::zeros(placement.state_region(spec).len(), &self.device())).collect();
+        }
+
+        let gradient = Gradient::new(gather(gradient)?, gradient_scale as f32, self.kernels.clone());
+        let mut update =
+            Update::new(self.plan.param(param).clone(), gather(self.weights.take_stored(param))?, gradient);
+        for (tensor, spec) in state.into_iter().zip(specs) {
+            update.state.push(if spec.shape.is_some() { tensor } else { gather(tensor)? });
+        }
+        update.count = self.optimizer.updates(param);
+        Ok(update)
+    }
+
+    /// Runs the optimizer, and puts its results back into the stores.
+    fn apply(&self, UpdateBatch { optimizer, needs_whole, updates }: UpdateBatch) -> Result<()> {
+        let lens = |weight: &Tensor<1>, state: &[Tensor<1>]| -> Vec<_> {
+            [weight].into_iter().chain(state).map(Tensor::dims).collect()
+        };
+        let given: Vec<_> =
+            updates.iter().map(|update| (update.param.index(), lens(&update.weight, &update.state))).collect();
+        for ((param, given_lens), (weight, state)) in given.into_iter().zip(optimizer.update_all(updates)?) {
+            if lens(&weight, &state) != given_lens {
                 return Err(Error::Misuse(format!(
                     "the optimizer of `{}` must return tensors as long as those it got",
-                    shard.param.path()
+                    self.plan.param(param).path()
                 )));
             }
-            let keep = |(tensor, spec): (Tensor<1>, &ashloom_core::StateSpec)| {
-                if spec.shape.is_some() { tensor } else { whole.own_part(tensor) }
-            };
-            (shard.weight, shard.state) = (whole.own_part(weight), state.into_iter().zip(&specs).map(keep).collect());
+            let whole = Whole::new(&self.plan, &self.mesh, param);
+            let own_window = |tensor| if needs_whole { whole.own_window(tensor) } else { tensor };
+            let own_state =
+                |(tensor, spec): (_, StateSpec)| if spec.shape.is_some() { tensor } else { own_window(tensor) };
+            self.weights.set_stored(param, own_window(weight));
+            self.optimizer
+                .set_tensors(param, state.into_iter().zip(self.plan.state_specs(param)).map(own_state).collect());
         }
         Ok(())
     }
 }
 
-/// Moves between a shard and the whole parameter, for an optimizer that needs it. All holders then compute the same.
-struct Whole<'a> {
-    shard: &'a Shard,
-    layout: &'a Layout,
-    mesh: &'a Mesh,
-    needed: bool,
-}
-
-impl Whole<'_> {
-    fn gather(&self, window: Tensor<1>) -> Result<Tensor<1>> {
-        let Self { shard, layout, mesh, needed } = *self;
-        if !needed {
-            return Ok(window);
-        }
-        let held = mesh.shards.run(Collective::AllGather(vec![shard.held.len()]), window)?;
-        let Some((dim, axis)) = tensor::cut_of(layout, &shard.param) else { return Ok(held) };
-        let (share, outer): (Share, usize) =
-            (tensor::share(layout, axis, mesh.at.tp), shard.param.shape()[..dim].iter().product());
-        let range = share.values(axis);
-        let held = held.reshape([outer, range.len(), shard.held.len() / outer / range.len()]);
-        mesh.tensor.run(Collective::AllReduce, share.once(place(held, 1, range, axis.values())).flatten(0, 2))
-    }
-
-    /// A copy, since a view would keep the whole alive.
-    fn own_part(&self, whole: Tensor<1>) -> Tensor<1> {
-        if !self.needed || self.shard.region.len() == self.shard.param.count() {
-            return whole;
-        }
-        let (Shard { param, held, region, .. }, device) = (self.shard, whole.device());
-        let mut of_rank = whole;
-        if let Some((dim, axis)) = tensor::cut_of(self.layout, param) {
-            let (range, outer) =
-                (tensor::share(self.layout, axis, self.mesh.at.tp).values(axis), param.shape()[..dim].iter().product());
-            let shape = [outer, axis.values(), held.len() / outer / range.len()];
-            of_rank = of_rank.reshape(shape).narrow(1, range.start, range.len()).flatten(0, 2);
-        }
-        let own = host::window(&of_rank, region.window());
-        if region.is_empty() { own } else { host::zeros(region.len(), &device).slice_assign(0..region.len(), own) }
+impl UpdateBatch {
+    fn new(training: &Training, needs_whole: bool) -> Self {
+        Self { optimizer: training.optimizer.clone(), needs_whole, updates: Vec::new() }
     }
 }

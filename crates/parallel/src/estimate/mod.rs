@@ -5,7 +5,7 @@ mod rank;
 
 use std::collections::HashMap;
 
-use ashloom_core::engine::Precision;
+use ashloom_core::kernels::Precision;
 use ashloom_core::{Model, StateSpec};
 use costs::Costs;
 pub use costs::flops_per_token;

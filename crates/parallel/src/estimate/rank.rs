@@ -1,6 +1,6 @@
 //! One rank's work, communication and memory.
 
-use ashloom_core::engine::{LogitsSize, Precision};
+use ashloom_core::kernels::{LogitsSize, Precision};
 
 use super::costs::Costs;
 use super::{Memory, VALUE_BYTES, Workload};
@@ -103,7 +103,8 @@ impl Rank<'_> {
                     tokens * if layout.chunks() == layout.pp { in_stages } else { 1.0 }
                 } else {
                     // The table's gradient is summed apart, beside that of earlier micro-batches.
-                    size.block() as f64 + if self.micro_batches > 1 { costs.hidden } else { 0.0 }
+                    (if work.is_on_cpu { size.block_on_cpu() } else { size.block_on_gpu() }) as f64
+                        + if self.micro_batches > 1 { costs.hidden } else { 0.0 }
                 };
         }
         [waiting, working]
@@ -124,7 +125,13 @@ impl Rank<'_> {
         } else {
             sums.held
         };
-        let weights = sums.held / shards + gathered + in_graphs * sums.held;
+        // A GPU computes with bf16 copies of the weights, and gathers those.
+        let copies = match (work.is_on_cpu, work.precision) {
+            (false, Precision::Bf16) if layout.zero == 3 => (sums.held / shards + gathered) / 2.0,
+            (false, Precision::Bf16) => sums.held / 2.0,
+            _ => gathered,
+        };
+        let weights = sums.held / shards + copies + in_graphs * sums.held;
         let gradients = in_graphs * sums.trained
             + match layout.dp {
                 1 => sums.trained,

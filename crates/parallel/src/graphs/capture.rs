@@ -64,7 +64,7 @@ pub(super) fn copy_of<const D: usize>(tensor: &Tensor<D>) -> Tensor<D> {
 }
 
 /// Writes into the very buffer of `target`, whoever else holds it.
-#[cfg(any(feature = "wgpu", feature = "cuda"))]
+#[cfg(feature = "gpu")]
 pub(super) fn overwrite<const D: usize, K: Basic>(target: &Tensor<D, K>, source: Tensor<D, K>) {
     use burn::backend::{BackendTensor, DispatchTensorKind, cubecl::dtype_to_storage_type};
 
@@ -76,7 +76,7 @@ pub(super) fn overwrite<const D: usize, K: Basic>(target: &Tensor<D, K>, source:
     burn::cubecl::std::tensor::copy_into(&client, source.binding(), target.binding(), dtype);
 }
 
-#[cfg(not(any(feature = "wgpu", feature = "cuda")))]
+#[cfg(not(feature = "gpu"))]
 pub(super) fn overwrite<const D: usize, K: Basic>(_: &Tensor<D, K>, _: Tensor<D, K>) {
     unreachable!("graphs are refused on the CPU")
 }

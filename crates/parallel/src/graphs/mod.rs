@@ -18,6 +18,7 @@ use work::{Buffers, ChunkWork, Results};
 
 use crate::device::Backend;
 use crate::runtime::RankRuntime;
+use crate::state::WeightStore;
 use crate::{DeviceChoice, Engine, Error, Job, Layout, Result, Schedule, ScheduleKind, Work};
 
 /// Each needs memory for all of its activations.
@@ -70,11 +71,12 @@ impl Graphs {
         input: Activations,
         gradients: Option<Vec<Tensor<3>>>,
     ) -> Result<Results> {
-        let (state, device) = (&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner), engine.runtime.device());
-        let parts = engine.stages.parts_of(chunk);
-        let params = || engine.model.parts()[parts.clone()].iter().flat_map(|part| part.params()).copied();
+        let (state, device) = (&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner), engine.device());
+        let runtime = engine.runtime();
+        let parts = engine.plan.stages.parts_of(chunk);
+        let params = || engine.model().parts()[parts.clone()].iter().flat_map(|part| part.params()).copied();
         for param in params() {
-            let current = || engine.runtime.value(&engine.model.params()[param]);
+            let current = || runtime.value(&engine.model().params()[param]);
             match state.weights.entry(param) {
                 Entry::Vacant(entry) => drop(entry.insert((copy_of(&current()?), engine.steps_run))),
                 Entry::Occupied(entry) if entry.get().1 == engine.steps_run => {}
@@ -93,8 +95,11 @@ impl Graphs {
                     "graphs cannot capture more than {MOST_SHAPES} shapes of micro-batch; pad them, or leave out --graphs"
                 )));
             }
-            let runtime = RankRuntime::like(&engine.runtime);
-            params().for_each(|param| runtime.set_value(param, Some(state.weights[&param].0.clone())));
+            let weights = Arc::new(WeightStore::new(engine.kernels.clone()));
+            for param in params() {
+                weights.set_gathered(param, Some(state.weights[&param].0.clone()));
+            }
+            let runtime = RankRuntime { weights, gradients: Arc::default(), ..runtime.clone() };
             let buffers = Arc::new(Mutex::new(Buffers::like(&input, gradients.as_deref())));
             let work = ChunkWork::new(engine, parts.clone(), runtime, facts, buffers.clone());
             state.captured.insert(key.clone(), (Graph::capture(&device, work)?, buffers));
@@ -104,8 +109,8 @@ impl Graphs {
         let mut results = graph.replay()?;
         for (param, gradient) in std::mem::take(&mut results.of_weights) {
             let add =
-                move |sum: Option<Tensor<1>>| sum.map_or_else(|| copy_of(&gradient), |sum| sum + gradient.clone());
-            engine.runtime.add_gradient(&engine.model.params()[param], Extent::Complete, Box::new(add));
+                move |sum: Option<Tensor<1>>| Ok(sum.map_or_else(|| copy_of(&gradient), |sum| sum + gradient.clone()));
+            engine.gradients.add(param, Extent::Complete, Box::new(add))?;
         }
         results.output.tensors.iter_mut().for_each(|tensor| *tensor = copy_of(tensor));
         results.terms.iter_mut().for_each(|term| term.sum = copy_of(&term.sum));

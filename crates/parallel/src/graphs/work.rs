@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ashloom_core::engine::{Activations, Arithmetic, Counts, Facts, Fed, Feeds, Pass, Record, Term};
+use ashloom_core::engine::{Activations, Counts, Facts, Fed, Feeds, Pass, Record, Term};
+use ashloom_core::kernels::Kernels;
 use ashloom_core::{Batch, Model};
 use burn::Tensor;
 use burn::tensor::Device;
@@ -55,7 +56,7 @@ impl Buffers {
 pub(super) struct ChunkWork {
     model: Arc<Model>,
     runtime: Arc<RankRuntime>,
-    arithmetic: Arithmetic,
+    kernels: Arc<dyn Kernels>,
     /// Each part, and what its backward pass must give.
     parts: Vec<(usize, Record)>,
     recompute: bool,
@@ -74,11 +75,11 @@ impl ChunkWork {
         buffers: Arc<Mutex<Buffers>>,
     ) -> Self {
         Self {
-            model: engine.model.clone(),
+            model: engine.plan.model.clone(),
             runtime: Arc::new(runtime),
-            arithmetic: engine.arithmetic,
-            parts: parts.map(|part| (part, engine.record_of(part))).collect(),
-            recompute: engine.layout.recompute,
+            kernels: engine.kernels.clone(),
+            parts: parts.map(|part| (part, engine.plan.record_of(part))).collect(),
+            recompute: engine.layout().recompute,
             batch: facts.batch.clone(),
             numbers: (facts.counts, facts.seed, facts.step),
             buffers,
@@ -91,7 +92,7 @@ impl ChunkWork {
         let facts = Facts { batch: &self.batch, counts, seed, step };
         let pass = Pass {
             training: true,
-            ..Pass::new(&self.model, self.runtime.clone(), self.arithmetic, facts, &buffers.feeds)
+            ..Pass::new(&self.model, self.runtime.clone(), self.kernels.clone(), facts, &buffers.feeds)
         };
         let (mut x, mut terms, mut saved) = (buffers.input.clone(), Vec::new(), Vec::new());
         for &(part, record) in &self.parts {
@@ -114,8 +115,9 @@ impl ChunkWork {
             gradients = tape.ok_or_else(|| Error::Misuse("a part recorded nothing".into()))?.backward(gradients)?;
         }
         let params: BTreeSet<_> = self.parts.iter().flat_map(|&(part, _)| self.model.parts()[part].params()).collect();
-        let of_weights =
-            params.into_iter().filter_map(|&param| Some((param, self.runtime.take_accumulator(param).complete?)));
+        let of_weights = params
+            .into_iter()
+            .filter_map(|&param| Some((param, self.runtime.gradients.take_accumulator(param).complete?)));
         Ok(Results {
             output: Activations { tensors: gradients, kept: Vec::new() },
             terms: Vec::new(),

@@ -2,16 +2,20 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use ashloom_core::Batch;
 use ashloom_core::engine::{Activations, Counts, Facts, Feeds, KvCache, Pass, Record, Tape, Term};
 use burn::Tensor;
 
 use super::builtin::forward_actions;
+use super::inbox::{Inbox, Turn};
+use super::route::Route;
 use super::{Action, Schedule, Work, wire};
 use crate::data::{Gatherer, Reducer};
 use crate::graphs::Graphs;
-use crate::runtime::Deferred;
+use crate::runtime::RankRuntime;
+use crate::state::Deferred;
 use crate::{Edge, Engine, Error, MicroStep, Result};
 
 /// What the micro-batches are run for.
@@ -43,12 +47,16 @@ type ByPart<T> = HashMap<(usize, usize), Vec<(usize, T)>>;
 
 pub(crate) struct Executor<'a> {
     engine: &'a Engine,
+    runtime: Arc<RankRuntime>,
     goal: Goal<'a>,
     step: u64,
     batches: &'a [Batch],
     counts: Counts,
     gatherer: Gatherer<'a>,
     reducer: Reducer<'a>,
+    inbox: Inbox<'a>,
+    /// When a simulation ends each action of every stage. Empty unless the transport needs its messages ordered.
+    end_times: HashMap<Action, f64>,
     saved: ByPart<Saved>,
     /// With graphs, each chunk's input for each micro-batch.
     inputs: HashMap<(usize, usize), Activations>,
@@ -64,14 +72,36 @@ impl<'a> Executor<'a> {
         batches: &'a [Batch],
         counts: Counts,
     ) -> Result<Outcome> {
-        let (gatherer, reducer) = (Gatherer::new(engine), Reducer::new(engine, batches.len()));
-        let (saved, inputs, deferred, outcome) = Default::default();
-        let mut executor =
-            Self { engine, goal, step, batches, counts, gatherer, reducer, saved, inputs, deferred, outcome };
-        let stage = engine.mesh.at.stage;
-        let actions = match goal {
+        let Engine { plan, mesh, .. } = engine;
+        let actions_of = |stage| match goal {
             Goal::Gradients(schedule) => schedule.actions(stage).to_vec(),
-            _ => forward_actions(&engine.layout, stage, batches.len()),
+            _ => forward_actions(&plan.layout, stage, batches.len()),
+        };
+        let actions = actions_of(plan.at.stage);
+        let mut end_times = HashMap::new();
+        let mut expected = Vec::new();
+        if plan.layout.pp > 1 && mesh.pipeline.transport().needs_ordered_messages() {
+            end_times = Schedule::end_times((0..plan.layout.pp).map(actions_of).collect(), plan.stages.chunk_count())?;
+            for incoming in actions.iter().filter_map(|&action| Route::of(plan, action).incoming) {
+                let time = end_times[&incoming.sent_by] as u64;
+                expected.push((Turn { time, sender: incoming.stage }, incoming.tag));
+            }
+        }
+        let mut executor = Self {
+            engine,
+            runtime: Arc::new(engine.runtime()),
+            goal,
+            step,
+            batches,
+            counts,
+            gatherer: Gatherer::new(plan, &mesh.shards, &engine.weights),
+            reducer: Reducer::new(plan, mesh, &engine.gradients, batches.len()),
+            inbox: Inbox::new(&mesh.pipeline, expected),
+            end_times,
+            saved: HashMap::new(),
+            inputs: HashMap::new(),
+            deferred: HashMap::new(),
+            outcome: Outcome::default(),
         };
         let mut done = HashMap::new();
         for (at, &action) in actions.iter().enumerate() {
@@ -90,25 +120,11 @@ impl<'a> Executor<'a> {
 
     /// `earlier` is how many micro-batches the chunk has had this work for.
     fn perform(&mut self, action: Action, earlier: usize, backward_follows: bool) -> Result<()> {
-        let (engine, Action { work, chunk, micro_batch }) = (self.engine, action);
-        let (next, previous) =
-            (Some(chunk + 1).filter(|&next| next < engine.stages.chunk_count()), chunk.checked_sub(1));
-        // Gradients stop at the first part that has anything to train.
-        let needs_gradient = |chunk: &usize| engine.stages.parts_of(*chunk).end > engine.first_trainable_part;
-        let (source, destination) = match work {
-            Work::Forward => (previous, next),
-            Work::Backward | Work::BackwardInput => {
-                (next.filter(|_| needs_gradient(&chunk)), previous.filter(needs_gradient))
-            }
-            Work::BackwardWeights => (None, None),
-        };
-        let tag = |receiver: usize| {
-            ((micro_batch * engine.stages.chunk_count() + receiver) * 2) as u64 + u64::from(work == Work::Forward)
-        };
-        let (pipeline, pp) = (&engine.mesh.pipeline, engine.layout.pp);
-
-        let input = match source {
-            Some(source) => wire::decode(pipeline.receive(source % pp, tag(chunk))?, &engine.model)?,
+        let engine = self.engine;
+        let Action { work, chunk, micro_batch } = action;
+        let Route { incoming, outgoing } = Route::of(&engine.plan, action);
+        let input = match incoming {
+            Some(incoming) => wire::decode(self.inbox.receive(incoming.stage, incoming.tag)?, engine.model())?,
             None => Activations::default(),
         };
         self.notify(action, earlier, Edge::Begin, &input.tensors)?;
@@ -123,8 +139,11 @@ impl<'a> Executor<'a> {
             Work::BackwardWeights => self.weight_gradients(chunk, micro_batch).map(|()| Activations::default())?,
         };
         self.notify(action, earlier, Edge::End, &output.tensors)?;
-        destination
-            .map_or(Ok(()), |destination| pipeline.send(destination % pp, tag(destination), wire::encode(output)?))
+        let Some(outgoing) = outgoing else { return Ok(()) };
+        if let Some(&time) = self.end_times.get(&outgoing.sent_by) {
+            self.inbox.catch_up_to(Turn { time: time as u64, sender: engine.plan.at.stage })?;
+        }
+        engine.mesh.pipeline.send(outgoing.stage, outgoing.tag, wire::encode(output)?)
     }
 
     fn replay(
@@ -134,9 +153,10 @@ impl<'a> Executor<'a> {
         given: Activations,
     ) -> Result<Activations> {
         let (engine, facts) = (self.engine, self.facts(micro_batch));
-        let mut trained = engine.stages.parts_of(chunk).filter(|&part| engine.record_of(part) != Record::Nothing);
+        let mut trained =
+            engine.plan.stages.parts_of(chunk).filter(|&part| engine.plan.record_of(part) != Record::Nothing);
         if work == Work::Forward {
-            engine.stages.parts_of(chunk).try_for_each(|part| self.gatherer.with(part, None, || Ok(())))?;
+            engine.plan.stages.parts_of(chunk).try_for_each(|part| self.gatherer.with(part, None, || Ok(())))?;
             self.inputs.extend(trained.next().map(|_| ((chunk, micro_batch), given.clone())));
             let results = graphs.run(engine, chunk, facts, given, None)?;
             self.outcome.terms.extend(results.terms);
@@ -155,7 +175,7 @@ impl<'a> Executor<'a> {
     ) -> Result<Activations> {
         let feeds = Feeds::default();
         let pass = Pass { backward_follows, ..self.pass(micro_batch, &feeds) };
-        let (parts, head) = (self.engine.stages.parts_of(chunk), self.engine.model.block_count() + 1);
+        let (parts, head) = (self.engine.plan.stages.parts_of(chunk), self.engine.model().block_count() + 1);
         let mut saved = Vec::new();
         for part in parts.clone() {
             if let (Goal::Logits { last_only, .. }, true) = (self.goal, part == head) {
@@ -163,7 +183,7 @@ impl<'a> Executor<'a> {
                 return Ok(Activations::default());
             }
             let mut record = self.record(part);
-            if record != Record::Nothing && self.engine.layout.recompute && (1..head).contains(&part) {
+            if record != Record::Nothing && self.engine.layout().recompute && (1..head).contains(&part) {
                 saved.push((part, Saved::Input(x.clone())));
                 record = Record::Nothing;
             }
@@ -183,7 +203,7 @@ impl<'a> Executor<'a> {
         mut gradients: Vec<Tensor<3>>,
     ) -> Result<Vec<Tensor<3>>> {
         let feeds = Feeds::default();
-        let (pass, runtime) = (Pass { probing: false, ..self.pass(micro_batch, &feeds) }, &self.engine.runtime);
+        let pass = Pass { probing: false, ..self.pass(micro_batch, &feeds) };
         let mut saved = self.saved.remove(&(chunk, micro_batch)).unwrap_or_default();
         while let Some((part, kept)) = saved.pop() {
             let record = self.record(part);
@@ -199,7 +219,7 @@ impl<'a> Executor<'a> {
                 gradients = self.gatherer.with(part, next, run)?;
                 self.reducer.part_done(part)?;
             } else {
-                let (result, jobs) = runtime.deferring(|| self.gatherer.with(part, next, run));
+                let (result, jobs) = self.engine.gradients.deferring(|| self.gatherer.with(part, next, run));
                 self.deferred.entry((chunk, micro_batch)).or_default().push((part, jobs));
                 gradients = result?;
             }
@@ -209,7 +229,9 @@ impl<'a> Executor<'a> {
 
     fn weight_gradients(&mut self, chunk: usize, micro_batch: usize) -> Result<()> {
         for (part, jobs) in self.deferred.remove(&(chunk, micro_batch)).unwrap_or_default() {
-            jobs.into_iter().for_each(|job| self.engine.runtime.accumulate(job));
+            for job in jobs {
+                self.engine.gradients.accumulate(job)?;
+            }
             self.reducer.part_done(part)?;
         }
         Ok(())
@@ -220,11 +242,11 @@ impl<'a> Executor<'a> {
     }
 
     fn record(&self, part: usize) -> Record {
-        if self.is_training() { self.engine.record_of(part) } else { Record::Nothing }
+        if self.is_training() { self.engine.plan.record_of(part) } else { Record::Nothing }
     }
 
     fn facts(&self, micro_batch: usize) -> Facts<'a> {
-        Facts { batch: &self.batches[micro_batch], counts: self.counts, seed: self.engine.seed, step: self.step }
+        Facts { batch: &self.batches[micro_batch], counts: self.counts, seed: self.engine.plan.seed, step: self.step }
     }
 
     fn pass<'b>(&self, micro_batch: usize, feeds: &'b Feeds) -> Pass<'b>
@@ -234,11 +256,11 @@ impl<'a> Executor<'a> {
         let engine = self.engine;
         Pass {
             training: self.is_training(),
-            sequence_parallel: engine.layout.sequence_parallel && !matches!(self.goal, Goal::Logits { .. }),
+            sequence_parallel: engine.layout().sequence_parallel && !matches!(self.goal, Goal::Logits { .. }),
             // Again and again, since a mistake behind a gate that starts at zero shows only later.
             probing: self.is_training() && micro_batch == 0 && engine.steps_run.is_power_of_two(),
             cache: if let Goal::Logits { cache, .. } = self.goal { cache } else { None },
-            ..Pass::new(&engine.model, engine.runtime.clone(), engine.arithmetic, self.facts(micro_batch), feeds)
+            ..Pass::new(engine.model(), self.runtime.clone(), engine.kernels.clone(), self.facts(micro_batch), feeds)
         }
     }
 
@@ -256,7 +278,7 @@ impl<'a> Executor<'a> {
             edge,
             micro_batch,
             chunk,
-            stage: self.engine.mesh.at.stage,
+            stage: self.engine.plan.at.stage,
             training: self.is_training(),
             is_first: earlier == 0,
             is_last: earlier + 1 == self.batches.len(),

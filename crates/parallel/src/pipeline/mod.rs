@@ -2,6 +2,8 @@
 
 mod builtin;
 mod executor;
+mod inbox;
+mod route;
 mod schedule;
 mod stages;
 #[cfg(test)]

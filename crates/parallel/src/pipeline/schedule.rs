@@ -104,7 +104,8 @@ impl Schedule {
     /// How long the average stage waits in a step, if each kind of work takes `cost` and sending is free.
     pub fn idle_time(&self, cost: impl Fn(Work) -> f64) -> f64 {
         let busy: f64 = self.stages.iter().flatten().map(|action| cost(action.work)).sum();
-        self.simulate(&cost).map_or(f64::INFINITY, |length| length - busy / self.stages() as f64)
+        self.simulate(&cost)
+            .map_or(f64::INFINITY, |ends| ends.into_values().fold(0.0, f64::max) - busy / self.stages() as f64)
     }
 
     /// The most activations that `stage` holds at once, counted in micro-batches of one chunk.
@@ -147,8 +148,17 @@ impl Schedule {
         Ok(())
     }
 
-    /// The length of a step.
-    fn simulate(&self, cost: impl Fn(Work) -> f64) -> Result<f64, String> {
+    /// When each action of `stages`, which may be forward passes alone, ends if each takes one unit of time.
+    ///
+    /// A whole backward pass is listed as [`Work::BackwardInput`].
+    pub(super) fn end_times(stages: Vec<Vec<Action>>, chunks: usize) -> Result<HashMap<Action, f64>> {
+        Self { stages, chunks, micro_batches: 0 }
+            .simulate(|_| 1.0)
+            .map_err(|why| Error::Layout(format!("the schedule {why}")))
+    }
+
+    /// When each action ends.
+    fn simulate(&self, cost: impl Fn(Work) -> f64) -> Result<HashMap<Action, f64>, String> {
         // Ends are keyed by what others wait for, which a whole backward pass and its first half both provide.
         let mut ends = HashMap::<Action, f64>::new();
         let mut progress = vec![(0, 0.0f64); self.stages()];
@@ -173,7 +183,7 @@ impl Schedule {
             .enumerate()
             .filter_map(|(stage, ((next, _), list))| Some(format!("stage {stage} at the {}", list.get(*next)?)));
         match stuck.take(4).collect::<Vec<_>>() {
-            stuck if stuck.is_empty() => Ok(progress.iter().map(|(_, clock)| *clock).fold(0.0, f64::max)),
+            stuck if stuck.is_empty() => Ok(ends),
             stuck => Err(format!("would deadlock, with {}", stuck.join(" and "))),
         }
     }

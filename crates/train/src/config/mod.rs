@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ashloom_core::Pattern;
-use ashloom_parallel::{DeviceChoice, Job, Layout, LoadRules, Precision};
+use ashloom_parallel::{DeviceChoice, FastPath, Job, Layout, LoadRules, Precision};
 use ashloom_store::Budget;
 pub use data::{DataSection, EvalSection, EvalSet, MixtureSource};
 use serde::{Deserialize, Serialize};
@@ -87,6 +87,9 @@ pub struct RunSection {
     pub deadline_seconds: f64,
     /// The type of products and kept activations.
     pub precision: Precision,
+    /// The fast GPU paths not to use.
+    #[serde(deserialize_with = "read::one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub disabled_fast_paths: Vec<FastPath>,
 }
 
 impl Default for RunSection {
@@ -106,6 +109,7 @@ impl Default for RunSection {
             check_memory: true,
             deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
             precision: Precision::default(),
+            disabled_fast_paths: Vec::new(),
         }
     }
 }

@@ -28,4 +28,8 @@ impl Optimizer for AdamW {
     fn update(&self, update: Update) -> Result<Updated> {
         update.adamw(self.betas, self.eps)
     }
+
+    fn update_all(&self, updates: Vec<Update>) -> Result<Vec<Updated>> {
+        Update::adamw_all(updates, self.betas, self.eps)
+    }
 }

@@ -291,6 +291,13 @@ impl Rank<'_> {
             plan.config.run.precision,
             self.engine.device_name()
         ));
+        if !plan.config.run.device.is_cpu() {
+            let names: Vec<_> = self.engine.fast_paths().iter().map(|path| path.name()).collect();
+            self.say(&format!("fast paths: {}", if names.is_empty() { "none".into() } else { names.join(" ") }));
+        }
+        for warning in self.engine.warnings() {
+            self.log.line(&format!("warning: {warning}"));
+        }
         start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
         start.changes.iter().for_each(|change| self.say(&format!("accepted a change: {change}")));
     }

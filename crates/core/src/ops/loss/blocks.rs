@@ -1,129 +1,164 @@
 //! The output layer and the softmax together, a block of tokens at a time, so that no whole logits exist.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::Tensor;
+use burn::tensor::{DType, Int};
 
-use super::softmax::Softmax;
-use crate::engine::host::Values;
-use crate::engine::{Arithmetic, Extent};
+use crate::engine::Extent;
+use crate::kernels::{Destination, Kernels, LogitsBlocks, Matrix, TokenLogits};
 use crate::logits::Projection;
-use crate::ops::linear::{Operand, product};
 use crate::ops::param::Handle;
-use crate::{Context, Result};
+use crate::{Context, Result, host};
 
-/// The most logits that exist at a time.
-const BLOCK_VALUES: usize = if cfg!(test) { 2500 } else { 16 << 20 };
-/// Fewer tokens would make the products slow.
-const LEAST_BLOCK_TOKENS: usize = if cfg!(test) { 1 } else { 256 };
-
-/// The logits of a micro-batch on one rank.
-#[derive(Clone, Copy)]
-pub struct LogitsSize {
-    /// Their rows.
-    pub tokens: usize,
-    /// Their columns.
-    pub vocab: usize,
-    /// The width of the output layer's input.
-    pub width: usize,
-}
-
-impl LogitsSize {
-    /// The tokens in a block.
-    pub fn block(self) -> usize {
-        let most = (BLOCK_VALUES / self.vocab.max(1)).max(LEAST_BLOCK_TOKENS);
-        self.tokens.div_ceil(self.tokens.div_ceil(most).max(1))
-    }
-
-    /// Whether a CPU takes them in blocks. Computing them twice costs it more time than a moderate number of them costs
-    /// memory. With their gradient known beforehand they are computed once, but need a second gradient of the table.
-    pub fn is_cut_on_cpu(self, is_gradient_known: bool) -> bool {
-        self.tokens * self.vocab > 4 * BLOCK_VALUES || (is_gradient_known && self.block() + self.width < self.tokens)
-    }
-}
-
-struct Blocks {
-    arithmetic: Arithmetic,
-    softmax: Softmax,
-    size: LogitsSize,
+struct Head {
+    kernels: Arc<dyn Kernels>,
+    /// `[tokens, width]`, in the compute type.
     input: Tensor<2>,
+    targets: Tensor<1, Int>,
+    vocab: usize,
+    blocks: LogitsBlocks,
     cap: Option<f32>,
-    /// Whether the input and the table need gradients.
-    needs: [bool; 2],
+    needs_grad_input: bool,
+    needs_grad_table: bool,
 }
 
 #[derive(Default)]
 struct Gradients {
-    of_input: Vec<Tensor<1>>,
-    of_table: Option<Tensor<1>>,
+    /// Flat, for each block.
+    input: Vec<Tensor<1>>,
+    /// Flat, with the rows of any padding.
+    table: Option<Tensor<1>>,
 }
 
-fn part(x: &Tensor<3>, rows: &Range<usize>) -> Tensor<3> {
-    x.clone().narrow(2, rows.start, rows.len())
+/// The columns of `[2, tokens]` that belong to a block.
+fn of_block(terms: &Tensor<2>, rows: &Range<usize>) -> Tensor<2> {
+    terms.clone().narrow(1, rows.start, rows.len())
 }
 
-impl Blocks {
-    fn all(&self) -> impl Iterator<Item = Range<usize>> {
-        let (tokens, block) = (self.size.tokens, self.size.block());
-        (0..tokens).step_by(block).map(move |start| start..tokens.min(start + block))
+impl Head {
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let tokens = self.input.dims()[0];
+        (0..tokens).step_by(self.blocks.tokens).map(move |start| start..tokens.min(start + self.blocks.tokens))
     }
 
-    fn operands(&self, rows: &Range<usize>, table: &Tensor<1>) -> [Operand; 2] {
-        let table = table.clone().reshape([self.size.vocab, self.size.width]);
-        [self.input.clone().narrow(0, rows.start, rows.len()), table].map(Operand::rows_of)
+    /// The table, with a row of zeros for each column of padding.
+    fn padded_table(&self, values: Tensor<1>) -> Matrix {
+        let width = self.input.dims()[1];
+        let values = host::place(self.kernels.narrow(values), 0, 0..self.vocab * width, self.blocks.columns * width);
+        Matrix { values, row_len: width, transposed: false }
     }
 
-    fn logits(&self, [input, table]: [Operand; 2]) -> Tensor<2> {
-        let logits = product(self.arithmetic, input, table.transposed(), None).reshape([-1, self.size.vocab as i32]);
-        self.cap.into_iter().fold(logits, |logits: Tensor<2>, cap| (logits / cap).tanh() * cap)
+    fn input_of(&self, rows: &Range<usize>) -> Matrix {
+        Matrix::rows_of(self.input.clone().narrow(0, rows.start, rows.len()))
     }
 
-    /// Goes through the blocks for their results, unless those are `known`; and with `gradient`, backward too.
-    fn run(
-        &self,
-        table: &Tensor<1>,
-        known: Option<&Tensor<3>>,
-        gradient: Option<&Tensor<3>>,
-    ) -> (Tensor<3>, Gradients) {
-        let (mut results, mut sums) = (Vec::new(), Gradients::default());
-        for rows in self.all() {
-            let [input, table] = self.operands(&rows, table);
-            let logits = self.logits([input.clone(), table.clone()]);
-            let both = known.map_or_else(|| self.softmax.forward(logits.clone(), &rows), |both| part(both, &rows));
-            if let Some(gradient) = gradient {
-                let slope = self.cap.map(|cap| 1.0 - (logits.clone() / cap).square());
-                let of_logits = self.softmax.backward(logits, &rows, &both, &part(gradient, &rows));
-                let of_logits = Operand::rows_of(slope.into_iter().fold(of_logits, Tensor::mul));
-                sums.of_input.extend(self.needs[0].then(|| product(self.arithmetic, of_logits.clone(), table, None)));
-                sums.of_table = self.needs[1]
-                    .then(|| product(self.arithmetic, of_logits.transposed(), input, sums.of_table.take()));
-            }
-            results.push(both);
+    fn logits(&self, table: &Matrix, rows: &Range<usize>) -> Result<TokenLogits> {
+        // The soft cap is a few plain Burn operations, which would each round to a narrower type.
+        let dtype = if self.cap.is_some() { DType::F32 } else { self.kernels.compute_dtype() };
+        let logits = self.kernels.matmul(self.input_of(rows), table.clone().transposed(), Destination::New(dtype))?;
+        let mut logits = logits.reshape([rows.len(), self.blocks.columns]);
+        if let Some(cap) = self.cap {
+            logits = (logits / cap).tanh() * cap;
         }
-        (Tensor::cat(results, 2), sums)
+        Ok(TokenLogits { logits, vocab: self.vocab, targets: self.targets.clone().narrow(0, rows.start, rows.len()) })
+    }
+
+    /// Adds one block's part to `gradients`. The logits' memory is reused for their gradient.
+    fn backward_block(
+        &self,
+        table: &Matrix,
+        rows: &Range<usize>,
+        logits: TokenLogits,
+        [terms, grad_terms]: [Tensor<2>; 2],
+        gradients: &mut Gradients,
+    ) -> Result<()> {
+        let cap_slope = self.cap.map(|cap| 1.0 - (logits.logits.clone() / cap).square());
+        let mut grad_logits = self.kernels.loss_terms_backward(logits, terms, grad_terms)?;
+        if let Some(slope) = cap_slope {
+            grad_logits = grad_logits * slope;
+        }
+        let grad_logits = Matrix::rows_of(self.kernels.narrow(grad_logits));
+        if self.needs_grad_input {
+            gradients.input.push(self.kernels.matmul(
+                grad_logits.clone(),
+                table.clone(),
+                Destination::New(DType::F32),
+            )?);
+        }
+        if self.needs_grad_table {
+            let sum = Destination::accumulating(gradients.table.take(), DType::F32);
+            gradients.table = Some(self.kernels.matmul(grad_logits.transposed(), self.input_of(rows), sum)?);
+        }
+        Ok(())
+    }
+
+    /// The terms `[2, tokens]`. If their gradient is known, also the backward pass, while each block's logits exist.
+    fn forward(&self, table: Tensor<1>, known_gradient: Option<Tensor<2>>) -> Result<(Tensor<2>, Option<Gradients>)> {
+        let table = self.padded_table(table);
+        let mut all_terms = Vec::new();
+        let mut gradients = Gradients::default();
+        for rows in self.ranges() {
+            let logits = self.logits(&table, &rows)?;
+            let terms = self.kernels.loss_terms(logits.clone())?;
+            if let Some(grad_terms) = &known_gradient {
+                self.backward_block(
+                    &table,
+                    &rows,
+                    logits,
+                    [terms.clone(), of_block(grad_terms, &rows)],
+                    &mut gradients,
+                )?;
+            }
+            all_terms.push(terms);
+        }
+        Ok((host::join(all_terms, 1), known_gradient.map(|_| gradients)))
+    }
+
+    /// Computes each block's logits again.
+    fn backward(&self, table: Tensor<1>, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Gradients> {
+        let table = self.padded_table(table);
+        let mut gradients = Gradients::default();
+        for rows in self.ranges() {
+            let logits = self.logits(&table, &rows)?;
+            let block_terms = [of_block(&terms, &rows), of_block(&grad_terms, &rows)];
+            self.backward_block(&table, &rows, logits, block_terms, &mut gradients)?;
+        }
+        Ok(gradients)
     }
 }
 
-/// What [`Softmax::forward`] gives for all tokens. If the result's gradient is `expected`, the backward pass is done at
-/// once; should another gradient come after all, it is done again.
-pub(super) fn in_blocks(
+/// The terms of cross-entropy for all tokens, `[2, 1, tokens]`. `known_gradient` must be the gradient that they will get.
+pub(super) fn loss_terms(
     ctx: &Context,
     Projection { input, table, cap }: Projection,
-    softmax: Softmax,
-    size: LogitsSize,
-    expected: Option<Tensor<3>>,
+    targets: Tensor<1, Int>,
+    blocks: LogitsBlocks,
+    known_gradient: Option<Tensor<2>>,
 ) -> Result<Tensor<3>> {
+    let shape @ [.., width] = input.dims();
     let (op, handle, input, table) = Handle::begin(ctx, input, &table, Extent::Partial)?;
-    let (shape, needs) = (input.dims(), [op.tracks(0), handle.is_trained()]);
-    let blocks = Blocks { arithmetic: ctx.arithmetic(), softmax, size, input: input.flatten(0, 1), cap, needs };
-    let (both, ready) = blocks.run(&table, None, expected.as_ref());
-    Ok(op.finish(both.clone(), move |gradient| {
-        let is_ready = expected.is_some_and(|expected| *Values::of(expected) == *Values::of(gradient.clone()));
-        let Gradients { of_input, of_table } = match is_ready.then_some(ready) {
-            Some(ready) => ready,
-            None => blocks.run(&handle.values()?, Some(&both), Some(&gradient)).1,
+    let head = Head {
+        kernels: ctx.kernels().clone(),
+        input: ctx.kernels().narrow(input).flatten(0, 1),
+        targets,
+        vocab: table.dims()[0] / width,
+        blocks,
+        cap,
+        needs_grad_input: op.tracks(0),
+        needs_grad_table: handle.is_trained(),
+    };
+    let (terms, ready_gradients) = head.forward(table, known_gradient)?;
+    Ok(op.finish(terms.clone().unsqueeze_dim(1), move |grad_terms| {
+        let gradients = match ready_gradients {
+            Some(gradients) => gradients,
+            None => head.backward(handle.values()?, terms, grad_terms.flatten(0, 1))?,
         };
-        of_table.into_iter().for_each(|of_table| handle.add(move || of_table));
-        Ok([needs[0].then(|| Tensor::cat(of_input, 0).reshape(shape))])
+        if let Some(padded) = gradients.table {
+            let is_padded = head.blocks.columns > head.vocab;
+            handle.add(if is_padded { padded.narrow(0, 0, head.vocab * width) } else { padded })?;
+        }
+        Ok([head.needs_grad_input.then(|| host::join(gradients.input, 0).reshape(shape))])
     }))
 }

@@ -1,28 +1,60 @@
-//! The two numbers per token from which cross-entropy follows, on a vocabulary that may be cut.
+//! The two terms per token from which cross-entropy follows, on a vocabulary that may be cut.
 
 mod blocks;
-mod softmax;
 
-pub use blocks::LogitsSize;
+use std::ops::Range;
+
 use burn::Tensor;
-use softmax::Softmax;
+use burn::tensor::Int;
 
 use super::custom::Op;
 use super::exchange;
+use crate::kernels::{LogitsSize, TokenLogits};
 use crate::logits::Scores;
 use crate::{Context, Per, Result};
 
-/// The gradient that those numbers get if the loss is cross-entropy and nothing else.
-fn plain_gradient(ctx: &Context) -> Tensor<3> {
-    let weights = ctx.target_mask().inner().reshape([1, 1, -1]) * ctx.pass.facts.counts.reciprocal(Per::Target) as f32;
-    Tensor::cat(vec![weights.clone(), -weights], 0)
+/// The gradient of the terms, `[2, tokens]`, if the loss is cross-entropy and nothing else.
+fn plain_gradient(ctx: &Context) -> Tensor<2> {
+    let gradient = ctx.feed("the gradient of cross-entropy".into(), |facts| {
+        let per_target = facts.counts.reciprocal(Per::Target) as f32;
+        let targets = facts.batch.samples().iter().flat_map(|sample| &sample.targets);
+        let weights = targets.map(|target| f32::from(target.is_some()) * per_target);
+        weights.clone().chain(weights.map(|weight| -weight)).collect()
+    });
+    gradient.reshape([2, -1])
+}
+
+/// Each token's target among the `held` columns of the logits, or -1.
+fn target_columns(ctx: &Context, held: Range<usize>) -> Tensor<1, Int> {
+    ctx.feed_ints(format!("targets in {held:?}"), move |facts| {
+        let column = |target: &Option<u32>| match *target {
+            Some(target) if held.contains(&(target as usize)) => (target as usize - held.start) as i32,
+            _ => -1,
+        };
+        facts.batch.samples().iter().flat_map(|sample| &sample.targets).map(column).collect()
+    })
+}
+
+/// The terms `[2, 1, tokens]` of logits that are computed whole, and saved for the backward pass.
+fn of_whole_logits(ctx: &Context, logits: Tensor<3>, targets: Tensor<1, Int>) -> Result<Tensor<3>> {
+    let shape @ [.., vocab] = logits.dims();
+    let kernels = ctx.kernels().clone();
+    let (op, [logits]) = Op::begin([logits], None);
+    let logits = TokenLogits { logits: logits.flatten(0, 1), vocab, targets };
+    let terms = kernels.loss_terms(logits.clone())?;
+    Ok(op.finish(terms.clone().unsqueeze_dim(1), move |grad_terms| {
+        let grad_logits = kernels.loss_terms_backward(logits, terms, grad_terms.flatten(0, 1))?;
+        Ok([Some(grad_logits.reshape(shape))])
+    }))
 }
 
 /// Each token's log-sum-exp and its target's logit (zero if masked), `[batch, seq]`.
 ///
-/// `is_plain` says that they are likely to be used for cross-entropy alone, which only affects the cost.
+/// `is_plain` promises that the model's loss is their difference and that nothing else uses them. Their gradient is then
+/// known beforehand, which saves computing the logits twice.
 pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores, is_plain: bool) -> Result<[Tensor<2>; 2]> {
-    let (axis, [batch, seq]) = (scores.axis(), scores.token_shape());
+    let axis = scores.axis();
+    let [batch, seq] = scores.token_shape();
     if [batch, seq] != ctx.token_shape() || ctx.sequence_split || axis.values() != ctx.pass.model.vocab_size() {
         return Err(ctx.mistake(format!(
             "cross-entropy needs a logit for every token and id, not {:?} along {axis}",
@@ -30,43 +62,34 @@ pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores, is_plain: bo
         )));
     }
     let share = ctx.runtime().share(axis);
-    let (held, columns) = (share.values(axis), share.values(axis));
-    let columns = ctx.feed_ints(format!("targets in {held:?}"), move |facts| {
-        let column =
-            |target: u32| columns.contains(&(target as usize)).then(|| (target as usize - columns.start) as i32);
-        facts
-            .batch
-            .samples()
-            .iter()
-            .flat_map(|sample| &sample.targets)
-            .map(|target| target.and_then(column).unwrap_or(-1))
-            .collect()
-    });
-    let softmax = Softmax { cpu: ctx.cpu(), columns };
-    let (is_on_cpu, is_alone) = (ctx.cpu().is_some(), ctx.runtime().peers().count == 1);
-    let is_gradient_known = is_plain && is_on_cpu && is_alone && ctx.pass.backward_follows && ctx.anchor.is_some();
-    let size = |width| LogitsSize { tokens: batch * seq, vocab: held.len(), width };
-    let local = match scores {
-        Scores::Projected(projection)
-            if !is_on_cpu || size(projection.input.dims()[2]).is_cut_on_cpu(is_gradient_known) =>
-        {
-            let size = size(projection.input.dims()[2]);
-            blocks::in_blocks(ctx, projection, softmax, size, is_gradient_known.then(|| plain_gradient(ctx)))?
+    let held = share.values(axis);
+    let targets = target_columns(ctx, held.clone());
+
+    // Under tensor parallelism the gradient also depends on the other ranks' logits.
+    let is_alone = ctx.runtime().peers().count == 1;
+    let is_gradient_known = is_plain && is_alone && ctx.pass.backward_follows && ctx.anchor.is_some();
+    let blocks = match &scores {
+        Scores::Projected(projection) => {
+            let size = LogitsSize { tokens: batch * seq, vocab: held.len(), width: projection.input.dims()[2] };
+            ctx.kernels().logits_blocks(size, is_gradient_known)
         }
-        scores => {
-            let (op, [logits]) = Op::begin([scores.computed(ctx)?.tensor], None);
-            let (both, shape) = (softmax.forward(logits.clone().flatten(0, 1), &(0..batch * seq)), logits.dims());
-            op.finish(both.clone(), move |gradient| {
-                Ok([Some(softmax.backward(logits.flatten(0, 1), &(0..batch * seq), &both, &gradient).reshape(shape))])
-            })
+        Scores::Computed(_) => None,
+    };
+    let own_terms = match (scores, blocks) {
+        (Scores::Projected(projection), Some(blocks)) => {
+            let known_gradient = is_gradient_known.then(|| plain_gradient(ctx));
+            blocks::loss_terms(ctx, projection, targets, blocks, known_gradient)?
         }
+        (scores, _) => of_whole_logits(ctx, scores.computed(ctx)?.tensor, targets)?,
     };
 
     // Every peer ends with the same result and so the same gradient, of which it takes its own part.
-    let by_peer = exchange::join_sequence(ctx, local)?;
-    let [mut log_sum_exp, mut target] = [0, 1].map(|which| by_peer.clone().narrow(0, which, 1));
-    if ctx.runtime().peers().count > 1 {
-        let (max, copies) = (log_sum_exp.clone().inner().max_dim(1), share.copy.count as f32);
+    let by_peer = exchange::join_sequence(ctx, own_terms)?; // [2, peers, tokens]
+    let mut log_sum_exp = by_peer.clone().narrow(0, 0, 1);
+    let mut target = by_peer.narrow(0, 1, 1);
+    if !is_alone {
+        let max = log_sum_exp.clone().inner().max_dim(1);
+        let copies = share.copy.count as f32;
         log_sum_exp = ((log_sum_exp - max.clone()).exp().sum_dim(1) / copies).log() + max;
         target = target.sum_dim(1) / copies;
     }

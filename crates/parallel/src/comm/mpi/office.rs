@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use ashloom_core::engine::host::{self, Values};
+use ashloom_core::host::{self, Values};
 use burn::Tensor;
 use serde::{Deserialize, Serialize};
 

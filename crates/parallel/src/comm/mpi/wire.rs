@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use ashloom_core::engine::host::{self, Values};
+use ashloom_core::host::{self, Values};
 use burn::Tensor;
 use burn::tensor::{DType, Device, TensorData, bf16};
 use mpi::ffi;

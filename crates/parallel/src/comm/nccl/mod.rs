@@ -1,45 +1,71 @@
-//! The transport between CUDA devices. Another transport sets it up, carries all that is not a tensor, and shows that
-//! all ranks have come to the same operation before NCCL, which would hang otherwise, is called.
+//! The transport between CUDA devices. Another transport, the host's, sets it up and carries all that is not a tensor.
+//!
+//! No call waits for the device or for another rank: each is queued on its group's stream, and overlaps with the kernels
+//! launched until its result is used. NCCL hangs if ranks make different calls. So ranks compare a digest of their calls
+//! once a step, and a watchdog aborts any call that outlasts the job's deadline.
 
-mod calls;
+mod channel;
+mod collective;
+mod comm;
+mod library;
+mod watchdog;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use ashloom_store::balanced;
+use ashloom_core::host;
+use ashloom_core::kernels::gpu::{Buffer, Gpu};
 use burn::Tensor;
 use burn::tensor::{DType, Device};
-use calls::{Call, Channel, Pinned};
+use channel::{Call, Channel, Operation};
+use collective::Running;
+use cudarc::driver::CudaContext;
+use library::Library;
+use serde::{Deserialize, Serialize};
+use watchdog::Watchdog;
 
-use super::{Collective, Communicator, Message, Pending, self_test};
-use crate::device::{Found, synchronize};
+use super::{Collective, Communicator, Group, Message, Pending, self_test};
 use crate::{Error, Job, Result};
 
-#[derive(Clone)]
+/// The collectives that one rank has started in one group.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct CallDigest {
+    count: u64,
+    hash: u64,
+}
+
+/// What all groups of one rank share.
+struct Rank {
+    gpu: Gpu,
+    context: Arc<CudaContext>,
+    watchdog: Arc<Watchdog>,
+    /// By the group's name.
+    digests: Mutex<BTreeMap<String, CallDigest>>,
+}
+
 pub(crate) struct Nccl {
     host: Arc<dyn Communicator>,
-    device: Device,
-    ordinal: usize,
-    deadline: Duration,
-    state: Arc<Mutex<State>>,
+    rank: Arc<Rank>,
+    /// The same on all members, and for no other group.
+    name: String,
+    /// Made at the first call.
+    channel: OnceLock<Channel>,
+    /// By sender and tag. NCCL has no tags, so messages are received as they were sent, and wait here.
+    early: Mutex<BTreeMap<(usize, u64), VecDeque<Message>>>,
 }
 
-#[derive(Default)]
-struct State {
-    /// For collectives; made at the first.
-    all: Option<Channel>,
-    /// By sender and receiver. Each direction has its own, so that a send which waits holds up nothing else.
-    links: BTreeMap<(usize, usize), Channel>,
-    /// By sender and tag. NCCL has no tags, so messages are received as they were sent and kept here.
-    early: BTreeMap<(usize, u64), VecDeque<Message>>,
+/// What the host's transport carries of a message.
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    tag: u64,
+    header: Vec<u8>,
+    /// Each tensor's length and type.
+    tensors: Vec<(usize, DType)>,
 }
 
-/// A message's tag and header, and each tensor's length and whether it is bf16.
-type Announcement = (u64, Vec<u8>, Vec<(usize, bool)>);
-
-fn dtype_of(is_bf16: bool) -> DType {
-    if is_bf16 { DType::BF16 } else { DType::F32 }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn garbled(error: serde_json::Error) -> Error {
@@ -47,30 +73,61 @@ fn garbled(error: serde_json::Error) -> Error {
 }
 
 impl Nccl {
-    /// `host` with NCCL for the tensors, tested; or unchanged where ranks share a GPU, which NCCL refuses.
-    pub(crate) fn over(host: Arc<dyn Communicator>, found: &Found) -> Result<Arc<dyn Communicator>> {
-        if host.size() == 1 || found.is_shared {
-            return Ok(host);
-        }
-        if !calls::is_installed() {
-            return Err(Error::Device(
-                "NCCL's library is not found; install it, or build without the `nccl` feature".into(),
-            ));
-        }
-        let (device, deadline) = (found.device.clone(), Job::current()?.deadline());
-        let nccl = Self { host, device, ordinal: found.ordinal, deadline, state: Arc::default() };
-        self_test(&nccl, &found.device)?;
-        Ok(Arc::new(nccl))
+    /// `host` with NCCL for the tensors on `device`, which is CUDA's device number `ordinal`.
+    pub(crate) fn over(host: Arc<dyn Communicator>, device: &Device, ordinal: usize) -> Result<Self> {
+        Library::get()?;
+        let context = CudaContext::new(ordinal).map_err(|cause| Error::Device(format!("CUDA failed: {cause}")))?;
+        let watchdog = Arc::new(Watchdog::start(host.clone(), Job::current()?.deadline())?);
+        let rank = Rank { gpu: Gpu::new(device)?, context, watchdog, digests: Mutex::default() };
+        Ok(Self::group(host, Arc::new(rank), "world".into()))
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Runs the transport's self-test, on communicators that are freed afterwards.
+    pub(crate) fn test(host: Arc<dyn Communicator>, device: &Device, ordinal: usize) -> Result<()> {
+        let nccl = Self::over(host, device, ordinal)?;
+        let result = self_test(&nccl, device);
+        nccl.rank.watchdog.check().and(result)?;
+        // A rank must not free its communicators while another is still using them.
+        nccl.exchange("the end of NCCL's self-test", Vec::new()).map(drop)
     }
 
-    fn pinned(&self, tensors: Vec<Tensor<1>>, room: impl IntoIterator<Item = (usize, DType)>) -> Result<Vec<Pinned>> {
-        let room = room.into_iter().map(|(len, dtype)| Pinned::empty(len, dtype, &self.device));
-        let all = tensors.into_iter().map(Pinned::new).chain(room).collect::<Result<_>>()?;
-        synchronize(&self.device).map(|()| all)
+    fn group(host: Arc<dyn Communicator>, rank: Arc<Rank>, name: String) -> Self {
+        lock(&rank.digests).entry(name.clone()).or_default();
+        Self { host, rank, name, channel: OnceLock::new(), early: Mutex::default() }
+    }
+
+    fn channel(&self) -> Result<&Channel> {
+        if let Some(channel) = self.channel.get() {
+            return Ok(channel);
+        }
+        let Rank { gpu, context, watchdog, .. } = &*self.rank;
+        let channel = Channel::connect(&*self.host, gpu, context, watchdog.clone())?;
+        Ok(self.channel.get_or_init(|| channel))
+    }
+
+    fn note_call(&self, collective: &Collective, lens: &[usize], tensors: &[Tensor<1>]) {
+        let mut digests = lock(&self.rank.digests);
+        let digest = digests.entry(self.name.clone()).or_default();
+        let dtypes: Vec<_> = tensors.iter().map(Tensor::dtype).collect();
+        let mut hasher = DefaultHasher::new();
+        (digest.hash, collective.name(), lens, dtypes).hash(&mut hasher);
+        *digest = CallDigest { count: digest.count + 1, hash: hasher.finish() };
+    }
+
+    /// The next message that `sender` sent, with its tag.
+    fn receive_next(&self, channel: &Channel, sender: usize) -> Result<(u64, Message)> {
+        let announcement = self.host.receive(sender, 0)?.header;
+        let Announcement { tag, header, tensors } = serde_json::from_slice(&announcement).map_err(garbled)?;
+        let mut calls = Vec::new();
+        for &(len, dtype) in tensors.iter().filter(|(len, _)| *len > 0) {
+            calls.push(Call::in_place(Operation::ReceiveFrom(sender), self.rank.gpu.empty(len, dtype)?));
+        }
+        let mut received = channel.launch("receive", calls)?.into_outputs().into_iter();
+        let tensor = |(len, dtype): (usize, DType)| match len {
+            0 => Some(Tensor::empty([0], (&Device::flex(), dtype))),
+            _ => received.next().map(Buffer::into_flat),
+        };
+        Ok((tag, Message { header, tensors: tensors.into_iter().filter_map(tensor).collect() }))
     }
 }
 
@@ -84,142 +141,98 @@ impl Communicator for Nccl {
     }
 
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
-        Ok(Arc::new(Self { host: self.host.subgroup(name, members)?, state: Arc::default(), ..self.clone() }))
+        let host = self.host.subgroup(name, members)?;
+        let name = format!("{}/{name} from rank {}", self.name, members.first().copied().unwrap_or(0));
+        Ok(Arc::new(Self::group(host, self.rank.clone(), name)))
     }
 
-    /// All ranks go through the links in one order. A first message on each makes NCCL connect, for which it blocks.
+    /// Making a communicator takes all its ranks, so it cannot be left to the first send.
     fn connect_neighbours(&self) -> Result<()> {
-        let (rank, size, state) = (self.rank(), self.size(), &mut self.lock());
-        let neighbours = [(rank + 1) % size, (rank + size - 1) % size].into_iter().filter(|&other| other != rank);
-        for (from, to) in neighbours.flat_map(|other| [(rank, other), (other, rank)]).collect::<BTreeSet<_>>() {
-            let mut link =
-                Channel::connect(&*self.host.subgroup(&format!("link {from} {to}"), &[from, to])?, self.ordinal)?;
-            let tensors = self.pinned(Vec::new(), [(1, DType::F32)])?;
-            link.start(tensors, |one| {
-                vec![if rank == from { Call::Send(&one[0], 1) } else { Call::Receive(&one[0], 0) }]
-            })?;
-            link.wait(self.deadline, "connecting")?;
-            state.links.insert((from, to), link);
+        if self.size() > 1 {
+            self.channel()?;
         }
         Ok(())
     }
 
     fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Box<dyn Pending>> {
-        Ok(Box::new(Started { group: self.clone(), collective, tensors, has_met: false }))
+        let lens = match &collective {
+            Collective::AllGather(lens) => lens.clone(),
+            _ => tensors.iter().map(|tensor| tensor.dims()[0]).collect(),
+        };
+        self.note_call(&collective, &lens, &tensors);
+        let place = (self.rank(), self.size());
+        Ok(Box::new(Running::start(self.channel()?, &self.rank.gpu, place, collective, tensors, &lens)?))
     }
 
-    fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
-        let state = &mut self.lock();
-        let Some(link) = state.links.get_mut(&(self.rank(), to)) else {
-            let tensors = message.tensors.into_iter().map(ashloom_core::engine::host::fetch).collect();
-            return self.host.send(to, tag, Message { tensors, ..message });
+    fn send(&self, to: usize, tag: u64, Message { header, tensors }: Message) -> Result<()> {
+        if to == self.rank() {
+            lock(&self.early).entry((to, tag)).or_default().push_back(Message { header, tensors });
+            return Ok(());
+        }
+        let Some(channel) = self.channel.get() else {
+            return self.host.send(
+                to,
+                tag,
+                Message { header, tensors: tensors.into_iter().map(host::fetch).collect() },
+            );
         };
-        let shapes = message.tensors.iter().map(|tensor| (tensor.dims()[0], tensor.dtype() == DType::BF16)).collect();
-        let header = serde_json::to_vec::<Announcement>(&(tag, message.header, shapes)).map_err(garbled)?;
-        let tensors = self.pinned(message.tensors, [])?;
-        link.start(tensors, |all| all.iter().filter(|one| one.len() > 0).map(|one| Call::Send(one, 1)).collect())?;
-        self.host.send(to, 0, Message { header, tensors: Vec::new() })
+        // The first send to a rank blocks until that rank receives, so the announcement must leave before it.
+        let described = tensors.iter().map(|tensor| (tensor.dims()[0], tensor.dtype())).collect();
+        let announcement = serde_json::to_vec(&Announcement { tag, header, tensors: described }).map_err(garbled)?;
+        self.host.send(to, 0, Message::new(announcement, Vec::new()))?;
+        let mut calls = Vec::new();
+        for tensor in tensors.into_iter().filter(|tensor| tensor.dims() != [0]) {
+            calls.push(Call::in_place(Operation::SendTo(to), Buffer::of(tensor)?));
+        }
+        channel.launch("send", calls)?.detach();
+        Ok(())
     }
 
     fn receive(&self, from: usize, tag: u64) -> Result<Message> {
-        let State { links, early, .. } = &mut *self.lock();
-        let Some(link) = links.get_mut(&(from, self.rank())) else { return self.host.receive(from, tag) };
         loop {
-            if let Some(message) = early.get_mut(&(from, tag)).and_then(VecDeque::pop_front) {
+            if let Some(message) = lock(&self.early).get_mut(&(from, tag)).and_then(VecDeque::pop_front) {
                 return Ok(message);
             }
-            let (its_tag, header, shapes): Announcement =
-                serde_json::from_slice(&self.host.receive(from, 0)?.header).map_err(garbled)?;
-            let room = self.pinned(Vec::new(), shapes.into_iter().map(|(len, is_bf16)| (len, dtype_of(is_bf16))))?;
-            let tensors = room.iter().map(|room| room.tensor.clone()).collect();
-            link.start(room, |all| all.iter().filter(|one| one.len() > 0).map(|one| Call::Receive(one, 0)).collect())?;
-            link.wait(self.deadline, "receive")?;
-            early.entry((from, its_tag)).or_default().push_back(Message { header, tensors });
+            let Some(channel) = self.channel.get() else { return self.host.receive(from, tag) };
+            let (its_tag, message) = self.receive_next(channel, from)?;
+            lock(&self.early).entry((from, its_tag)).or_default().push_back(message);
         }
     }
 
+    /// Results that were read after an abort are garbage. A rank exchanges them before it uses them, so it finds out here.
     fn exchange(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.rank.watchdog.check()?;
         self.host.exchange(operation, bytes)
     }
 
     fn carries(&self, device: &Device) -> bool {
-        *device == self.device
+        device == self.rank.gpu.device()
     }
 
     fn note_progress(&self) {
         self.host.note_progress();
     }
-}
 
-/// NCCL is called only on finishing, which ranks do in one order. So no two of its collectives wait for each other.
-struct Started {
-    group: Nccl,
-    collective: Collective,
-    tensors: Vec<Tensor<1>>,
-    has_met: bool,
-}
-
-impl Started {
-    fn lens(&self) -> Vec<usize> {
-        match &self.collective {
-            Collective::AllGather(lens) => lens.clone(),
-            _ => self.tensors.iter().map(|tensor| tensor.dims()[0]).collect(),
-        }
+    fn needs_ordered_messages(&self) -> bool {
+        true
     }
-}
 
-impl Pending for Started {
-    fn wait(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.has_met, true) {
-            self.group.host.exchange(&format!("{} of {:?} values", self.collective.name(), self.lens()), Vec::new())?;
+    fn compare_calls(&self) -> Result<()> {
+        self.rank.watchdog.check()?;
+        let own = lock(&self.rank.digests).clone();
+        let by_rank = Group::plain("world", self.host.clone()).exchange("comparing NCCL calls", own.clone())?;
+        for (other_rank, digests) in by_rank.iter().enumerate() {
+            let differs = |(name, digest): &(&String, &CallDigest)| own.get(*name).is_some_and(|own| own != *digest);
+            if let Some((name, digest)) = digests.iter().find(differs) {
+                return Err(Error::Communication(format!(
+                    "ranks {} and {other_rank} made different NCCL calls in the group `{name}` ({} and {} of them); \
+                     all ranks must run the same model on micro-batches of the same shapes",
+                    self.rank(),
+                    own[name].count,
+                    digest.count
+                )));
+            }
         }
         Ok(())
-    }
-
-    fn finish(mut self: Box<Self>) -> Result<Vec<Tensor<1>>> {
-        self.wait()?;
-        let (lens, Self { group, collective, tensors, .. }) = (self.lens(), *self);
-        let (size, count) = (group.size(), tensors.len());
-        let result_len =
-            |len| if collective == Collective::ReduceScatter { balanced(len, size, group.rank()).len() } else { len };
-        let room: Vec<_> = lens.iter().zip(&tensors).map(|(&len, tensor)| (result_len(len), tensor.dtype())).collect();
-        let pinned = group.pinned(tensors, room)?;
-        let results = pinned[count..].iter().map(|room| room.tensor.clone()).collect();
-
-        let state = &mut group.lock();
-        let channel = match state.all.take() {
-            Some(channel) => channel,
-            None => Channel::connect(&*group.host, group.ordinal)?,
-        };
-        let channel = state.all.insert(channel);
-        // NCCL's own reduce-scatter and all-gather need equal shares, so each share is a call with its owner as the root.
-        channel.start(pinned, |all| {
-            let mut calls = Vec::new();
-            for ((from, to), &len) in all[..count].iter().zip(&all[count..]).zip(&lens) {
-                let shares =
-                    (0..size).map(|root| (root, balanced(len, size, root))).filter(|(_, share)| !share.is_empty());
-                match collective {
-                    Collective::AllReduce => calls.extend((len > 0).then_some(Call::AllReduce { from, to })),
-                    Collective::ReduceScatter => {
-                        calls.extend(shares.map(|(root, share)| Call::Reduce {
-                            from: (from, share.start),
-                            to,
-                            len: share.len(),
-                            root,
-                        }));
-                    }
-                    Collective::AllGather(_) => {
-                        calls.extend(shares.map(|(root, share)| Call::Broadcast {
-                            from,
-                            to: (to, share.start),
-                            len: share.len(),
-                            root,
-                        }));
-                    }
-                }
-            }
-            calls
-        })?;
-        channel.wait(group.deadline, collective.name()).map(|()| results)
     }
 }

@@ -1,4 +1,4 @@
-//! Tensors as slices, without a copy where they already are on the CPU.
+//! Moving tensors between devices, types and slices, without a copy where none is needed.
 
 use std::cell::Cell;
 use std::ops::{Deref, Range};
@@ -6,13 +6,56 @@ use std::ops::{Deref, Range};
 use burn::Tensor;
 use burn::backend::flex::FlexTensor;
 use burn::backend::{Flex, TensorMetadata};
-use burn::tensor::{DType, Device, Element, TensorData, bf16};
+use burn::tensor::{DType, Device, Element, TensorData, bf16, f16};
 
-use super::Cpu;
+use crate::Result;
 
-/// The fused kernels for tensors on `device`, if it is the CPU.
-pub fn kernels_for(device: &Device) -> Option<Cpu> {
-    (device.clone().without_autodiff() == Device::flex()).then(Cpu::best)
+/// Whether `device` is the CPU.
+pub fn is_cpu(device: &Device) -> bool {
+    device.clone().without_autodiff() == Device::flex()
+}
+
+/// `x` with one dimension.
+pub fn flatten<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    let len = x.shape().num_elements();
+    x.reshape([len])
+}
+
+/// The sum of all values, added in a fixed order. On a GPU Burn's `sum` uses atomics, so its last bits vary between runs.
+pub(crate) fn total<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    flatten(x).sum_dim(0)
+}
+
+/// `x` in the type `dtype`, which costs nothing if it has that type.
+pub fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if x.dtype() == dtype {
+        return x;
+    }
+    // On CUDA Burn pads the rows of a result, which a kernel would then have to copy. A flat result has one row.
+    let shape = x.dims();
+    flatten(x).cast(dtype).reshape(shape)
+}
+
+/// `x` in `f32`.
+pub fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    cast(x, DType::F32)
+}
+
+/// `Tensor::cat`, without its copy if there is only one tensor.
+pub fn join<const D: usize>(mut tensors: Vec<Tensor<D>>, dim: usize) -> Tensor<D> {
+    if tensors.len() == 1 { tensors.swap_remove(0) } else { Tensor::cat(tensors, dim) }
+}
+
+/// Zeros of length `len` along `dim`, with `x` at `range`.
+pub fn place<const D: usize>(x: Tensor<D>, dim: usize, range: Range<usize>, len: usize) -> Tensor<D> {
+    if range.len() == len {
+        return x;
+    }
+    let mut shape = x.dims();
+    let mut ranges = shape.map(|len| 0..len);
+    shape[dim] = len;
+    ranges[dim] = range;
+    Tensor::zeros(shape, (&x.device(), x.dtype())).slice_assign(ranges, x)
 }
 
 /// A CPU tensor that takes over `values`.
@@ -37,14 +80,31 @@ pub fn device_reads() -> u64 {
 
 /// `tensor` on the CPU.
 pub fn fetch<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    if tensor.device().without_autodiff() == Device::flex() {
+    if is_cpu(&tensor.device()) {
         return tensor;
     }
     DEVICE_READS.set(DEVICE_READS.get() + 1);
     // Burn reads lazily, and the device may reuse the buffer before that.
     let data = tensor.into_data();
-    let data = if data.dtype() == DType::BF16 { read::<bf16>(&data) } else { read::<f32>(&data) };
+    let data = match data.dtype() {
+        DType::BF16 => read::<bf16>(&data),
+        DType::F16 => read::<f16>(&data),
+        _ => read::<f32>(&data),
+    };
     Tensor::from_primitive::<Flex>(FlexTensor::from_data(data))
+}
+
+/// [`fetch`], with an error where that would panic.
+///
+/// A GPU reports a failed kernel or allocation only when something that depends on it is read.
+pub fn try_fetch(tensor: Tensor<1>) -> Result<Tensor<1>> {
+    #[cfg(feature = "gpu")]
+    if let Ok(on_gpu) = tensor.clone().try_into_primitive::<burn::backend::Cube>() {
+        burn::cubecl::future::block_on(on_gpu.client.sync_buffers([&on_gpu.handle])).map_err(|cause| {
+            crate::Error::Device(format!("the device failed; if it is out of memory, lower --micro-batch: {cause}"))
+        })?;
+    }
+    Ok(fetch(tensor))
 }
 
 fn read<E: Element>(data: &TensorData) -> TensorData {
@@ -52,8 +112,12 @@ fn read<E: Element>(data: &TensorData) -> TensorData {
 }
 
 /// The values of all `tensors`, which are on one device, in one read.
-pub fn read_all(tensors: Vec<Tensor<1>>) -> Vec<f32> {
-    if tensors.is_empty() { Vec::new() } else { Values::of(Tensor::cat(tensors, 0)).to_vec() }
+pub fn read_all(tensors: Vec<Tensor<1>>) -> Result<Vec<f32>> {
+    if tensors.is_empty() {
+        return Ok(Vec::new());
+    }
+    let joined = join(tensors.into_iter().map(widen).collect(), 0);
+    Ok(Values::of(try_fetch(joined)?).to_vec())
 }
 
 /// `tensor` on `device`. An empty one stays where it is, since GPUs have no empty buffers.

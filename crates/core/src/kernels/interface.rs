@@ -1,0 +1,171 @@
+//! The trait that all operations compute through.
+
+use std::fmt::Debug;
+
+use burn::Tensor;
+use burn::tensor::{DType, Int};
+
+use super::portable;
+use super::spec::*;
+use crate::{Result, host};
+
+/// Forward and backward kernels on untracked tensors of one device. The defaults are the portable definitions.
+///
+/// Unless a method says otherwise, it computes in `f32`, its result has the type of its input, and a gradient has the
+/// type of the tensor that it belongs to.
+pub trait Kernels: Debug + Send + Sync {
+    /// The type of the operands of products, and of the activations between a block's linear layers.
+    fn compute_dtype(&self) -> DType;
+
+    /// Sets an activation aside for the backward pass.
+    fn save(&self, x: Tensor<3>) -> SavedTensor {
+        SavedTensor::Tensor(x)
+    }
+
+    /// Each of the flat `f32` weights in the [compute type](Kernels::compute_dtype).
+    fn cast_weights(&self, weights: Vec<Tensor<1>>) -> Result<Vec<Tensor<1>>> {
+        Ok(portable::cast_all(weights, self.compute_dtype()))
+    }
+
+    /// `sum + addend`, both `f32`.
+    fn add(&self, sum: Tensor<1>, addend: Tensor<1>) -> Tensor<1> {
+        sum + addend
+    }
+
+    /// `a · b`, flat, with the operands in the compute type and the sums in `f32`.
+    fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
+        portable::matmul(self.compute_dtype(), a, b, destination)
+    }
+
+    /// Adds `bias` to each vector along the last dimension.
+    fn add_bias(&self, x: Tensor<3>, bias: Tensor<1>) -> Result<Tensor<3>> {
+        Ok(portable::add_bias(x, bias))
+    }
+
+    /// `sum` plus the sum of `rows`, in `f32`.
+    fn sum_rows(&self, rows: Tensor<2>, sum: Option<Tensor<1>>) -> Result<Tensor<1>> {
+        Ok(portable::sum_rows(rows, sum))
+    }
+
+    /// Normalizes `x + branch`, and adds `bias`.
+    fn norm(&self, spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Option<Tensor<1>>) -> Result<Normed> {
+        Ok(portable::norm(spec, x, branch, bias))
+    }
+
+    /// The gradients of a norm of `input`. `grad_residual`, the input's gradient from its other uses, is added in.
+    fn norm_backward(
+        &self,
+        spec: NormSpec,
+        input: Tensor<3>,
+        grad_output: Tensor<3>,
+        grad_residual: Option<Tensor<3>>,
+    ) -> Result<NormGradients> {
+        Ok(portable::norm_backward(spec, input, grad_output, grad_residual))
+    }
+
+    /// Rotates each head of `x`, or with `inverse` rotates it back, which is also the backward pass.
+    ///
+    /// `angles` is `[batch, seq, head_dim]`: each token's cosines, and then its sines.
+    fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
+        Ok(portable::rope(x, angles, inverse))
+    }
+
+    /// `silu(gate) * up`.
+    fn swiglu(&self, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::swiglu(gate, up))
+    }
+
+    /// The gradients of `gate` and `up`.
+    fn swiglu_backward(&self, gate: Tensor<3>, up: Tensor<3>, grad_output: Tensor<3>) -> Result<[Tensor<3>; 2]> {
+        Ok(portable::swiglu_backward(gate, up, grad_output))
+    }
+
+    /// GELU in its `tanh` form.
+    fn gelu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::gelu(x))
+    }
+
+    /// The gradient of `x`.
+    fn gelu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::gelu_backward(x, grad_output))
+    }
+
+    /// Dropout, with a row for each token. It is its own backward pass.
+    fn dropout(&self, spec: &DropoutSpec, x: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::dropout(spec, x))
+    }
+
+    /// The row of the flat `table` for each id.
+    fn embedding(&self, rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Result<Embedded> {
+        Ok(portable::embedding(rows, table, ids))
+    }
+
+    /// Adds each row of `grad_output` to its id's row of `sum`, the table's flat gradient so far.
+    fn embedding_backward(
+        &self,
+        rows: &TableRows,
+        ids: Tensor<1, Int>,
+        grad_output: Tensor<2>,
+        sum: Option<Tensor<1>>,
+    ) -> Result<Tensor<1>> {
+        Ok(portable::embedding_backward(rows, ids, grad_output, sum))
+    }
+
+    /// Causal attention with grouped heads. The scores are never kept.
+    fn attention(&self, spec: &AttentionSpec, qkv: Qkv) -> Result<Attended> {
+        portable::attention(spec, qkv)
+    }
+
+    /// The gradients of the queries, keys and values. `forward` is given if the forward pass had a log-sum-exp.
+    fn attention_backward(
+        &self,
+        spec: &AttentionSpec,
+        qkv: Qkv,
+        _forward: Option<Attended>,
+        grad_output: Tensor<3>,
+    ) -> Result<Qkv> {
+        portable::attention_backward(spec, qkv, grad_output)
+    }
+
+    /// How to go through logits of this size in blocks; `None` to compute them whole and keep them.
+    fn logits_blocks(&self, size: LogitsSize, _is_gradient_known: bool) -> Option<LogitsBlocks> {
+        Some(LogitsBlocks { tokens: size.block_on_cpu(), columns: size.vocab })
+    }
+
+    /// The two terms of cross-entropy, `[2, tokens]` in `f32`: the log-sum-exp, then the target's logit or zero.
+    fn loss_terms(&self, logits: TokenLogits) -> Result<Tensor<2>> {
+        Ok(portable::loss_terms(logits))
+    }
+
+    /// The gradient of the logits, from the `terms` that they gave and the gradient of those.
+    fn loss_terms_backward(&self, logits: TokenLogits, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Tensor<2>> {
+        Ok(portable::loss_terms_backward(logits, terms, grad_terms))
+    }
+
+    /// The sum of the squares of each `f32` tensor, none of which is empty.
+    fn sums_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<SumsOfSquares> {
+        Ok(portable::sums_of_squares(tensors))
+    }
+
+    /// AdamW on several tensors.
+    fn adamw(&self, updates: Vec<AdamWUpdate>) -> Result<Vec<AdamWState>> {
+        Ok(updates.into_iter().map(portable::adamw).collect())
+    }
+}
+
+impl dyn Kernels {
+    /// `x` in the compute type.
+    pub(crate) fn narrow<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        host::cast(x, self.compute_dtype())
+    }
+}
+
+/// The portable definitions alone, with this compute type.
+#[derive(Debug)]
+pub struct PortableKernels(pub DType);
+
+impl Kernels for PortableKernels {
+    fn compute_dtype(&self) -> DType {
+        self.0
+    }
+}

@@ -1,0 +1,29 @@
+//! The arithmetic behind the differentiable operations.
+//!
+//! An operation in `ops` records the tape and calls the collectives, and leaves all computing to one trait, [`Kernels`].
+//! The trait's defaults are the portable definitions in Burn operations. They run on any device, and every faster kernel
+//! is tested against them. [`CpuKernels`] overrides them with the SIMD kernels of `ashloom-kernels`, and `GpuKernels`
+//! with fused CubeCL kernels and cuBLASLt.
+//!
+//! Every kernel is repeatable: the same inputs give the same bits. None uses float atomics or chooses by timing.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod fast_path;
+#[cfg(feature = "gpu")]
+pub mod gpu;
+#[cfg(all(test, feature = "gpu"))]
+pub(crate) mod gpu_tests;
+mod interface;
+mod portable;
+mod select;
+#[cfg(feature = "gpu")]
+mod self_test;
+mod spec;
+
+pub use cpu::CpuKernels;
+pub use fast_path::FastPath;
+pub use interface::{Kernels, PortableKernels};
+pub use select::{KernelChoice, Selected};
+pub use spec::*;

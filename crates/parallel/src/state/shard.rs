@@ -1,0 +1,46 @@
+//! The public view of one parameter on one rank.
+
+use std::sync::Arc;
+
+use ashloom_core::{Param, StateSpec};
+use ashloom_store::Region;
+use burn::Tensor;
+
+use super::{GradientStore, OptimizerState, WeightStore};
+use crate::plan::Plan;
+
+/// What one rank keeps of one parameter.
+pub struct Shard {
+    pub(crate) index: usize,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) weights: Arc<WeightStore>,
+    pub(crate) gradients: Arc<GradientStore>,
+    pub(crate) optimizer: Arc<OptimizerState>,
+}
+
+impl Shard {
+    /// The parameter.
+    pub fn param(&self) -> &Param {
+        self.plan.param(self.index)
+    }
+
+    /// Which of its values are here. Other ranks may hold some of the same.
+    pub fn region(&self) -> &Region {
+        &self.plan.placements[&self.index].stored
+    }
+
+    /// Those values, flat.
+    pub fn weight(&self) -> Tensor<1> {
+        self.weights.stored(self.index)
+    }
+
+    /// Their gradient over the global batch, between the backward pass and the update, unless they are frozen.
+    pub fn gradient(&self) -> Option<Tensor<1>> {
+        self.gradients.reduced(self.index)
+    }
+
+    /// The optimizer's state, in the order it declared; empty before the first update.
+    pub fn state(&self) -> impl Iterator<Item = (StateSpec, Tensor<1>)> {
+        self.plan.state_specs(self.index).into_iter().zip(self.optimizer.tensors(self.index))
+    }
+}
