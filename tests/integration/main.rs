@@ -6,6 +6,8 @@ mod common;
 mod convert;
 mod corpus;
 mod crashes;
+#[cfg(all(feature = "nccl", target_os = "linux"))]
+mod cuda;
 #[allow(dead_code)]
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
