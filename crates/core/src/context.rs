@@ -9,7 +9,7 @@ use ashloom_kernels::Key;
 use burn::Tensor;
 use burn::tensor::{Device, Int};
 
-use crate::engine::{Divisor, Extent, Facts, Pass, Runtime, Term};
+use crate::engine::{Divisor, GradientPlacement, Pass, Runtime, StepInputs, Term};
 use crate::kernels::Kernels;
 use crate::model::Part;
 use crate::{Error, Param, Result, Sample, Split, host};
@@ -65,8 +65,8 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// The step, counted from 1.
     pub fn step(&self) -> u64 {
-        self.pass.feeds.told_step.set(true);
-        self.pass.facts.step
+        self.pass.input_cache.told_step.set(true);
+        self.pass.inputs.step
     }
 
     /// Whether this is training, rather than evaluation or generation.
@@ -88,9 +88,9 @@ impl Context<'_> {
     pub fn positions(&self) -> Tensor<2, Int> {
         let (held, cached) = (self.held_positions(), self.cached_len());
         let name = format!("positions in {held:?}");
-        let positions = move |facts: Facts| {
-            let all = facts.batch.positions(cached);
-            all.chunks(facts.batch.seq_len()).flat_map(|row| &row[held.clone()]).map(|&at| at as i32).collect()
+        let positions = move |inputs: StepInputs| {
+            let all = inputs.batch.positions(cached);
+            all.chunks(inputs.batch.seq_len()).flat_map(|row| &row[held.clone()]).map(|&at| at as i32).collect()
         };
         self.feed_ints(name, positions).reshape(self.token_shape())
     }
@@ -109,10 +109,10 @@ impl Context<'_> {
     /// One of the samples' own fields, `[batch, seq, values per position]`, or `None` if they lack it, as they do
     /// during generation.
     pub fn field(&self, name: &str) -> Option<Tensor<3>> {
-        let (batch, held, own_name) = (self.pass.facts.batch, self.held_positions(), name.to_owned());
+        let (batch, held, own_name) = (self.pass.inputs.batch, self.held_positions(), name.to_owned());
         let width = batch.samples()[0].fields.get(name)?.len() / batch.seq_len();
-        let values = move |facts: Facts| {
-            let rows = facts.batch.samples().iter().map(|sample| &sample.fields[&own_name]);
+        let values = move |inputs: StepInputs| {
+            let rows = inputs.batch.samples().iter().map(|sample| &sample.fields[&own_name]);
             rows.flat_map(|row| &row[held.start * width..held.end * width]).copied().collect()
         };
         let [rows, seq] = self.token_shape();
@@ -173,16 +173,16 @@ impl Context<'_> {
     }
 
     /// A flat tensor from the batch. It is made once per pass for each `name`.
-    pub(crate) fn feed(&self, name: String, recipe: impl Fn(Facts) -> Vec<f32> + Send + 'static) -> Tensor<1> {
-        self.pass.feeds.floats(name, self.pass.facts, &self.device(), recipe)
+    pub(crate) fn feed(&self, name: String, recipe: impl Fn(StepInputs) -> Vec<f32> + Send + 'static) -> Tensor<1> {
+        self.pass.input_cache.floats(name, self.pass.inputs, &self.device(), recipe)
     }
 
     pub(crate) fn feed_ints(
         &self,
         name: String,
-        recipe: impl Fn(Facts) -> Vec<i32> + Send + 'static,
+        recipe: impl Fn(StepInputs) -> Vec<i32> + Send + 'static,
     ) -> Tensor<1, Int> {
-        self.pass.feeds.ints(name, self.pass.facts, &self.device(), recipe)
+        self.pass.input_cache.ints(name, self.pass.inputs, &self.device(), recipe)
     }
 
     pub(crate) fn mistake(&self, what: String) -> Error {
@@ -205,8 +205,8 @@ impl Context<'_> {
     }
 
     /// How much of a parameter's gradient comes from using it on whole tensors.
-    pub(crate) fn extent(&self) -> Extent {
-        if self.sequence_split { Extent::Partial } else { Extent::Complete }
+    pub(crate) fn placement(&self) -> GradientPlacement {
+        if self.sequence_split { GradientPlacement::Partial } else { GradientPlacement::Replicated }
     }
 
     /// Numbers the calls within the part that need an identity. Every layout makes them in the same order.
@@ -216,7 +216,7 @@ impl Context<'_> {
 
     /// The positions that whole tensors hold.
     pub(crate) fn held_positions(&self) -> Range<usize> {
-        let (seq_len, peers) = (self.pass.facts.batch.seq_len(), self.runtime().peers());
+        let (seq_len, peers) = (self.pass.inputs.batch.seq_len(), self.runtime().tp_group());
         if self.sequence_split { peers.range_of(seq_len) } else { 0..seq_len }
     }
 
@@ -226,17 +226,19 @@ impl Context<'_> {
     }
 
     pub(crate) fn token_shape(&self) -> [usize; 2] {
-        [self.pass.facts.batch.rows().len(), self.held_positions().len()]
+        [self.pass.inputs.batch.rows().len(), self.held_positions().len()]
     }
 
-    fn per_token<T>(&self, value: fn(&Sample, usize) -> T) -> impl Fn(Facts) -> Vec<T> + Send + use<T> {
+    fn per_token<T>(&self, value: fn(&Sample, usize) -> T) -> impl Fn(StepInputs) -> Vec<T> + Send + use<T> {
         let held = self.held_positions();
-        move |facts| facts.batch.samples().iter().flat_map(|sample| held.clone().map(|at| value(sample, at))).collect()
+        move |inputs| {
+            inputs.batch.samples().iter().flat_map(|sample| held.clone().map(|at| value(sample, at))).collect()
+        }
     }
 
     fn ids(&self, name: &str, id: fn(&Sample, usize) -> u32) -> Tensor<2, Int> {
         let (name, ids) = (format!("{name} in {:?}", self.held_positions()), self.per_token(id));
-        self.feed_ints(name, move |facts| ids(facts).into_iter().map(u32::cast_signed).collect())
+        self.feed_ints(name, move |inputs| ids(inputs).into_iter().map(u32::cast_signed).collect())
             .reshape(self.token_shape())
     }
 }
@@ -250,8 +252,8 @@ pub(crate) struct Site {
 
 impl Site {
     /// A key for each sample, which depends on its place in the global batch and not on the layout.
-    pub(crate) fn sample_keys(self, facts: Facts) -> impl Iterator<Item = Key> + use<> {
-        let site = Key::new(facts.seed).named("dropout").at(facts.step).at(self.part as u64).at(self.call);
-        facts.batch.rows().map(move |row| site.at(row as u64))
+    pub(crate) fn sample_keys(self, inputs: StepInputs) -> impl Iterator<Item = Key> + use<> {
+        let site = Key::new(inputs.seed).named("dropout").at(inputs.step).at(self.part as u64).at(self.call);
+        inputs.batch.rows().map(move |row| site.at(row as u64))
     }
 }

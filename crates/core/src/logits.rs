@@ -1,7 +1,7 @@
 use burn::Tensor;
 use burn::tensor::DType;
 
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::ops::linear::{Input, Weight};
 use crate::{Axis, Context, Param, Result, Split, ops};
 
@@ -72,7 +72,7 @@ impl Scores {
         match self {
             Self::Computed(split) => Ok(split.widened()),
             Self::Projected(Projection { input, table, cap }) => {
-                let weight = Weight { param: &table, input_first: false, extent: Extent::Partial };
+                let weight = Weight { param: &table, input_first: false, placement: GradientPlacement::Partial };
                 let tensor = Input::new(ctx, input).times(ctx, weight, DType::F32)?;
                 cap.into_iter().try_fold(Split { tensor, axis }, capped)
             }

@@ -2,7 +2,7 @@
 
 use burn::Tensor;
 
-use crate::engine::{Extent, Share};
+use crate::engine::{GradientPlacement, Share};
 use crate::ops::{self, exchange};
 use crate::param::padded_shape;
 use crate::{Axis, Context, Param, Result, host};
@@ -201,7 +201,7 @@ impl Split {
                     1 => [1, 1, self.share(ctx).entries.len(), param.count() / self.axis.size()],
                     _ => padded_shape(&param, &param.shape())?,
                 };
-                Ok(ops::param::held(ctx, &param, Extent::Partial)?.reshape(shape))
+                Ok(ops::param::held(ctx, &param, GradientPlacement::Partial)?.reshape(shape))
             }
         }
     }

@@ -4,7 +4,7 @@
 //! one of its dimensions, which leaves the box that a rank computes with. ZeRO cuts the values of that box into equal
 //! windows, of which a rank stores and updates one.
 
-use ashloom_core::engine::{Peers, Share};
+use ashloom_core::engine::{GroupRank, Share};
 use ashloom_core::{Axis, Param, StateSpec};
 use ashloom_store::{Region, balanced};
 
@@ -32,7 +32,7 @@ pub(crate) struct Placement {
     /// The window of that box that it stores and updates.
     pub stored: Region,
     /// Its place among the tensor-parallel ranks that have the same box.
-    pub copy: Peers,
+    pub copy: GroupRank,
     /// Whether it is the first of the ranks that store the same window, and so the one that counts in a global sum.
     pub is_primary: bool,
 }
@@ -52,7 +52,7 @@ impl Placement {
         let (held, copy) = tensor::held(layout, param, at.tp);
         let shards = layout.shards();
         let stored = held.narrow(balanced(held.len(), shards, at.dp % shards));
-        let is_primary = copy.index == 0 && at.dp < shards && stages[0] == at.stage;
+        let is_primary = copy.rank == 0 && at.dp < shards && stages[0] == at.stage;
         Some(Self { stages, cut, held, stored, copy, is_primary })
     }
 

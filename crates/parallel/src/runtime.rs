@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ashloom_core::engine::{Extent, GradientJob, Peers, Runtime, Share};
+use ashloom_core::engine::{GradientJob, GradientPlacement, GroupRank, Runtime, Share};
 use ashloom_core::{Axis, Param};
 use burn::Tensor;
 use burn::tensor::Device;
@@ -25,23 +25,23 @@ impl Runtime for RankRuntime {
         self.tensor_group.device().clone()
     }
 
-    fn peers(&self) -> Peers {
-        Peers { index: self.tensor_group.rank(), count: self.tensor_group.size() }
+    fn tp_group(&self) -> GroupRank {
+        GroupRank { rank: self.tensor_group.rank(), size: self.tensor_group.size() }
     }
 
     fn share(&self, axis: Axis) -> Share {
         tensor::share(&self.plan.layout, axis, self.tensor_group.rank())
     }
 
-    fn sum(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
+    fn all_reduce(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
         Ok(self.tensor_group.run(Collective::AllReduce, x)?)
     }
 
-    fn sum_and_scatter(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
+    fn reduce_scatter(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
         Ok(self.tensor_group.run(Collective::ReduceScatter, x)?)
     }
 
-    fn gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
+    fn all_gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
         Ok(self.tensor_group.run(Collective::AllGather(vec![x.dims()[0] * self.tensor_group.size()]), x)?)
     }
 
@@ -54,9 +54,13 @@ impl Runtime for RankRuntime {
         self.plan.trains(param.index())
     }
 
-    fn add_gradient(&self, param: &Param, extent: Extent, job: GradientJob) -> ashloom_core::Result<()> {
+    fn add_gradient(&self, param: &Param, placement: GradientPlacement, job: GradientJob) -> ashloom_core::Result<()> {
         // With no copies there is nothing to all-reduce, and one sum saves a buffer.
-        let has_copies = self.plan.placements[&param.index()].copy.count > 1;
-        Ok(self.gradients.add(param.index(), if has_copies { extent } else { Extent::Complete }, job)?)
+        let has_copies = self.plan.placements[&param.index()].copy.size > 1;
+        Ok(self.gradients.add(
+            param.index(),
+            if has_copies { placement } else { GradientPlacement::Replicated },
+            job,
+        )?)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use burn::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::{Facts, Feeds, KvCache, Runtime, Tape};
+use super::{InputCache, KvCache, Runtime, StepInputs, Tape};
 use crate::kernels::Kernels;
 use crate::model::{Code, Part};
 use crate::ops::{self, exchange};
@@ -19,7 +19,7 @@ pub struct Activations {
     /// Untracked tensors.
     pub tensors: Vec<Tensor<3>>,
     /// For each tensor after the first, its name and the axis that it lies along if it is split.
-    pub kept: Vec<(String, Option<Axis>)>,
+    pub carried: Vec<(String, Option<Axis>)>,
 }
 
 /// The size of a global batch.
@@ -106,7 +106,7 @@ pub enum Record {
 }
 
 /// The result of one call of one part.
-pub struct Step {
+pub struct PartOutput {
     /// For the next part; empty after the head.
     pub output: Activations,
     /// The loss and the other logged values.
@@ -124,9 +124,9 @@ pub struct Pass<'a> {
     /// How operations are computed.
     pub kernels: Arc<dyn Kernels>,
     /// The micro-batch, and its place in the run.
-    pub facts: Facts<'a>,
+    pub inputs: StepInputs<'a>,
     /// The tensors made from those so far.
-    pub feeds: &'a Feeds,
+    pub input_cache: &'a InputCache,
     /// Whether dropout is on.
     pub training: bool,
     /// Whether tokenwise blocks divide the positions among peers.
@@ -145,15 +145,15 @@ impl<'a> Pass<'a> {
         model: &'a Model,
         runtime: Arc<dyn Runtime>,
         kernels: Arc<dyn Kernels>,
-        facts: Facts<'a>,
-        feeds: &'a Feeds,
+        inputs: StepInputs<'a>,
+        input_cache: &'a InputCache,
     ) -> Self {
         Self {
             model,
             runtime,
             kernels,
-            facts,
-            feeds,
+            inputs,
+            input_cache,
             training: false,
             sequence_parallel: false,
             probing: false,
@@ -163,13 +163,13 @@ impl<'a> Pass<'a> {
     }
 
     /// Runs part `index` on the output of the part before it.
-    pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<Step> {
+    pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<PartOutput> {
         let part = &self.model.parts()[index];
         let splits = self.splits_sequence(part);
         let on_whole =
             (self.probing && splits).then(|| self.run(index, input.clone(), Record::Nothing, false)).transpose()?;
         let step = self.run(index, input, record, splits)?;
-        let own = self.runtime.peers().range_of(self.facts.batch.seq_len());
+        let own = self.runtime.tp_group().range_of(self.inputs.batch.seq_len());
         for (whole, held) in on_whole.into_iter().flat_map(|whole| whole.output.tensors).zip(&step.output.tensors) {
             let expected = if whole.dims() == held.dims() { whole } else { whole.narrow(1, own.start, own.len()) };
             if ops::differ(expected, held.clone()) {
@@ -181,7 +181,7 @@ impl<'a> Pass<'a> {
         Ok(step)
     }
 
-    fn run(&self, index: usize, mut input: Activations, record: Record, sequence_split: bool) -> Result<Step> {
+    fn run(&self, index: usize, mut input: Activations, record: Record, sequence_split: bool) -> Result<PartOutput> {
         let mut leaves = Vec::new();
         if record == Record::ParamsAndInput {
             input.tensors = input.tensors.into_iter().map(|tensor| tensor.autodiff().require_grad()).collect();
@@ -209,18 +209,18 @@ impl<'a> Pass<'a> {
         let (mut terms, mut losses) = (Vec::new(), Vec::new());
         for (term, weight) in ctx.terms.take() {
             if let (Some(weight), Divisor::Global(per)) = (weight, term.divisor) {
-                let factor = move |facts: Facts| vec![(f64::from(weight) * facts.counts.reciprocal(per)) as f32];
+                let factor = move |inputs: StepInputs| vec![(f64::from(weight) * inputs.counts.reciprocal(per)) as f32];
                 losses.extend(
                     term.sum.is_tracked().then(|| term.sum.clone() * ctx.feed(format!("{weight} per {per:?}"), factor)),
                 );
             }
-            if ctx.sequence_split || self.runtime.peers().index == 0 {
+            if ctx.sequence_split || self.runtime.tp_group().rank == 0 {
                 terms.push(Term { sum: term.sum.inner(), ..term });
             }
         }
         let tape = (record != Record::Nothing).then(|| Tape { leaves, outputs: output.tensors.clone(), losses });
         output.tensors = output.tensors.into_iter().map(Tensor::inner).collect();
-        Ok(Step { output, terms, tape })
+        Ok(PartOutput { output, terms, tape })
     }
 
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`; with `last_only`, for the last position.
@@ -236,7 +236,7 @@ impl<'a> Pass<'a> {
 
     fn splits_sequence(&self, part: &Part) -> bool {
         let is_block = matches!(part.code, Code::Block(_));
-        self.sequence_parallel && self.runtime.peers().count > 1 && is_block && part.is_tokenwise()
+        self.sequence_parallel && self.runtime.tp_group().size > 1 && is_block && part.is_tokenwise()
     }
 
     /// The part's context and its hidden input, with the positions that the part expects.
@@ -266,7 +266,7 @@ impl<'a> Pass<'a> {
         };
         let mut tensors = input.tensors.into_iter();
         let hidden = tensors.next().map(adapt).transpose()?;
-        for ((name, axis), tensor) in input.kept.into_iter().zip(tensors) {
+        for ((name, axis), tensor) in input.carried.into_iter().zip(tensors) {
             ctx.keep(
                 &name,
                 match axis {
@@ -295,7 +295,7 @@ fn check_tokens(ctx: &Context, what: &str, dims: &[usize]) -> Result<()> {
 
 fn outputs(ctx: &Context, hidden: Tensor<3>) -> Result<Activations> {
     check_tokens(ctx, "the output", &hidden.dims())?;
-    let mut output = Activations { tensors: vec![hidden], kept: Vec::new() };
+    let mut output = Activations { tensors: vec![hidden], carried: Vec::new() };
     let carried: BTreeMap<_, _> = ctx.carried.take();
     for (name, value) in carried {
         let (tensor, axis) = match value {
@@ -303,7 +303,7 @@ fn outputs(ctx: &Context, hidden: Tensor<3>) -> Result<Activations> {
             Carried::Split(Split { tensor, axis }) => (ops::cast::widen(tensor), Some(axis)),
         };
         output.tensors.push(tensor);
-        output.kept.push((name, axis));
+        output.carried.push((name, axis));
     }
     Ok(output)
 }

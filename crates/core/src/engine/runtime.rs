@@ -9,17 +9,17 @@ use crate::{Axis, Param, Result};
 
 /// This rank's place among the ranks that run the same tokens through the same part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peers {
+pub struct GroupRank {
     /// Its number.
-    pub index: usize,
+    pub rank: usize,
     /// How many there are.
-    pub count: usize,
+    pub size: usize,
 }
 
-impl Peers {
+impl GroupRank {
     /// This rank's equal part of `0..len`.
     pub(crate) fn range_of(self, len: usize) -> Range<usize> {
-        len / self.count * self.index..len / self.count * (self.index + 1)
+        len / self.size * self.rank..len / self.size * (self.rank + 1)
     }
 }
 
@@ -29,7 +29,7 @@ pub struct Share {
     /// The entries.
     pub entries: Range<usize>,
     /// Its place among the peers that hold these same entries.
-    pub copy: Peers,
+    pub copy: GroupRank,
 }
 
 impl Share {
@@ -46,15 +46,15 @@ impl Share {
     /// Zeroes all copies but the first, so that a sum over peers counts each entry once.
     pub fn once<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         // The first copy multiplies too: peers must record the same graph, or their backward passes differ in order.
-        if self.copy.count == 1 { x } else { x * f32::from(self.copy.index == 0) }
+        if self.copy.size == 1 { x } else { x * f32::from(self.copy.rank == 0) }
     }
 }
 
 /// How a contribution to a gradient relates to those of the peers that hold the same values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Extent {
+pub enum GradientPlacement {
     /// They all compute the same, complete one.
-    Complete,
+    Replicated,
     /// Theirs must be added to it.
     Partial,
 }
@@ -67,16 +67,16 @@ pub trait Runtime: Send + Sync {
     /// Where tensors live.
     fn device(&self) -> Device;
     /// This rank's place among its peers.
-    fn peers(&self) -> Peers;
+    fn tp_group(&self) -> GroupRank;
     /// What it holds of `axis`.
     fn share(&self, axis: Axis) -> Share;
 
     /// The sum of all peers' tensors.
-    fn sum(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+    fn all_reduce(&self, x: Tensor<1>) -> Result<Tensor<1>>;
     /// This rank's equal part of that sum.
-    fn sum_and_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+    fn reduce_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>>;
     /// All peers' equally long tensors, joined in order.
-    fn gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+    fn all_gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
 
     /// The values of `param` that this rank computes with. Ask again in the backward pass instead of keeping them.
     ///
@@ -85,5 +85,5 @@ pub trait Runtime: Send + Sync {
     /// Whether `param` needs a gradient.
     fn is_trainable(&self, param: &Param) -> bool;
     /// Runs `job` on the gradient of `param`, now or later.
-    fn add_gradient(&self, param: &Param, extent: Extent, job: GradientJob) -> Result<()>;
+    fn add_gradient(&self, param: &Param, placement: GradientPlacement, job: GradientJob) -> Result<()>;
 }

@@ -1,7 +1,7 @@
 use burn::Tensor;
 use burn::tensor::Int;
 
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::logits::{Projection, Scores};
 use crate::ops::{self, exchange};
 use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope};
@@ -26,7 +26,7 @@ impl Embedding {
         let [rows, embed] = [0, 1].map(|dim| self.weight.axes()[dim]);
         let [share, embed_share] = [rows, embed].map(|axis| ctx.runtime().share(axis));
         if !share.is_cut(rows) && !embed_share.is_cut(embed) {
-            return ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), ctx.extent());
+            return ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), ctx.placement());
         }
         if embed_share.is_cut(embed) {
             let path = self.weight.path();
@@ -36,7 +36,7 @@ impl Embedding {
         }
         // Any peer may hold the row of any position.
         let ids = exchange::all_positions(ctx, ids)?;
-        let found = ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), Extent::Partial)?;
+        let found = ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), GradientPlacement::Partial)?;
         exchange::leave(ctx, share.once(found))
     }
 

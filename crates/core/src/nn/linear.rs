@@ -1,7 +1,7 @@
 use burn::Tensor;
 use burn::tensor::DType;
 
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::ops::linear::{Input, Weight, add_bias};
 use crate::ops::{self, exchange};
 use crate::param::Fused;
@@ -106,7 +106,7 @@ impl Linear {
             return self.expand(x, ctx)?.into_whole(ctx);
         }
         ops::check_features(ctx, &x, self.input)?;
-        self.apply(&Input::new(ctx, x), ctx.extent(), DType::F32, ctx)
+        self.apply(&Input::new(ctx, x), ctx.placement(), DType::F32, ctx)
     }
 
     /// # Shapes
@@ -122,7 +122,7 @@ impl Linear {
         let x = Input::new(ctx, exchange::enter(ctx, x)?);
         let dtype = ctx.kernels().compute_dtype();
         ops::try_map(layers, |layer| {
-            Ok(Split { tensor: layer.apply(&x, Extent::Partial, dtype, ctx)?, axis: layer.output })
+            Ok(Split { tensor: layer.apply(&x, GradientPlacement::Partial, dtype, ctx)?, axis: layer.output })
         })
     }
 
@@ -135,15 +135,15 @@ impl Linear {
             return self.forward(x.into_whole(ctx)?, ctx);
         }
         let x = Input::new(ctx, x.share(ctx).once(x.tensor));
-        let y = exchange::leave(ctx, x.times(ctx, self.weight(Extent::Partial), DType::F32)?)?;
-        add_bias(ctx, y, self.bias.as_ref(), ctx.extent())
+        let y = exchange::leave(ctx, x.times(ctx, self.weight(GradientPlacement::Partial), DType::F32)?)?;
+        add_bias(ctx, y, self.bias.as_ref(), ctx.placement())
     }
 
-    fn weight(&self, extent: Extent) -> Weight<'_> {
-        Weight { param: &self.weight, input_first: self.input_first, extent }
+    fn weight(&self, placement: GradientPlacement) -> Weight<'_> {
+        Weight { param: &self.weight, input_first: self.input_first, placement }
     }
 
-    fn apply(&self, x: &Input, extent: Extent, dtype: DType, ctx: &Context) -> Result<Tensor<3>> {
-        add_bias(ctx, x.times(ctx, self.weight(extent), dtype)?, self.bias.as_ref(), extent)
+    fn apply(&self, x: &Input, placement: GradientPlacement, dtype: DType, ctx: &Context) -> Result<Tensor<3>> {
+        add_bias(ctx, x.times(ctx, self.weight(placement), dtype)?, self.bias.as_ref(), placement)
     }
 }

@@ -1,6 +1,6 @@
 use burn::Tensor;
 
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::ops::norm::Norm;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 
@@ -37,14 +37,14 @@ impl RmsNorm {
     /// Normalizes each entry of `x` on its own, such as each head. The norm's axis must be as long as an entry.
     pub fn forward_within(&self, x: Split, ctx: &Context) -> Result<Split> {
         x.check_axis(x.axis.of_width(self.uncut_axis(ctx)?.values()), ctx)?;
-        let norm = Norm { weight: &self.weight, bias: None, eps: self.eps, extent: Extent::Partial };
+        let norm = Norm { weight: &self.weight, bias: None, eps: self.eps, placement: GradientPlacement::Partial };
         x.apply(|x| norm.forward(ctx, x))
     }
 
     /// The operation on a whole tensor such as `x`.
     fn on_whole<'a>(&'a self, x: &Tensor<3>, bias: Option<&'a Param>, ctx: &Context) -> Result<Norm<'a>> {
         ops::check_features(ctx, x, self.uncut_axis(ctx)?)?;
-        Ok(Norm { weight: &self.weight, bias, eps: self.eps, extent: ctx.extent() })
+        Ok(Norm { weight: &self.weight, bias, eps: self.eps, placement: ctx.placement() })
     }
 
     fn uncut_axis(&self, ctx: &Context) -> Result<Axis> {

@@ -36,14 +36,14 @@ impl Rotary {
         let rotary = self.clone();
         let head_dim = self.head_dim();
         let cached = ctx.cached_len();
-        let angles = ctx.feed(format!("angles of {}", self.identity()), move |facts| {
-            let positions = facts.batch.positions(cached);
+        let angles = ctx.feed(format!("angles of {}", self.identity()), move |inputs| {
+            let positions = inputs.batch.positions(cached);
             let table = rotary.table(&positions);
             let rows: Vec<_> =
                 positions.iter().map(|&position| &table[position as usize * head_dim..][..head_dim]).collect();
             rows.concat()
         });
-        let batch = ctx.pass.facts.batch;
+        let batch = ctx.pass.inputs.batch;
         angles.reshape([batch.rows().len(), batch.seq_len(), head_dim])
     }
 

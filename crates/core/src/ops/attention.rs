@@ -9,7 +9,7 @@ use burn::tensor::Int;
 use super::custom::Op;
 use super::dropout::dropout_spec;
 use crate::context::Site;
-use crate::engine::Facts;
+use crate::engine::StepInputs;
 use crate::kernels::{AttentionSpec, DropoutSpec, Qkv, SavedTensor};
 use crate::{Context, Result};
 
@@ -25,19 +25,19 @@ pub(crate) struct Settings {
 
 /// The first of `keys` keys that each query sees, `[batch, queries]`: where its window or its document starts.
 fn first_keys(ctx: &Context, window: Option<usize>, keys: usize) -> Tensor<1, Int> {
-    ctx.feed_ints(format!("first keys within {window:?}"), move |facts| {
-        let own_keys = keys - facts.batch.seq_len()..keys;
+    ctx.feed_ints(format!("first keys within {window:?}"), move |inputs| {
+        let own_keys = keys - inputs.batch.seq_len()..keys;
         let window_starts = own_keys.map(|key| (key + 1).saturating_sub(window.unwrap_or(keys)) as i32);
-        let starts = facts.batch.document_starts().into_iter().zip(window_starts.cycle());
+        let starts = inputs.batch.document_starts().into_iter().zip(window_starts.cycle());
         starts.map(|(document_start, window_start)| window_start.max(document_start as i32)).collect()
     })
 }
 
 /// Dropout with a row for each query of each head. The keys depend on the model's heads, not on this rank's.
 fn dropout_of(ctx: &Context, (mask, site): (DropoutMask, Site), heads: Range<usize>, queries: usize) -> DropoutSpec {
-    let row_keys = move |facts: Facts| -> Vec<Key> {
+    let row_keys = move |inputs: StepInputs| -> Vec<Key> {
         let head_keys =
-            site.sample_keys(facts).flat_map(|sample| heads.clone().map(move |head| sample.at(head as u64)));
+            site.sample_keys(inputs).flat_map(|sample| heads.clone().map(move |head| sample.at(head as u64)));
         head_keys.flat_map(|head| (0..queries as u64).map(move |query| head.at(query))).collect()
     };
     dropout_spec(ctx, mask, site, queries, 0, row_keys)

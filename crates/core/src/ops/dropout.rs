@@ -5,7 +5,7 @@ use burn::Tensor;
 
 use super::custom::Op;
 use crate::context::Site;
-use crate::engine::Facts;
+use crate::engine::StepInputs;
 use crate::kernels::DropoutSpec;
 use crate::{Context, Result};
 
@@ -16,11 +16,11 @@ pub(super) fn dropout_spec(
     site: Site,
     positions: usize,
     first_column: usize,
-    row_keys: impl Fn(Facts) -> Vec<Key> + Send + 'static,
+    row_keys: impl Fn(StepInputs) -> Vec<Key> + Send + 'static,
 ) -> DropoutSpec {
     let halves = |key: &Key| [key.bits() as i32, (key.bits() >> 32) as i32];
     let name = format!("dropout at {site:?}, {positions}");
-    let row_keys = ctx.feed_ints(name, move |facts| row_keys(facts).iter().flat_map(halves).collect());
+    let row_keys = ctx.feed_ints(name, move |inputs| row_keys(inputs).iter().flat_map(halves).collect());
     DropoutSpec { mask, row_keys, first_column }
 }
 
@@ -34,9 +34,9 @@ pub(crate) fn dropout(
 ) -> Result<Tensor<3>> {
     let seq = x.dims()[1];
     let site = ctx.next_site();
-    let row_keys = move |facts: Facts| -> Vec<Key> {
+    let row_keys = move |inputs: StepInputs| -> Vec<Key> {
         let positions = first_position as u64..(first_position + seq) as u64;
-        site.sample_keys(facts).flat_map(|sample| positions.clone().map(move |position| sample.at(position))).collect()
+        site.sample_keys(inputs).flat_map(|sample| positions.clone().map(move |position| sample.at(position))).collect()
     };
     let spec = dropout_spec(ctx, DropoutMask::new(rate), site, seq, first_column, row_keys);
     let kernels = ctx.kernels().clone();

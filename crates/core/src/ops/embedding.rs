@@ -6,7 +6,7 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use super::param::Handle;
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::kernels::{IdCheck, TableRows};
 use crate::{Context, Param, Result};
 
@@ -16,14 +16,14 @@ pub(crate) fn lookup(
     table: &Param,
     ids: Tensor<2, Int>,
     held: Range<usize>,
-    extent: Extent,
+    placement: GradientPlacement,
 ) -> Result<Tensor<3>> {
     let [batch, seq] = ids.dims();
     let ids = ids.inner().reshape([batch * seq]);
     let row_axis = table.axes()[0];
     let rows = TableRows { held, total: row_axis.values(), width: table.axes()[1].values() };
     let kernels = ctx.kernels().clone();
-    let (op, handle, values) = Handle::begin_alone(ctx, table, extent)?;
+    let (op, handle, values) = Handle::begin_alone(ctx, table, placement)?;
     let embedded = kernels.embedding(&rows, values, ids.clone())?;
 
     let mistake =

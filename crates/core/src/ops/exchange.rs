@@ -16,30 +16,30 @@ fn identity(_: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
 
 pub(crate) fn sum(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
     let shape = x.dims();
-    Ok(runtime.sum(flatten(x))?.reshape(shape))
+    Ok(runtime.all_reduce(flatten(x))?.reshape(shape))
 }
 
 /// Joins the peers' tensors along dimension 1.
 pub(crate) fn gather(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let ([batch, seq, width], peers) = (x.dims(), runtime.peers().count);
-    let by_peer = runtime.gather(flatten(x))?.reshape([peers, batch, seq * width]);
+    let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
+    let by_peer = runtime.all_gather(flatten(x))?.reshape([peers, batch, seq * width]);
     Ok(by_peer.swap_dims(0, 1).reshape([batch, peers * seq, width]))
 }
 
-fn sum_and_scatter(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let ([batch, seq, width], peers) = (x.dims(), runtime.peers().count);
+fn reduce_scatter(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
     let by_peer = x.reshape([batch, peers, seq / peers * width]).swap_dims(0, 1);
-    Ok(runtime.sum_and_scatter(flatten(by_peer))?.reshape([batch, seq / peers, width]))
+    Ok(runtime.reduce_scatter(flatten(by_peer))?.reshape([batch, seq / peers, width]))
 }
 
 fn own_part(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let own = runtime.peers().range_of(x.dims()[1]);
+    let own = runtime.tp_group().range_of(x.dims()[1]);
     Ok(x.narrow(1, own.start, own.len()))
 }
 
 fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Result<Tensor<3>> {
     let runtime = ctx.runtime().clone();
-    if runtime.peers().count == 1 {
+    if runtime.tp_group().size == 1 {
         return Ok(x);
     }
     let (op, [x]) = Op::begin([x], None);
@@ -48,7 +48,7 @@ fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Resul
 
 /// A whole tensor, at all positions, for peers that each use it in their own way.
 pub(crate) fn enter(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split { exchange(ctx, x, gather, sum_and_scatter) } else { exchange(ctx, x, identity, sum) }
+    if ctx.sequence_split { exchange(ctx, x, gather, reduce_scatter) } else { exchange(ctx, x, identity, sum) }
 }
 
 /// `ids` at all positions, also where peers divide the sequence.
@@ -66,7 +66,7 @@ pub(crate) fn all_positions(ctx: &Context, ids: Tensor<2, Int>) -> Result<Tensor
 
 /// The whole tensor that the peers' partial ones add up to.
 pub(crate) fn leave(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split { exchange(ctx, x, sum_and_scatter, gather) } else { exchange(ctx, x, sum, identity) }
+    if ctx.sequence_split { exchange(ctx, x, reduce_scatter, gather) } else { exchange(ctx, x, sum, identity) }
 }
 
 pub(crate) fn divide_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {

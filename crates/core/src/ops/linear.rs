@@ -8,7 +8,7 @@ use burn::tensor::DType;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::Handle;
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::kernels::{Destination, Matrix, SavedTensor};
 use crate::{Context, Param, Result};
 
@@ -18,7 +18,7 @@ pub(crate) struct Weight<'a> {
     pub param: &'a Param,
     /// Whether it is stored `[input, output]`, and not `[output, input]`.
     pub input_first: bool,
-    pub extent: Extent,
+    pub placement: GradientPlacement,
 }
 
 /// The input of one or more products. They cast and save it once, and add their parts of its gradient in place.
@@ -42,9 +42,9 @@ impl Input {
 
     /// Its product with `weight`, in the type `output_dtype`.
     pub(crate) fn times(&self, ctx: &Context, weight: Weight, output_dtype: DType) -> Result<Tensor<3>> {
-        let Weight { param, input_first, extent } = weight;
+        let Weight { param, input_first, placement } = weight;
         let kernels = ctx.kernels().clone();
-        let (op, handle, _, values) = Handle::begin(ctx, self.junction.stand_in.clone(), param, extent)?;
+        let (op, handle, _, values) = Handle::begin(ctx, self.junction.stand_in.clone(), param, placement)?;
         let [batch, seq, inputs] = self.values.dims();
         let outputs = values.dims()[0] / inputs;
         // The weight as `[inputs, outputs]`, however it is stored.
@@ -85,9 +85,14 @@ impl Input {
     }
 }
 
-pub(crate) fn add_bias(ctx: &Context, x: Tensor<3>, bias: Option<&Param>, extent: Extent) -> Result<Tensor<3>> {
+pub(crate) fn add_bias(
+    ctx: &Context,
+    x: Tensor<3>,
+    bias: Option<&Param>,
+    placement: GradientPlacement,
+) -> Result<Tensor<3>> {
     let Some(bias) = bias else { return Ok(x) };
-    let (op, handle, x, bias) = Handle::begin(ctx, x, bias, extent)?;
+    let (op, handle, x, bias) = Handle::begin(ctx, x, bias, placement)?;
     let output = ctx.kernels().add_bias(x, bias)?;
     Ok(op.finish(output, move |grad_output| {
         handle.add_rows(grad_output.clone().flatten(0, 1))?;

@@ -7,7 +7,7 @@ use burn::Tensor;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::Handle;
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::kernels::{Kernels, NormSpec, Normed, SavedTensor};
 use crate::{Context, Param, Result};
 
@@ -18,7 +18,7 @@ pub(crate) struct Norm<'a> {
     /// A layer norm has one, and also removes the mean.
     pub bias: Option<&'a Param>,
     pub eps: f32,
-    pub extent: Extent,
+    pub placement: GradientPlacement,
 }
 
 /// What the backward pass needs.
@@ -60,8 +60,8 @@ impl Norm<'_> {
         let normed = ctx.kernels().norm(spec, x, branch, bias_values)?;
         let backward = Backward {
             kernels: ctx.kernels().clone(),
-            weight: Handle::new(ctx, self.weight, self.extent),
-            bias: self.bias.map(|bias| Handle::new(ctx, bias, self.extent)),
+            weight: Handle::new(ctx, self.weight, self.placement),
+            bias: self.bias.map(|bias| Handle::new(ctx, bias, self.placement)),
             eps: self.eps,
             input: op.save(ctx, normed.input.clone()),
         };

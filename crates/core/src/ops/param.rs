@@ -6,7 +6,7 @@ use burn::Tensor;
 
 use super::custom::Op;
 use super::exchange;
-use crate::engine::{Extent, Runtime};
+use crate::engine::{GradientPlacement, Runtime};
 use crate::host::{flatten, place, widen};
 use crate::kernels::Kernels;
 use crate::{Context, Param, Result};
@@ -17,13 +17,13 @@ pub(crate) struct Handle {
     kernels: Arc<dyn Kernels>,
     param: Param,
     /// `None` if the parameter needs no gradient.
-    extent: Option<Extent>,
+    placement: Option<GradientPlacement>,
 }
 
 impl Handle {
-    pub(crate) fn new(ctx: &Context, param: &Param, extent: Extent) -> Self {
-        let extent = ctx.trains(param).then_some(extent);
-        Self { runtime: ctx.runtime().clone(), kernels: ctx.kernels().clone(), param: param.clone(), extent }
+    pub(crate) fn new(ctx: &Context, param: &Param, placement: GradientPlacement) -> Self {
+        let placement = ctx.trains(param).then_some(placement);
+        Self { runtime: ctx.runtime().clone(), kernels: ctx.kernels().clone(), param: param.clone(), placement }
     }
 
     /// Starts an operation on `x` and `param`; also returns `x` untracked and the parameter's values.
@@ -31,21 +31,25 @@ impl Handle {
         ctx: &Context,
         x: Tensor<3>,
         param: &Param,
-        extent: Extent,
+        placement: GradientPlacement,
     ) -> Result<(Op<1>, Self, Tensor<3>, Tensor<1>)> {
-        let handle = Self::new(ctx, param, extent);
+        let handle = Self::new(ctx, param, placement);
         let (op, [x]) = Op::begin([x], handle.is_trained().then_some(ctx));
         Ok((op, handle, x, ctx.values_of(param)?))
     }
 
     /// Starts an operation on `param` alone.
-    pub(crate) fn begin_alone(ctx: &Context, param: &Param, extent: Extent) -> Result<(Op<1>, Self, Tensor<1>)> {
-        let (op, handle, _, values) = Self::begin(ctx, Tensor::empty([1, 1, 1], &ctx.device()), param, extent)?;
+    pub(crate) fn begin_alone(
+        ctx: &Context,
+        param: &Param,
+        placement: GradientPlacement,
+    ) -> Result<(Op<1>, Self, Tensor<1>)> {
+        let (op, handle, _, values) = Self::begin(ctx, Tensor::empty([1, 1, 1], &ctx.device()), param, placement)?;
         Ok((op, handle, values))
     }
 
     pub(crate) fn is_trained(&self) -> bool {
-        self.extent.is_some()
+        self.placement.is_some()
     }
 
     pub(crate) fn values(&self) -> Result<Tensor<1>> {
@@ -57,8 +61,8 @@ impl Handle {
         &self,
         job: impl FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send + 'static,
     ) -> Result<()> {
-        match self.extent {
-            Some(extent) => self.runtime.add_gradient(&self.param, extent, Box::new(job)),
+        match self.placement {
+            Some(placement) => self.runtime.add_gradient(&self.param, placement, Box::new(job)),
             None => Ok(()),
         }
     }
@@ -80,8 +84,8 @@ impl Handle {
 }
 
 /// The values of `param` that this rank holds, flat and in `f32`.
-pub(crate) fn held(ctx: &Context, param: &Param, extent: Extent) -> Result<Tensor<1>> {
-    let (op, handle, values) = Handle::begin_alone(ctx, param, extent)?;
+pub(crate) fn held(ctx: &Context, param: &Param, placement: GradientPlacement) -> Result<Tensor<1>> {
+    let (op, handle, values) = Handle::begin_alone(ctx, param, placement)?;
     Ok(flatten(op.finish(widen(values).unsqueeze(), move |gradient| {
         handle.add(flatten(gradient))?;
         Ok([None])
@@ -92,7 +96,7 @@ pub(crate) fn held(ctx: &Context, param: &Param, extent: Extent) -> Result<Tenso
 pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     let runtime = ctx.runtime().clone();
     let Some(dim) = param.axes().iter().position(|&axis| runtime.share(axis).is_cut(axis)) else {
-        return held(ctx, param, ctx.extent());
+        return held(ctx, param, ctx.placement());
     };
     let shape = param.shape();
     let share = runtime.share(param.axes()[dim]);
@@ -100,7 +104,7 @@ pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     let held_shape = [shape[..dim].iter().product(), range.len(), shape[dim + 1..].iter().product()];
 
     // Each rank puts its own values among zeros, and an all-reduce joins them.
-    let (op, handle, values) = Handle::begin_alone(ctx, param, Extent::Complete)?;
+    let (op, handle, values) = Handle::begin_alone(ctx, param, GradientPlacement::Replicated)?;
     let placed = place(widen(values).reshape(held_shape), 1, range.clone(), shape[dim]);
     let all = exchange::sum(&*runtime, share.once(placed))?;
     let is_gradient_partial = ctx.sequence_split;

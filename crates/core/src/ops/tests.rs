@@ -7,7 +7,10 @@ use ashloom_kernels::{Cpu, Key};
 use burn::Tensor;
 use burn::tensor::{DType, Device};
 
-use crate::engine::{Activations, Counts, Extent, Facts, Feeds, GradientJob, Pass, Peers, Record, Runtime, Share};
+use crate::engine::{
+    Activations, Counts, GradientJob, GradientPlacement, GroupRank, InputCache, Pass, Record, Runtime, Share,
+    StepInputs,
+};
 use crate::host::{self, Values};
 use crate::kernels::{CpuKernels, Kernels, PortableKernels, Precision};
 use crate::nn::*;
@@ -20,19 +23,19 @@ impl Runtime for Alone {
     fn device(&self) -> Device {
         self.1.clone()
     }
-    fn peers(&self) -> Peers {
-        Peers { index: 0, count: 1 }
+    fn tp_group(&self) -> GroupRank {
+        GroupRank { rank: 0, size: 1 }
     }
     fn share(&self, axis: Axis) -> Share {
-        Share { entries: 0..axis.size(), copy: self.peers() }
+        Share { entries: 0..axis.size(), copy: self.tp_group() }
     }
-    fn sum(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+    fn all_reduce(&self, x: Tensor<1>) -> Result<Tensor<1>> {
         Ok(x)
     }
-    fn sum_and_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+    fn reduce_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>> {
         Ok(x)
     }
-    fn gather(&self, x: Tensor<1>) -> Result<Tensor<1>> {
+    fn all_gather(&self, x: Tensor<1>) -> Result<Tensor<1>> {
         Ok(x)
     }
     /// With noise, so that no norm or bias is neutral.
@@ -45,7 +48,7 @@ impl Runtime for Alone {
     fn is_trainable(&self, _: &Param) -> bool {
         true
     }
-    fn add_gradient(&self, param: &Param, _: Extent, job: GradientJob) -> Result<()> {
+    fn add_gradient(&self, param: &Param, _: GradientPlacement, job: GradientJob) -> Result<()> {
         let sum = &mut self.0.lock().unwrap()[param.index()];
         *sum = Some(job(sum.take())?);
         Ok(())
@@ -161,10 +164,15 @@ fn draw(case: u64) -> (Model, Batch) {
 /// The loss, then each parameter's gradient; and how often weights were read.
 fn results(model: &Model, batch: &Batch, kernels: Arc<dyn Kernels>, device: Device) -> (Vec<Vec<f32>>, usize) {
     let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device, AtomicUsize::new(0)));
-    let (facts, feeds) =
-        (Facts { batch, counts: Counts { targets: 3, ..Counts::default() }, seed: 3, step: 4 }, Feeds::default());
-    let pass =
-        Pass { training: true, backward_follows: true, ..Pass::new(model, runtime.clone(), kernels, facts, &feeds) };
+    let (inputs, input_cache) = (
+        StepInputs { batch, counts: Counts { targets: 3, ..Counts::default() }, seed: 3, step: 4 },
+        InputCache::default(),
+    );
+    let pass = Pass {
+        training: true,
+        backward_follows: true,
+        ..Pass::new(model, runtime.clone(), kernels, inputs, &input_cache)
+    };
     let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
     for part in 0..3 {
         let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();

@@ -75,7 +75,7 @@ impl<'a> Reducer<'a> {
     fn summed_over_copies(&self, param: usize) -> Result<Tensor<1>> {
         let placement = &self.plan.placements[&param];
         let sums = self.gradients.take_accumulator(param);
-        let copies = &self.mesh.copies[&placement.copy.count];
+        let copies = &self.mesh.copies[&placement.copy.size];
         let partial = sums.partial.map(|partial| copies.run(Collective::AllReduce, partial)).transpose()?;
         Ok(match (sums.complete, partial) {
             (Some(complete), Some(partial)) => complete + partial,

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ashloom_core::engine::{Activations, Extent, Facts, Runtime};
+use ashloom_core::engine::{Activations, GradientPlacement, Runtime, StepInputs};
 use burn::Tensor;
 use capture::{Graph, copy_of, overwrite};
 use work::{Buffers, ChunkWork, Results};
@@ -67,7 +67,7 @@ impl Graphs {
         &self,
         engine: &Engine,
         chunk: usize,
-        facts: Facts,
+        inputs: StepInputs,
         input: Activations,
         gradients: Option<Vec<Tensor<3>>>,
     ) -> Result<Results> {
@@ -87,8 +87,8 @@ impl Graphs {
             }
         }
 
-        let fields = facts.batch.samples()[0].fields.iter().map(|(name, values)| (name.clone(), values.len()));
-        let key = (chunk, gradients.is_some(), (facts.batch.rows().len(), facts.batch.seq_len(), fields.collect()));
+        let fields = inputs.batch.samples()[0].fields.iter().map(|(name, values)| (name.clone(), values.len()));
+        let key = (chunk, gradients.is_some(), (inputs.batch.rows().len(), inputs.batch.seq_len(), fields.collect()));
         if !state.captured.contains_key(&key) {
             if state.captured.keys().filter(|other| (other.0, other.1) == (key.0, key.1)).count() == MOST_SHAPES {
                 return Err(Error::Layout(format!(
@@ -101,16 +101,16 @@ impl Graphs {
             }
             let runtime = RankRuntime { weights, gradients: Arc::default(), ..runtime.clone() };
             let buffers = Arc::new(Mutex::new(Buffers::like(&input, gradients.as_deref())));
-            let work = ChunkWork::new(engine, parts.clone(), runtime, facts, buffers.clone());
+            let work = ChunkWork::new(engine, parts.clone(), runtime, inputs, buffers.clone());
             state.captured.insert(key.clone(), (Graph::capture(&device, work)?, buffers));
         }
         let Some((graph, buffers)) = state.captured.get_mut(&key) else { unreachable!("it was just captured") };
-        buffers.lock().unwrap_or_else(PoisonError::into_inner).refill(facts, &device, input, gradients);
+        buffers.lock().unwrap_or_else(PoisonError::into_inner).refill(inputs, &device, input, gradients);
         let mut results = graph.replay()?;
         for (param, gradient) in std::mem::take(&mut results.of_weights) {
             let add =
                 move |sum: Option<Tensor<1>>| Ok(sum.map_or_else(|| copy_of(&gradient), |sum| sum + gradient.clone()));
-            engine.gradients.add(param, Extent::Complete, Box::new(add))?;
+            engine.gradients.add(param, GradientPlacement::Replicated, Box::new(add))?;
         }
         results.output.tensors.iter_mut().for_each(|tensor| *tensor = copy_of(tensor));
         results.terms.iter_mut().for_each(|term| term.sum = copy_of(&term.sum));

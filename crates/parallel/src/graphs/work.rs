@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ashloom_core::engine::{Activations, Counts, Facts, Fed, Feeds, Pass, Record, Term};
+use ashloom_core::engine::{Activations, CachedInput, Counts, InputCache, Pass, Record, StepInputs, Term};
 use ashloom_core::kernels::Kernels;
 use ashloom_core::{Batch, Model};
 use burn::Tensor;
@@ -19,7 +19,7 @@ pub(super) struct Buffers {
     input: Activations,
     /// Of the output, for a backward graph.
     gradients: Option<Vec<Tensor<3>>>,
-    feeds: Feeds,
+    input_cache: InputCache,
 }
 
 #[derive(Clone, Default)]
@@ -34,18 +34,24 @@ pub(crate) struct Results {
 impl Buffers {
     pub(super) fn like(input: &Activations, gradients: Option<&[Tensor<3>]>) -> Self {
         let copies = |tensors: &[Tensor<3>]| tensors.iter().map(copy_of).collect();
-        let input = Activations { tensors: copies(&input.tensors), kept: input.kept.clone() };
-        Self { input, gradients: gradients.map(copies), feeds: Feeds::default() }
+        let input = Activations { tensors: copies(&input.tensors), carried: input.carried.clone() };
+        Self { input, gradients: gradients.map(copies), input_cache: InputCache::default() }
     }
 
-    pub(super) fn refill(&self, facts: Facts, device: &Device, input: Activations, gradients: Option<Vec<Tensor<3>>>) {
+    pub(super) fn refill(
+        &self,
+        inputs: StepInputs,
+        device: &Device,
+        input: Activations,
+        gradients: Option<Vec<Tensor<3>>>,
+    ) {
         let own = self.input.tensors.iter().chain(self.gradients.iter().flatten());
         own.zip(input.tensors.into_iter().chain(gradients.into_iter().flatten()))
             .for_each(|(own, new)| overwrite(own, new));
-        for pair in self.feeds.remade(facts, device) {
+        for pair in self.input_cache.rebuild(inputs, device) {
             match pair {
-                (Fed::Floats(own), Fed::Floats(new)) => overwrite(&own, new),
-                (Fed::Ints(own), Fed::Ints(new)) => overwrite(&own, new),
+                (CachedInput::Floats(own), CachedInput::Floats(new)) => overwrite(&own, new),
+                (CachedInput::Ints(own), CachedInput::Ints(new)) => overwrite(&own, new),
                 _ => unreachable!("a recipe keeps its type"),
             }
         }
@@ -71,7 +77,7 @@ impl ChunkWork {
         engine: &Engine,
         parts: Range<usize>,
         runtime: RankRuntime,
-        facts: Facts,
+        inputs: StepInputs,
         buffers: Arc<Mutex<Buffers>>,
     ) -> Self {
         Self {
@@ -80,8 +86,8 @@ impl ChunkWork {
             kernels: engine.kernels.clone(),
             parts: parts.map(|part| (part, engine.plan.record_of(part))).collect(),
             recompute: engine.layout().recompute,
-            batch: facts.batch.clone(),
-            numbers: (facts.counts, facts.seed, facts.step),
+            batch: inputs.batch.clone(),
+            numbers: (inputs.counts, inputs.seed, inputs.step),
             buffers,
         }
     }
@@ -89,10 +95,10 @@ impl ChunkWork {
     pub(super) fn run(&self) -> Result<Results> {
         let (buffers, (counts, seed, step)) =
             (self.buffers.lock().unwrap_or_else(PoisonError::into_inner), self.numbers);
-        let facts = Facts { batch: &self.batch, counts, seed, step };
+        let inputs = StepInputs { batch: &self.batch, counts, seed, step };
         let pass = Pass {
             training: true,
-            ..Pass::new(&self.model, self.runtime.clone(), self.kernels.clone(), facts, &buffers.feeds)
+            ..Pass::new(&self.model, self.runtime.clone(), self.kernels.clone(), inputs, &buffers.input_cache)
         };
         let (mut x, mut terms, mut saved) = (buffers.input.clone(), Vec::new(), Vec::new());
         for &(part, record) in &self.parts {
@@ -102,7 +108,7 @@ impl ChunkWork {
             terms.extend(step.terms);
             x = step.output;
         }
-        if buffers.feeds.depends_on_step() {
+        if buffers.input_cache.depends_on_step() {
             return Err(Error::Layout(
                 "graphs cannot capture a model that reads `ctx.step()`; leave out --graphs".into(),
             ));
@@ -119,7 +125,7 @@ impl ChunkWork {
             .into_iter()
             .filter_map(|&param| Some((param, self.runtime.gradients.take_accumulator(param).complete?)));
         Ok(Results {
-            output: Activations { tensors: gradients, kept: Vec::new() },
+            output: Activations { tensors: gradients, carried: Vec::new() },
             terms: Vec::new(),
             of_weights: of_weights.collect(),
         })

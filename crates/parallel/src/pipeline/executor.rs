@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ashloom_core::Batch;
-use ashloom_core::engine::{Activations, Counts, Facts, Feeds, KvCache, Pass, Record, Tape, Term};
+use ashloom_core::engine::{Activations, Counts, InputCache, KvCache, Pass, Record, StepInputs, Tape, Term};
 use burn::Tensor;
 
 use super::builtin::forward_actions;
@@ -134,7 +134,7 @@ impl<'a> Executor<'a> {
             }
             Work::Forward => self.forward(action, input, backward_follows)?,
             Work::Backward | Work::BackwardInput => {
-                Activations { tensors: self.backward(action, input.tensors)?, kept: Vec::new() }
+                Activations { tensors: self.backward(action, input.tensors)?, carried: Vec::new() }
             }
             Work::BackwardWeights => self.weight_gradients(chunk, micro_batch).map(|()| Activations::default())?,
         };
@@ -152,18 +152,18 @@ impl<'a> Executor<'a> {
         Action { work, chunk, micro_batch }: Action,
         given: Activations,
     ) -> Result<Activations> {
-        let (engine, facts) = (self.engine, self.facts(micro_batch));
+        let (engine, inputs) = (self.engine, self.inputs(micro_batch));
         let mut trained =
             engine.plan.stages.parts_of(chunk).filter(|&part| engine.plan.record_of(part) != Record::Nothing);
         if work == Work::Forward {
             engine.plan.stages.parts_of(chunk).try_for_each(|part| self.gatherer.with(part, None, || Ok(())))?;
             self.inputs.extend(trained.next().map(|_| ((chunk, micro_batch), given.clone())));
-            let results = graphs.run(engine, chunk, facts, given, None)?;
+            let results = graphs.run(engine, chunk, inputs, given, None)?;
             self.outcome.terms.extend(results.terms);
             return Ok(results.output);
         }
         let Some(input) = self.inputs.remove(&(chunk, micro_batch)) else { return Ok(Activations::default()) };
-        let results = graphs.run(engine, chunk, facts, input, Some(given.tensors))?;
+        let results = graphs.run(engine, chunk, inputs, input, Some(given.tensors))?;
         trained.rev().try_for_each(|part| self.reducer.part_done(part)).map(|()| results.output)
     }
 
@@ -173,8 +173,8 @@ impl<'a> Executor<'a> {
         mut x: Activations,
         backward_follows: bool,
     ) -> Result<Activations> {
-        let feeds = Feeds::default();
-        let pass = Pass { backward_follows, ..self.pass(micro_batch, &feeds) };
+        let input_cache = InputCache::default();
+        let pass = Pass { backward_follows, ..self.pass(micro_batch, &input_cache) };
         let (parts, head) = (self.engine.plan.stages.parts_of(chunk), self.engine.model().block_count() + 1);
         let mut saved = Vec::new();
         for part in parts.clone() {
@@ -202,8 +202,8 @@ impl<'a> Executor<'a> {
         Action { work, chunk, micro_batch }: Action,
         mut gradients: Vec<Tensor<3>>,
     ) -> Result<Vec<Tensor<3>>> {
-        let feeds = Feeds::default();
-        let pass = Pass { probing: false, ..self.pass(micro_batch, &feeds) };
+        let input_cache = InputCache::default();
+        let pass = Pass { probing: false, ..self.pass(micro_batch, &input_cache) };
         let mut saved = self.saved.remove(&(chunk, micro_batch)).unwrap_or_default();
         while let Some((part, kept)) = saved.pop() {
             let record = self.record(part);
@@ -245,11 +245,16 @@ impl<'a> Executor<'a> {
         if self.is_training() { self.engine.plan.record_of(part) } else { Record::Nothing }
     }
 
-    fn facts(&self, micro_batch: usize) -> Facts<'a> {
-        Facts { batch: &self.batches[micro_batch], counts: self.counts, seed: self.engine.plan.seed, step: self.step }
+    fn inputs(&self, micro_batch: usize) -> StepInputs<'a> {
+        StepInputs {
+            batch: &self.batches[micro_batch],
+            counts: self.counts,
+            seed: self.engine.plan.seed,
+            step: self.step,
+        }
     }
 
-    fn pass<'b>(&self, micro_batch: usize, feeds: &'b Feeds) -> Pass<'b>
+    fn pass<'b>(&self, micro_batch: usize, input_cache: &'b InputCache) -> Pass<'b>
     where
         'a: 'b,
     {
@@ -260,7 +265,13 @@ impl<'a> Executor<'a> {
             // Again and again, since a mistake behind a gate that starts at zero shows only later.
             probing: self.is_training() && micro_batch == 0 && engine.steps_run.is_power_of_two(),
             cache: if let Goal::Logits { cache, .. } = self.goal { cache } else { None },
-            ..Pass::new(engine.model(), self.runtime.clone(), engine.kernels.clone(), self.facts(micro_batch), feeds)
+            ..Pass::new(
+                engine.model(),
+                self.runtime.clone(),
+                engine.kernels.clone(),
+                self.inputs(micro_batch),
+                input_cache,
+            )
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use ashloom_core::engine::{Extent, GradientJob};
+use ashloom_core::engine::{GradientJob, GradientPlacement};
 use burn::Tensor;
 
 use super::lock;
@@ -21,7 +21,7 @@ pub(crate) struct Accumulator {
 /// A contribution to a weight's gradient that has not been computed yet.
 pub(crate) struct Deferred {
     param: usize,
-    extent: Extent,
+    placement: GradientPlacement,
     job: GradientJob,
 }
 
@@ -46,8 +46,8 @@ impl GradientStore {
     }
 
     /// Runs `job` on the gradient of `param`, now or, within [`GradientStore::deferring`], later.
-    pub(crate) fn add(&self, param: usize, extent: Extent, job: GradientJob) -> Result<()> {
-        let contribution = Deferred { param, extent, job };
+    pub(crate) fn add(&self, param: usize, placement: GradientPlacement, job: GradientJob) -> Result<()> {
+        let contribution = Deferred { param, placement, job };
         if let Some(deferred) = &mut lock(&self.0).deferred {
             deferred.push(contribution);
             return Ok(());
@@ -62,10 +62,11 @@ impl GradientStore {
         (result, lock(&self.0).deferred.take().unwrap_or_default())
     }
 
-    pub(crate) fn accumulate(&self, Deferred { param, extent, job }: Deferred) -> Result<()> {
+    pub(crate) fn accumulate(&self, Deferred { param, placement, job }: Deferred) -> Result<()> {
         let mut state = lock(&self.0);
         let accumulator = state.accumulators.entry(param).or_default();
-        let sum = if extent == Extent::Partial { &mut accumulator.partial } else { &mut accumulator.complete };
+        let sum =
+            if placement == GradientPlacement::Partial { &mut accumulator.partial } else { &mut accumulator.complete };
         *sum = Some(job(sum.take())?);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Tensor parallelism: which rank holds which entries of an axis. The collectives follow from that in the layers.
 
-use ashloom_core::engine::{Peers, Share};
+use ashloom_core::engine::{GroupRank, Share};
 use ashloom_core::{Axis, Model, Param};
 use ashloom_store::{Region, balanced};
 
@@ -30,7 +30,7 @@ pub(crate) fn share(layout: &Layout, axis: Axis, tp_rank: usize) -> Share {
     let copies = layout.tp / parts;
     Share {
         entries: balanced(axis.size(), parts, tp_rank / copies),
-        copy: Peers { index: tp_rank % copies, count: copies },
+        copy: GroupRank { rank: tp_rank % copies, size: copies },
     }
 }
 
@@ -40,9 +40,9 @@ pub(crate) fn cut_of(layout: &Layout, param: &Param) -> Option<(usize, Axis)> {
 }
 
 /// The box of `param` that a rank holds, and its place among the ranks that hold the same one.
-pub(crate) fn held(layout: &Layout, param: &Param, tp_rank: usize) -> (Region, Peers) {
+pub(crate) fn held(layout: &Layout, param: &Param, tp_rank: usize) -> (Region, GroupRank) {
     let region = Region::new(param.axes().iter().map(|&axis| share(layout, axis, tp_rank).values(axis)));
-    let uncut = Peers { index: tp_rank, count: layout.tp };
+    let uncut = GroupRank { rank: tp_rank, size: layout.tp };
     (region, cut_of(layout, param).map_or(uncut, |(_, axis)| share(layout, axis, tp_rank).copy))
 }
 

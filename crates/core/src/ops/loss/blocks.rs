@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
-use crate::engine::Extent;
+use crate::engine::GradientPlacement;
 use crate::kernels::{Destination, Kernels, LogitsBlocks, Matrix, TokenLogits};
 use crate::logits::Projection;
 use crate::ops::param::Handle;
@@ -138,7 +138,7 @@ pub(super) fn loss_terms(
     known_gradient: Option<Tensor<2>>,
 ) -> Result<Tensor<3>> {
     let shape @ [.., width] = input.dims();
-    let (op, handle, input, table) = Handle::begin(ctx, input, &table, Extent::Partial)?;
+    let (op, handle, input, table) = Handle::begin(ctx, input, &table, GradientPlacement::Partial)?;
     let head = Head {
         kernels: ctx.kernels().clone(),
         input: ctx.kernels().narrow(input).flatten(0, 1),

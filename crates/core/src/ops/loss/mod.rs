@@ -15,9 +15,9 @@ use crate::{Context, Per, Result};
 
 /// The gradient of the terms, `[2, tokens]`, if the loss is cross-entropy and nothing else.
 fn plain_gradient(ctx: &Context) -> Tensor<2> {
-    let gradient = ctx.feed("the gradient of cross-entropy".into(), |facts| {
-        let per_target = facts.counts.reciprocal(Per::Target) as f32;
-        let targets = facts.batch.samples().iter().flat_map(|sample| &sample.targets);
+    let gradient = ctx.feed("the gradient of cross-entropy".into(), |inputs| {
+        let per_target = inputs.counts.reciprocal(Per::Target) as f32;
+        let targets = inputs.batch.samples().iter().flat_map(|sample| &sample.targets);
         let weights = targets.map(|target| f32::from(target.is_some()) * per_target);
         weights.clone().chain(weights.map(|weight| -weight)).collect()
     });
@@ -26,12 +26,12 @@ fn plain_gradient(ctx: &Context) -> Tensor<2> {
 
 /// Each token's target among the `held` columns of the logits, or -1.
 fn target_columns(ctx: &Context, held: Range<usize>) -> Tensor<1, Int> {
-    ctx.feed_ints(format!("targets in {held:?}"), move |facts| {
+    ctx.feed_ints(format!("targets in {held:?}"), move |inputs| {
         let column = |target: &Option<u32>| match *target {
             Some(target) if held.contains(&(target as usize)) => (target as usize - held.start) as i32,
             _ => -1,
         };
-        facts.batch.samples().iter().flat_map(|sample| &sample.targets).map(column).collect()
+        inputs.batch.samples().iter().flat_map(|sample| &sample.targets).map(column).collect()
     })
 }
 
@@ -66,7 +66,7 @@ pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores, is_plain: bo
     let targets = target_columns(ctx, held.clone());
 
     // Under tensor parallelism the gradient also depends on the other ranks' logits.
-    let is_alone = ctx.runtime().peers().count == 1;
+    let is_alone = ctx.runtime().tp_group().size == 1;
     let is_gradient_known = is_plain && is_alone && ctx.pass.backward_follows && ctx.anchor.is_some();
     let blocks = match &scores {
         Scores::Projected(projection) => {
@@ -89,7 +89,7 @@ pub(crate) fn log_sum_exp_and_target(ctx: &Context, scores: Scores, is_plain: bo
     let mut target = by_peer.narrow(0, 1, 1);
     if !is_alone {
         let max = log_sum_exp.clone().inner().max_dim(1);
-        let copies = share.copy.count as f32;
+        let copies = share.copy.size as f32;
         log_sum_exp = ((log_sum_exp - max.clone()).exp().sum_dim(1) / copies).log() + max;
         target = target.sum_dim(1) / copies;
     }

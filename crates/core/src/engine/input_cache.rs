@@ -13,7 +13,7 @@ use crate::Batch;
 
 /// All that may differ between two passes over batches of one shape.
 #[derive(Clone, Copy)]
-pub struct Facts<'a> {
+pub struct StepInputs<'a> {
     /// The micro-batch.
     pub batch: &'a Batch,
     /// The size of the global batch that it belongs to.
@@ -26,63 +26,67 @@ pub struct Facts<'a> {
 
 /// A flat tensor that was made from the facts.
 #[derive(Clone, Debug)]
-pub enum Fed {
+pub enum CachedInput {
     /// Of `f32`.
     Floats(Tensor<1>),
     /// Of `i32`.
     Ints(Tensor<1, Int>),
 }
 
-type Recipe = Box<dyn Fn(Facts, &Device) -> Fed + Send>;
+type Recipe = Box<dyn Fn(StepInputs, &Device) -> CachedInput + Send>;
 
 /// Each tensor that a pass has asked for, by name, with the way to make it again.
 #[derive(Default)]
-pub struct Feeds {
-    made: RefCell<HashMap<String, (Fed, Recipe)>>,
+pub struct InputCache {
+    made: RefCell<HashMap<String, (CachedInput, Recipe)>>,
     /// Whether the model was told the step as a number, which no later batch can change in a graph.
     pub(crate) told_step: Cell<bool>,
 }
 
-impl Feeds {
+impl InputCache {
     /// `name` must tell apart all recipes, and the values that they capture.
-    fn get(&self, name: String, facts: Facts, device: &Device, recipe: Recipe) -> Fed {
+    fn get(&self, name: String, inputs: StepInputs, device: &Device, recipe: Recipe) -> CachedInput {
         match self.made.borrow_mut().entry(name) {
             Entry::Occupied(entry) => entry.get().0.clone(),
-            Entry::Vacant(entry) => entry.insert((recipe(facts, device), recipe)).0.clone(),
+            Entry::Vacant(entry) => entry.insert((recipe(inputs, device), recipe)).0.clone(),
         }
     }
 
     pub(crate) fn floats(
         &self,
         name: String,
-        facts: Facts,
+        inputs: StepInputs,
         device: &Device,
-        recipe: impl Fn(Facts) -> Vec<f32> + Send + 'static,
+        recipe: impl Fn(StepInputs) -> Vec<f32> + Send + 'static,
     ) -> Tensor<1> {
-        let recipe = move |facts: Facts, device: &Device| Fed::Floats(Tensor::from_data(flat(recipe(facts)), device));
-        match self.get(name, facts, device, Box::new(recipe)) {
-            Fed::Floats(tensor) => tensor,
-            Fed::Ints(tensor) => tensor.float(),
+        let recipe = move |inputs: StepInputs, device: &Device| {
+            CachedInput::Floats(Tensor::from_data(flat(recipe(inputs)), device))
+        };
+        match self.get(name, inputs, device, Box::new(recipe)) {
+            CachedInput::Floats(tensor) => tensor,
+            CachedInput::Ints(tensor) => tensor.float(),
         }
     }
 
     pub(crate) fn ints(
         &self,
         name: String,
-        facts: Facts,
+        inputs: StepInputs,
         device: &Device,
-        recipe: impl Fn(Facts) -> Vec<i32> + Send + 'static,
+        recipe: impl Fn(StepInputs) -> Vec<i32> + Send + 'static,
     ) -> Tensor<1, Int> {
-        let recipe = move |facts: Facts, device: &Device| Fed::Ints(Tensor::from_data(flat(recipe(facts)), device));
-        match self.get(name, facts, device, Box::new(recipe)) {
-            Fed::Floats(tensor) => tensor.int(),
-            Fed::Ints(tensor) => tensor,
+        let recipe = move |inputs: StepInputs, device: &Device| {
+            CachedInput::Ints(Tensor::from_data(flat(recipe(inputs)), device))
+        };
+        match self.get(name, inputs, device, Box::new(recipe)) {
+            CachedInput::Floats(tensor) => tensor.int(),
+            CachedInput::Ints(tensor) => tensor,
         }
     }
 
     /// Each tensor in use, with what it would be for other facts.
-    pub fn remade(&self, facts: Facts, device: &Device) -> Vec<(Fed, Fed)> {
-        self.made.borrow().values().map(|(old, recipe)| (old.clone(), recipe(facts, device))).collect()
+    pub fn rebuild(&self, inputs: StepInputs, device: &Device) -> Vec<(CachedInput, CachedInput)> {
+        self.made.borrow().values().map(|(old, recipe)| (old.clone(), recipe(inputs, device))).collect()
     }
 
     /// Whether the model has asked for the step's number.
