@@ -22,8 +22,18 @@ const RUNS: [(&str, usize, usize, &str); 12] = [
     ("small", 8, 256, "--dp 2 --tp 2 --pp 2 --micro-batch 1"),
     ("wide", 1, 1024, ""),
     ("wide", 2, 256, "--dp 2 --zero 3"),
-    ("wide", 4, 256, "--pp 2 --micro-batch 1 --schedule zero-bubble"),
-    ("small", 16, 128, "--dp 2 --zero 2 --pp 2 --schedule interleaved"),
+    (
+        "wide",
+        4,
+        256,
+        "--pp 2 --micro-batch 1 --schedule zero-bubble",
+    ),
+    (
+        "small",
+        16,
+        128,
+        "--dp 2 --zero 2 --pp 2 --schedule interleaved",
+    ),
 ];
 
 fn ashloom(arguments: &str) -> Command {
@@ -37,16 +47,22 @@ fn main() -> Result<()> {
         let folder = tempfile::tempdir()?;
         fs::write(
             folder.path().join("tokens.bin"),
-            (0..50_000u16).flat_map(|at| (at % 251).to_le_bytes()).collect::<Vec<_>>(),
+            (0..50_000u16)
+                .flat_map(|at| (at % 251).to_le_bytes())
+                .collect::<Vec<_>>(),
         )?;
         let mut train = ashloom(&format!(
             "train --data tokens.bin --out run --steps 3 --save-every 2 --batch {batch} --seq-len {seq_len} {flags}"
         ));
-        train.arg("--model").arg(format!("{}/benches/peers/shapes/{shape}.json", env!("CARGO_MANIFEST_DIR")));
+        train.arg("--model").arg(format!(
+            "{}/benches/peers/shapes/{shape}.json",
+            env!("CARGO_MANIFEST_DIR")
+        ));
         let measured = peak_mib_of(train.current_dir(&folder))?;
         let log = fs::read_to_string(folder.path().join("run/logs/workerlog.0"))?;
-        let stated =
-            log.split_once("expected peak memory on this machine: ").and_then(|(_, rest)| rest.split(' ').next());
+        let stated = log
+            .split_once("expected peak memory on this machine: ")
+            .and_then(|(_, rest)| rest.split(' ').next());
         let planned: f64 = stated.ok_or("the log has no estimate")?.parse()?;
         let error = 100.0 * (planned / measured - 1.0);
         println!(
@@ -55,9 +71,13 @@ fn main() -> Result<()> {
     }
     for (model, ranks) in [("llama3-405b", 16_384), ("gpt3-175b", 1024)] {
         let started = Instant::now();
-        let peak =
-            peak_mib_of(&mut ashloom(&format!("plan --model {model} --ranks {ranks} --memory 80GiB --seq-len 2048")))?;
-        println!("planning {model} on {ranks} ranks: {:.2} s, {peak:.0} MiB", started.elapsed().as_secs_f64());
+        let peak = peak_mib_of(&mut ashloom(&format!(
+            "plan --model {model} --ranks {ranks} --memory 80GiB --seq-len 2048"
+        )))?;
+        println!(
+            "planning {model} on {ranks} ranks: {:.2} s, {peak:.0} MiB",
+            started.elapsed().as_secs_f64()
+        );
     }
     Ok(())
 }

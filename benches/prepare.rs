@@ -44,8 +44,16 @@ struct Measurement {
 }
 
 fn write_corpus(path: &Path, text: &str, megabytes: usize) -> Result<()> {
-    let (characters, mut file, mut bytes) = (text.chars().collect::<Vec<_>>(), BufWriter::new(File::create(path)?), 0);
-    for document in characters.chunks(DOCUMENT_CHARS).cycle().map(String::from_iter) {
+    let (characters, mut file, mut bytes) = (
+        text.chars().collect::<Vec<_>>(),
+        BufWriter::new(File::create(path)?),
+        0,
+    );
+    for document in characters
+        .chunks(DOCUMENT_CHARS)
+        .cycle()
+        .map(String::from_iter)
+    {
         writeln!(file, "{}", serde_json::json!({"text": document}))?;
         bytes += document.len();
         if bytes >= megabytes * 1_000_000 {
@@ -59,23 +67,50 @@ fn main() -> Result<()> {
     let (options, folder) = (Options::parse(), tempfile::tempdir()?);
     if options.alone {
         let (start, tokenizer) = (Instant::now(), Tokenizer::from_file(&options.tokenizer)?);
-        let tokens = prepare(&[options.text], &tokenizer, &folder.path().join("out"), &Preparation::default())?.tokens;
-        let measured = Measurement { seconds: start.elapsed().as_secs_f64(), tokens, peak_mib: status_mib("VmHWM")? };
+        let tokens = prepare(
+            &[options.text],
+            &tokenizer,
+            &folder.path().join("out"),
+            &Preparation::default(),
+        )?
+        .tokens;
+        let measured = Measurement {
+            seconds: start.elapsed().as_secs_f64(),
+            tokens,
+            peak_mib: status_mib("VmHWM")?,
+        };
         println!("{}", serde_json::to_string(&measured)?);
         return Ok(());
     }
-    let (text, corpus) = (fs::read_to_string(&options.text)?, folder.path().join("corpus.jsonl"));
+    let (text, corpus) = (
+        fs::read_to_string(&options.text)?,
+        folder.path().join("corpus.jsonl"),
+    );
     let own = || -> Result<Measurement> {
-        measure(Command::new(std::env::current_exe()?).arg("--alone").args([&corpus, &options.tokenizer]))
+        measure(
+            Command::new(std::env::current_exe()?)
+                .arg("--alone")
+                .args([&corpus, &options.tokenizer]),
+        )
     };
     write_corpus(&corpus, &text, options.megabytes / 10)?;
-    println!("{} MB: ashloom {:.0} MiB", options.megabytes / 10, own()?.peak_mib);
+    println!(
+        "{} MB: ashloom {:.0} MiB",
+        options.megabytes / 10,
+        own()?.peak_mib
+    );
     write_corpus(&corpus, &text, options.megabytes)?;
     let mut ratios = Vec::new();
     for _ in 0..options.rounds {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/batch_encode.py");
-        let (own, peer): (_, Measurement) =
-            (own()?, measure(python("mkl").arg(script).args([&options.tokenizer, &corpus]))?);
+        let (own, peer): (_, Measurement) = (
+            own()?,
+            measure(
+                python("mkl")
+                    .arg(script)
+                    .args([&options.tokenizer, &corpus]),
+            )?,
+        );
         println!(
             "{} MB: ashloom {:.1} s, {:.0} MiB, {} tokens; Python {:.1} s, {} tokens",
             options.megabytes, own.seconds, own.peak_mib, own.tokens, peer.seconds, peer.tokens

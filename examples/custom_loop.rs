@@ -41,31 +41,56 @@ impl Optimizer for SignDescent {
         Vec::new()
     }
 
-    fn update(&self, Update { weight, gradient, lr, .. }: Update) -> ashloom::Result<Updated> {
+    fn update(
+        &self,
+        Update {
+            weight,
+            gradient,
+            lr,
+            ..
+        }: Update,
+    ) -> ashloom::Result<Updated> {
         Ok((weight - gradient.into_tensor().sign() * lr, Vec::new()))
     }
 }
 
 fn model() -> ashloom::Result<Model> {
-    let (vocab, embed, mlp) = (Axis::new("vocab", 256), Axis::new("embed", 64), Axis::new("mlp", 128));
-    let table = |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, Init::Normal(0.02));
-    let linear = |scope: Scope, from, to| LinearConfig::new(Init::Normal(0.02)).init(&scope, from, to);
+    let (vocab, embed, mlp) = (
+        Axis::new("vocab", 256),
+        Axis::new("embed", 64),
+        Axis::new("mlp", 128),
+    );
+    let table =
+        |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, Init::Normal(0.02));
+    let linear =
+        |scope: Scope, from, to| LinearConfig::new(Init::Normal(0.02)).init(&scope, from, to);
     Model::builder(vocab.size(), 32, |scope| table(scope, "input"))
-        .blocks(1, |scope, _| Mlp(linear(scope.at("up"), embed, mlp), linear(scope.at("down"), mlp, embed)))
+        .blocks(1, |scope, _| {
+            Mlp(
+                linear(scope.at("up"), embed, mlp),
+                linear(scope.at("down"), mlp, embed),
+            )
+        })
         .head(|scope| FocalLoss(table(scope, "output")))
 }
 
 // ANCHOR: loop
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let layout = Layout::new(2, 2, 1);
-    let builder =
-        Engine::builder(model()?, layout.clone()).training(|_| Some(Training::new(Arc::new(SignDescent), 0.0)));
+    let builder = Engine::builder(model()?, layout.clone())
+        .training(|_| Some(Training::new(Arc::new(SignDescent), 0.0)));
 
     launch(layout.ranks(), None, |world| {
         let mut engine = builder.build(world)?;
         for step in 1..=40 {
-            let counting = |row| (0..=32).map(|at| (step as u32 * 37 + row as u32 * 32 + at) % 256).collect::<Vec<_>>();
-            let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(Sample::next_token(&counting(row))))?;
+            let counting = |row| {
+                (0..=32)
+                    .map(|at| (step as u32 * 37 + row as u32 * 32 + at) % 256)
+                    .collect::<Vec<_>>()
+            };
+            let micro_batches = engine.micro_batches(8, 2, |row| {
+                Ok::<_, Error>(Sample::next_token(&counting(row)))
+            })?;
             let losses = engine.forward_backward(step, &micro_batches)?;
             let clipping = (1.0 / engine.gradient_norm()?).min(1.0);
             engine.update(1e-2, clipping)?;

@@ -8,7 +8,9 @@
 
 use ashloom::burn::nn::{Linear as BurnLinear, LinearConfig as BurnLinearConfig};
 use ashloom::burn::tensor::activation::sigmoid;
-use ashloom::nn::{Attention, Dropout, Embedding, Linear, LinearConfig, RmsNorm, Rotary, Stock, gelu};
+use ashloom::nn::{
+    Attention, Dropout, Embedding, Linear, LinearConfig, RmsNorm, Rotary, Stock, gelu,
+};
 use ashloom::prelude::*;
 use ashloom::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -38,7 +40,15 @@ pub struct Weave {
 
 impl Default for Weave {
     fn default() -> Self {
-        Self { vocab_size: 256, width: 128, layers: 6, heads: 4, head_dim: 32, dropout: 0.0, z_loss: 1e-4 }
+        Self {
+            vocab_size: 256,
+            width: 128,
+            layers: 6,
+            heads: 4,
+            head_dim: 32,
+            dropout: 0.0,
+            z_loss: 1e-4,
+        }
     }
 }
 
@@ -46,10 +56,18 @@ impl Architecture for Weave {
     const MODEL_TYPE: &'static str = "weave";
 
     fn build(&self) -> Result<Model> {
-        if self.layers > Model::MOST_BLOCKS || !self.head_dim.is_multiple_of(2) || self.head_dim > 1024 {
-            return Err(Error::Config("give at most 4,096 `layers`, and an even `head_dim` up to 1,024".into()));
+        if self.layers > Model::MOST_BLOCKS
+            || !self.head_dim.is_multiple_of(2)
+            || self.head_dim > 1024
+        {
+            return Err(Error::Config(
+                "give at most 4,096 `layers`, and an even `head_dim` up to 1,024".into(),
+            ));
         }
-        let (vocab, embed) = (Axis::new("vocab", self.vocab_size), Axis::new("embed", self.width));
+        let (vocab, embed) = (
+            Axis::new("vocab", self.vocab_size),
+            Axis::new("embed", self.width),
+        );
         let rotary = Rotary::new(Rotary::frequencies(self.head_dim, 10_000.0));
 
         let mut model = Model::builder(self.vocab_size, 4096, |scope| {
@@ -58,7 +76,13 @@ impl Architecture for Weave {
         for index in 0..self.layers {
             model = match index % 2 {
                 0 => model.block(|scope| {
-                    AttentionBlock::new(&scope.at("blocks").at(index), self, embed, &rotary, index == 0)
+                    AttentionBlock::new(
+                        &scope.at("blocks").at(index),
+                        self,
+                        embed,
+                        &rotary,
+                        index == 0,
+                    )
                 }),
                 _ => model.block(|scope| ShiftBlock::new(scope, index, self, embed)),
             };
@@ -96,14 +120,18 @@ struct AttentionBlock {
 impl AttentionBlock {
     fn new(scope: &Scope, config: &Weave, embed: Axis, rotary: &Rotary, is_first: bool) -> Self {
         let heads = Axis::new("heads", config.heads).of_width(config.head_dim);
-        let (head_dim, linear) = (Axis::new("head_dim", config.head_dim), LinearConfig::new(INIT));
+        let (head_dim, linear) = (
+            Axis::new("head_dim", config.head_dim),
+            LinearConfig::new(INIT),
+        );
         Self {
             norm: RmsNorm::new(&scope.at("norm"), embed, EPS),
             qkv: ["q", "k", "v"].map(|name| linear.init(&scope.at(name), embed, heads)),
             q_norm: RmsNorm::new(&scope.at("q_norm"), head_dim, EPS),
             k_norm: RmsNorm::new(&scope.at("k_norm"), head_dim, EPS),
             rotary: rotary.clone(),
-            value_mix: (!is_first).then(|| scope.param("value_mix", &[heads.of_width(1)], Init::Constant(0.5))),
+            value_mix: (!is_first)
+                .then(|| scope.param("value_mix", &[heads.of_width(1)], Init::Constant(0.5))),
             out: linear.init(&scope.at("out"), heads, embed),
         }
     }
@@ -111,17 +139,26 @@ impl AttentionBlock {
 
 impl Block for AttentionBlock {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        let [q, k, mut v] = Linear::expand_all(self.qkv.each_ref(), self.norm.forward(x.clone(), ctx)?, ctx)?;
-        let q = self.rotary.forward(self.q_norm.forward_within(q, ctx)?, ctx)?;
-        let k = self.rotary.forward(self.k_norm.forward_within(k, ctx)?, ctx)?;
+        let [q, k, mut v] =
+            Linear::expand_all(self.qkv.each_ref(), self.norm.forward(x.clone(), ctx)?, ctx)?;
+        let q = self
+            .rotary
+            .forward(self.q_norm.forward_within(q, ctx)?, ctx)?;
+        let k = self
+            .rotary
+            .forward(self.k_norm.forward_within(k, ctx)?, ctx)?;
         match &self.value_mix {
             None => ctx.keep("first_values", v.clone()),
             Some(mix) => {
                 let operands = [ctx.recall_split("first_values")?.into(), mix.into()];
-                v = v.map_with(operands, &[], ctx, |own, [first, mix]| own.clone() + (first - own) * mix)?;
+                v = v.map_with(operands, &[], ctx, |own, [first, mix]| {
+                    own.clone() + (first - own) * mix
+                })?;
             }
         }
-        Ok(x + self.out.contract(Attention::new().forward(q, k, v, ctx)?, ctx)?)
+        Ok(x + self
+            .out
+            .contract(Attention::new().forward(q, k, v, ctx)?, ctx)?)
     }
 
     fn is_tokenwise(&self) -> bool {
@@ -141,14 +178,21 @@ struct ShiftBlock {
 
 impl ShiftBlock {
     fn new(root: &Scope, index: usize, config: &Weave, embed: Axis) -> Self {
-        let (scope, mlp) = (root.at("blocks").at(index), Axis::new("mlp", config.width.saturating_mul(3)));
+        let (scope, mlp) = (
+            root.at("blocks").at(index),
+            Axis::new("mlp", config.width.saturating_mul(3)),
+        );
         Self {
             norm: RmsNorm::new(&scope.at("norm"), embed, EPS),
-            gate: Stock::new(&scope.at("gate"), |device| BurnLinearConfig::new(config.width, 1).init(device)),
+            gate: Stock::new(&scope.at("gate"), |device| {
+                BurnLinearConfig::new(config.width, 1).init(device)
+            }),
             up: LinearConfig::new(INIT).init(&scope.at("up"), embed, mlp),
             dropout: Dropout::new(&scope, config.dropout),
             down: LinearConfig::new(INIT).init(&scope.at("down"), mlp, embed),
-            gain: root.shared().param("shift_gain", &[embed], Init::Constant(1.0)),
+            gain: root
+                .shared()
+                .param("shift_gain", &[embed], Init::Constant(1.0)),
         }
     }
 }
@@ -158,13 +202,16 @@ impl Block for ShiftBlock {
         let current = self.norm.forward(x.clone(), ctx)?;
         let [batch, seq, _] = current.dims();
         let has_previous = ctx.positions().greater_elem(0).float().unsqueeze_dim(2);
-        let previous =
-            Tensor::cat(vec![current.clone().narrow(1, 0, 1), current.clone()], 1).narrow(1, 0, seq) * has_previous;
+        let previous = Tensor::cat(vec![current.clone().narrow(1, 0, 1), current.clone()], 1)
+            .narrow(1, 0, seq)
+            * has_previous;
 
         let gate = sigmoid(self.gate.bind(ctx)?.forward(current.clone()));
         ctx.add_metric("shift_gate", gate.clone().sum(), (batch * seq) as f64);
         let blend = current.clone() + (previous - current) * gate;
-        let hidden = self.dropout.forward_split(gelu(self.up.expand(blend, ctx)?, ctx)?, ctx)?;
+        let hidden = self
+            .dropout
+            .forward_split(gelu(self.up.expand(blend, ctx)?, ctx)?, ctx)?;
         Ok(x + self.down.contract(hidden, ctx)? * self.gain.value(ctx)?)
     }
 }
@@ -179,13 +226,20 @@ struct Output {
 impl Head for Output {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
         let x = x + ctx.recall("embedded")? * sigmoid(self.skip_gate.value(ctx)?);
-        self.table.logits(self.norm.forward(x, ctx)?, ctx)?.soft_cap(30.0, ctx)
+        self.table
+            .logits(self.norm.forward(x, ctx)?, ctx)?
+            .soft_cap(30.0, ctx)
     }
 
     // ANCHOR: loss
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         let entropy = logits.cross_entropy(ctx)?;
-        ctx.add_loss("z_loss", entropy.log_sum_exp.square().sum(), Per::Target, self.z_loss);
+        ctx.add_loss(
+            "z_loss",
+            entropy.log_sum_exp.square().sum(),
+            Per::Target,
+            self.z_loss,
+        );
         Ok(entropy.loss)
     }
     // ANCHOR_END: loss

@@ -33,11 +33,20 @@ impl DataSource for Sums {
     fn sample(&self, index: u64) -> ashloom::train::Result<Sample> {
         let mut sample = Sample::new(Vec::new(), Vec::new());
         for sum in 0..SUMS_PER_SAMPLE {
-            let [a, b] = ["a", "b"].map(|name| self.0.at(index).at(sum as u64).named(name).bits() % 10);
-            let text: Vec<u32> = format!("{a}+{b}={:02}", a + b).bytes().map(u32::from).collect();
+            let [a, b] =
+                ["a", "b"].map(|name| self.0.at(index).at(sum as u64).named(name).bits() % 10);
+            let text: Vec<u32> = format!("{a}+{b}={:02}", a + b)
+                .bytes()
+                .map(u32::from)
+                .collect();
             sample.inputs.extend(&text[..INPUTS_PER_SUM]);
-            sample.targets.extend([None, None, None, Some(text[4]), Some(text[5])]);
-            sample.documents.get_or_insert_default().extend([sum as u32; INPUTS_PER_SUM]);
+            sample
+                .targets
+                .extend([None, None, None, Some(text[4]), Some(text[5])]);
+            sample
+                .documents
+                .get_or_insert_default()
+                .extend([sum as u32; INPUTS_PER_SUM]);
         }
         Ok(sample)
     }
@@ -56,10 +65,20 @@ impl Optimizer for Lion {
     }
 
     fn update(&self, update: Update) -> ashloom::Result<Updated> {
-        let Update { weight, gradient, mut state, lr, weight_decay, .. } = update;
+        let Update {
+            weight,
+            gradient,
+            mut state,
+            lr,
+            weight_decay,
+            ..
+        } = update;
         let (gradient, mean) = (gradient.into_tensor(), state.remove(0));
         let direction = (mean.clone() * 0.9 + gradient.clone() * 0.1).sign();
-        Ok((weight * (1.0 - lr * weight_decay) - direction * lr, vec![mean * 0.99 + gradient * 0.01]))
+        Ok((
+            weight * (1.0 - lr * weight_decay) - direction * lr,
+            vec![mean * 0.99 + gradient * 0.01],
+        ))
     }
 }
 
@@ -72,7 +91,9 @@ impl TrainHook for StopWhenSolved {
     }
 
     fn after_evaluation(&self, moment: &mut Moment) -> Result<(), HookError> {
-        let loss = moment.metric("val_loss").ok_or("the validation loss is not finite")?;
+        let loss = moment
+            .metric("val_loss")
+            .ok_or("the validation loss is not finite")?;
         let best = moment.state().as_f64().map_or(loss, |best| best.min(loss));
         *moment.state() = best.into();
         if best < 0.05 {
@@ -87,18 +108,27 @@ struct CountMicroSteps(AtomicUsize);
 
 impl MicroStepHook for CountMicroSteps {
     fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
-        self.0.fetch_add(usize::from(event.training && event.edge == Edge::End), Ordering::Relaxed);
+        self.0.fetch_add(
+            usize::from(event.training && event.edge == Edge::End),
+            Ordering::Relaxed,
+        );
         Ok(())
     }
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (source, layout, out) = (ModelSource::fresh(&LlamaConfig::tiny())?, Layout::new(1, 2, 2), tempfile::tempdir()?);
+    let (source, layout, out) = (
+        ModelSource::fresh(&LlamaConfig::tiny())?,
+        Layout::new(1, 2, 2),
+        tempfile::tempdir()?,
+    );
     check_layouts(source.model().clone(), std::slice::from_ref(&layout))?;
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.path().into());
-    config.run.steps = std::env::args().nth(1).map_or(Ok(600), |steps| steps.parse())?;
+    config.run.steps = std::env::args()
+        .nth(1)
+        .map_or(Ok(600), |steps| steps.parse())?;
     config.run.seq_len = Some(SUMS_PER_SAMPLE * INPUTS_PER_SUM);
     (config.parallel, config.eval.every, config.eval.batches) = (layout, 25, 2);
     (config.optim.name, config.optim.schedule) = ("muon".into(), "inverse root".into());
@@ -108,12 +138,21 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let counter = Arc::new(CountMicroSteps::default());
     let summary = Trainer::new(source, config)
-        .data(Arc::new(Sums(Key::new(1))), Some(Arc::new(Sums(Key::new(2)))))
+        .data(
+            Arc::new(Sums(Key::new(1))),
+            Some(Arc::new(Sums(Key::new(2)))),
+        )
         .optimizer("lion", Lion)
-        .lr_schedule("inverse root", |step| 3e-3 * (step as f64 / 20.0).min((20.0 / step as f64).sqrt()))
+        .lr_schedule("inverse root", |step| {
+            3e-3 * (step as f64 / 20.0).min((20.0 / step as f64).sqrt())
+        })
         .hook(Arc::new(StopWhenSolved))
         .micro_step_hook(counter.clone())
         .run()?;
-    println!("stopped at step {} after {} micro-steps", summary.step, counter.0.load(Ordering::Relaxed));
+    println!(
+        "stopped at step {} after {} micro-steps",
+        summary.step,
+        counter.0.load(Ordering::Relaxed)
+    );
     Ok(())
 }

@@ -33,10 +33,12 @@ struct Layer {
 
 impl Layer {
     fn new(scope: &Scope, heads: Axis, rotary: Rotary) -> Self {
-        let linear = |name, input, output| LinearConfig::new(INIT).init(&scope.at(name), input, output);
+        let linear =
+            |name, input, output| LinearConfig::new(INIT).init(&scope.at(name), input, output);
         Self {
             norm: RmsNorm::new(&scope.at("norm"), EMBED, 1e-5),
-            inputs: [("q", heads), ("k", heads), ("v", heads), ("up", MLP)].map(|(name, to)| linear(name, EMBED, to)),
+            inputs: [("q", heads), ("k", heads), ("v", heads), ("up", MLP)]
+                .map(|(name, to)| linear(name, EMBED, to)),
             outputs: [("out", heads), ("down", MLP)].map(|(name, from)| linear(name, from, EMBED)),
             rotary,
         }
@@ -45,10 +47,17 @@ impl Layer {
 
 impl Block for Layer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        let [q, k, v, up] = Linear::expand_all(self.inputs.each_ref(), self.norm.forward(x.clone(), ctx)?, ctx)?;
+        let [q, k, v, up] = Linear::expand_all(
+            self.inputs.each_ref(),
+            self.norm.forward(x.clone(), ctx)?,
+            ctx,
+        )?;
         let (q, k) = (self.rotary.forward(q, ctx)?, self.rotary.forward(k, ctx)?);
         let [out, down] = &self.outputs;
-        Ok(x + out.contract(Attention::new().forward(q, k, v, ctx)?, ctx)? + down.contract(gelu(up, ctx)?, ctx)?)
+        Ok(
+            x + out.contract(Attention::new().forward(q, k, v, ctx)?, ctx)?
+                + down.contract(gelu(up, ctx)?, ctx)?,
+        )
     }
 
     fn is_tokenwise(&self) -> bool {
@@ -74,7 +83,9 @@ impl Architecture for Mini {
         let rotary = Rotary::new(Rotary::frequencies(HEAD_DIM, 10_000.0));
         let table = |scope: &Scope| Embedding::new(&scope.at("table").shared(), VOCAB, EMBED, INIT);
         Model::builder(VOCAB.size(), 1024, table)
-            .blocks(self.layers, |scope, index| Layer::new(&scope.at("layers").at(index), heads, rotary.clone()))
+            .blocks(self.layers, |scope, index| {
+                Layer::new(&scope.at("layers").at(index), heads, rotary.clone())
+            })
             .head(|scope| Output(RmsNorm::new(&scope.at("norm"), EMBED, 1e-5), table(scope)))
     }
 }
@@ -85,6 +96,12 @@ impl Architecture for Mini {
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
 fn main() -> std::process::ExitCode {
-    ashloom::cli::main(&ashloom::registry().with_preset("mini", &Mini { layers: 4, heads: 4 }))
+    ashloom::cli::main(&ashloom::registry().with_preset(
+        "mini",
+        &Mini {
+            layers: 4,
+            heads: 4,
+        },
+    ))
 }
 // ANCHOR_END: main

@@ -18,7 +18,10 @@ impl Architecture for GatedLlama {
 
     fn build(&self) -> Result<Model> {
         let embed = Axis::new("embed", self.0.hidden_size);
-        self.0.build_with(|scope, block| Gated { block, gate: scope.param("gate", &[embed], Init::Constant(1.0)) })
+        self.0.build_with(|scope, block| Gated {
+            block,
+            gate: scope.param("gate", &[embed], Init::Constant(1.0)),
+        })
     }
 }
 

@@ -19,10 +19,23 @@ struct Watcher(Mutex<BTreeMap<usize, Vec<String>>>);
 impl MicroStepHook for Watcher {
     fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
         if event.step == 1 && event.edge == Edge::End {
-            let size = event.tensors.first().map(|tensor| tensor.clone().square().mean().sqrt().into_scalar::<f32>());
-            let passed = size.map(|size| format!(", passing on values of about {size:.1e}")).unwrap_or_default();
-            let line = format!("{} of micro-batch {}{passed}", event.work, event.micro_batch);
-            self.0.lock().map_err(|_| "another rank panicked")?.entry(event.stage).or_default().push(line);
+            let size = event
+                .tensors
+                .first()
+                .map(|tensor| tensor.clone().square().mean().sqrt().into_scalar::<f32>());
+            let passed = size
+                .map(|size| format!(", passing on values of about {size:.1e}"))
+                .unwrap_or_default();
+            let line = format!(
+                "{} of micro-batch {}{passed}",
+                event.work, event.micro_batch
+            );
+            self.0
+                .lock()
+                .map_err(|_| "another rank panicked")?
+                .entry(event.stage)
+                .or_default()
+                .push(line);
         }
         Ok(())
     }
@@ -32,19 +45,37 @@ impl MicroStepHook for Watcher {
 // ANCHOR: schedule
 /// Two micro-batches through two stages: both forward, and then the last one back first.
 fn last_in_first_out() -> ashloom::parallel::Result<Schedule> {
-    let order = [(Work::Forward, 0), (Work::Forward, 1), (Work::Backward, 1), (Work::Backward, 0)];
-    let of_stage = |chunk| order.map(|(work, micro_batch)| Action::new(work, chunk, micro_batch)).to_vec();
+    let order = [
+        (Work::Forward, 0),
+        (Work::Forward, 1),
+        (Work::Backward, 1),
+        (Work::Backward, 0),
+    ];
+    let of_stage = |chunk| {
+        order
+            .map(|(work, micro_batch)| Action::new(work, chunk, micro_batch))
+            .to_vec()
+    };
     Schedule::new(vec![of_stage(0), of_stage(1)], 2, 2)
 }
 // ANCHOR_END: schedule
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (out, watcher, mut config) = (tempfile::tempdir()?, Arc::<Watcher>::default(), RunConfig::default());
+    let (out, watcher, mut config) = (
+        tempfile::tempdir()?,
+        Arc::<Watcher>::default(),
+        RunConfig::default(),
+    );
     config.data.paths = vec![concat!(env!("CARGO_MANIFEST_DIR"), "/README.md").into()];
     (config.run.out, config.run.steps, config.run.seq_len) = (Some(out.path().into()), 2, Some(32));
-    (config.run.batch, config.run.micro_batch, config.parallel) = (4, Some(2), Layout::new(1, 1, 2));
+    (config.run.batch, config.run.micro_batch, config.parallel) =
+        (4, Some(2), Layout::new(1, 1, 2));
     let trainer = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config);
-    trainer.pipeline_schedule(last_in_first_out()?).micro_step_hook(watcher.clone()).quiet().run()?;
+    trainer
+        .pipeline_schedule(last_in_first_out()?)
+        .micro_step_hook(watcher.clone())
+        .quiet()
+        .run()?;
 
     for (stage, lines) in watcher.0.lock().map_err(|_| "a rank panicked")?.iter() {
         println!("stage {stage}\n  {}", lines.join("\n  "));

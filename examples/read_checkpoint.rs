@@ -5,7 +5,9 @@
 use ashloom::store::{Budget, Checkpoint, Location, Region};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let path = std::env::args().nth(1).ok_or("usage: read_checkpoint CHECKPOINT")?;
+    let path = std::env::args()
+        .nth(1)
+        .ok_or("usage: read_checkpoint CHECKPOINT")?;
     // ANCHOR: read
     let mut checkpoint = Checkpoint::open(Location::parse(&path)?, Budget::default())?;
     for (name, tensor) in checkpoint.manifest().tensors.clone() {

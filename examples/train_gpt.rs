@@ -28,6 +28,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     Trainer::new(ModelSource::fresh(&gpt)?, config).run()?;
 
     // Four ranks wrote the checkpoint, and one reads it.
-    println!("{}", generate(&ashloom::registry().resolve(&out)?, "\n", &Sampling::default())?);
+    println!(
+        "{}",
+        generate(
+            &ashloom::registry().resolve(&out)?,
+            "\n",
+            &Sampling::default()
+        )?
+    );
     Ok(())
 }

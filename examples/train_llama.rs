@@ -15,9 +15,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.path().into());
-    config.run.steps = std::env::args().nth(1).map_or(Ok(500), |steps| steps.parse())?;
+    config.run.steps = std::env::args()
+        .nth(1)
+        .map_or(Ok(500), |steps| steps.parse())?;
     config.run.seq_len = Some(64);
-    config.data.paths = ["README.md", "book/src", "src", "crates"].map(|path| repository.join(path)).into();
+    config.data.paths = ["README.md", "book/src", "src", "crates"]
+        .map(|path| repository.join(path))
+        .into();
     config.data.validation = 0.02;
     config.optim.lr = 3e-3;
     // Try Layout::new(1, 2, 1) or Layout::new(2, 2, 2): the losses stay the same, up to rounding.

@@ -6,6 +6,11 @@
 mod harness;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (manifest, shard) = input.split_at(input.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+    let (manifest, shard) = input.split_at(
+        input
+            .iter()
+            .position(|&byte| byte == b'\n')
+            .map_or(0, |end| end + 1),
+    );
     harness::exercise(manifest, shard);
 });

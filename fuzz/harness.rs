@@ -26,7 +26,11 @@ impl Source for File {
 
 impl Storage for Files {
     fn open(&self, path: &Path) -> Result<Box<dyn Source>> {
-        assert_eq!(path.parent(), Some(Path::new("folder")), "a file outside the folder was opened");
+        assert_eq!(
+            path.parent(),
+            Some(Path::new("folder")),
+            "a file outside the folder was opened"
+        );
         let bytes = if path.ends_with("note.txt") {
             b"hello".to_vec()
         } else {
@@ -62,7 +66,10 @@ impl ObjectStore for Files {
 
 /// Writes a checksum over the 16 characters after the first `key`.
 fn stamp(text: &mut [u8], key: &[u8], checksum: u64) {
-    let start = text.windows(key.len()).position(|window| window == key).map_or(usize::MAX, |at| at + key.len());
+    let start = text
+        .windows(key.len())
+        .position(|window| window == key)
+        .map_or(usize::MAX, |at| at + key.len());
     if let Some(digits) = text.get_mut(start..start.saturating_add(16)) {
         digits.copy_from_slice(format!("{checksum:016x}").as_bytes());
     }
@@ -71,39 +78,65 @@ fn stamp(text: &mut [u8], key: &[u8], checksum: u64) {
 /// Mends the checksums that would stop nearly every input, reads all that it can, and returns whether it verified.
 pub fn exercise(manifest: &[u8], shard: &[u8]) -> bool {
     let mut manifest = manifest.to_vec();
-    let header_end =
-        shard.first_chunk().map_or(0, |len| u64::from_le_bytes(*len).saturating_add(8).min(shard.len() as u64));
+    let header_end = shard.first_chunk().map_or(0, |len| {
+        u64::from_le_bytes(*len)
+            .saturating_add(8)
+            .min(shard.len() as u64)
+    });
     // The seeds have four blocks, so their checksums are the last 32 bytes.
     stamp(
         &mut manifest,
         b"\"digest\":\"",
-        xxh3_64(&[&shard[..header_end as usize], &shard[shard.len().saturating_sub(32)..]].concat()),
+        xxh3_64(
+            &[
+                &shard[..header_end as usize],
+                &shard[shard.len().saturating_sub(32)..],
+            ]
+            .concat(),
+        ),
     );
     stamp(&mut manifest, b"\"checksum\":\"", 0);
     let checksum = xxh3_64(&manifest);
     stamp(&mut manifest, b"\"checksum\":\"", checksum);
 
-    let (folder, budget) = (Location::new(Arc::new(Files([manifest, shard.to_vec()])), "folder"), Budget::default());
+    let (folder, budget) = (
+        Location::new(Arc::new(Files([manifest, shard.to_vec()])), "folder"),
+        Budget::default(),
+    );
     let ends = |shape: &[usize]| {
         let whole = Region::whole(shape);
-        [whole.narrow(0..whole.len().min(64)), whole.narrow(whole.len().saturating_sub(5)..whole.len())]
+        [
+            whole.narrow(0..whole.len().min(64)),
+            whole.narrow(whole.len().saturating_sub(5)..whole.len()),
+        ]
     };
     if let Ok(mut published) = Published::open(folder.clone(), budget) {
-        let tensors: Vec<_> = published.tensors().map(|(name, shape)| (name.to_owned(), ends(shape))).collect();
-        for (name, region) in
-            tensors.iter().flat_map(|(name, regions)| regions.iter().map(move |region| (name, region)))
+        let tensors: Vec<_> = published
+            .tensors()
+            .map(|(name, shape)| (name.to_owned(), ends(shape)))
+            .collect();
+        for (name, region) in tensors
+            .iter()
+            .flat_map(|(name, regions)| regions.iter().map(move |region| (name, region)))
         {
             let _ = published.read(name, region, &mut vec![0.0; region.len()]);
         }
     }
-    let Ok(mut checkpoint) = Checkpoint::open(folder, budget) else { return false };
+    let Ok(mut checkpoint) = Checkpoint::open(folder, budget) else {
+        return false;
+    };
     let mut is_readable = true;
     for (name, tensor) in checkpoint.manifest().tensors.clone() {
         for region in ends(&tensor.shape) {
-            is_readable &= checkpoint.read(&name, &region, &mut vec![0.0; region.len()]).is_ok();
+            is_readable &= checkpoint
+                .read(&name, &region, &mut vec![0.0; region.len()])
+                .is_ok();
         }
     }
     let is_verified = checkpoint.verify(|_| ()).is_ok();
-    assert!(is_readable || !is_verified, "a checkpoint verified but cannot be read");
+    assert!(
+        is_readable || !is_verified,
+        "a checkpoint verified but cannot be read"
+    );
     is_verified
 }

@@ -29,8 +29,9 @@ pub mod parallel;
 pub mod store;
 
 pub use ashloom_core::{
-    Architecture, Axis, Batch, Block, Carried, Context, CrossEntropy, Embed, Error, Head, Init, Key, Logits, Model,
-    ModelBuilder, Operand, Param, Pattern, Per, Result, Sample, Scope, Split, nn,
+    Architecture, Axis, Batch, Block, Carried, Context, CrossEntropy, Embed, Error, Head, Init,
+    Key, Logits, Model, ModelBuilder, Operand, Param, Pattern, Per, Result, Sample, Scope, Split,
+    nn,
 };
 #[doc(inline)]
 pub use ashloom_models as models;
@@ -57,7 +58,8 @@ pub mod prelude {
     pub use crate::parallel::{Engine, Layout, ScheduleKind, Training, launch};
     pub use crate::train::{ModelSource, Registry, RunConfig, Sampling, Trainer, generate};
     pub use crate::{
-        Architecture, Axis, Block, Context, Embed, Head, Init, Logits, Model, Param, Per, Sample, Scope, Split, nn,
+        Architecture, Axis, Block, Context, Embed, Head, Init, Logits, Model, Param, Per, Sample,
+        Scope, Split, nn,
     };
 }
 
@@ -67,7 +69,14 @@ pub fn registry() -> train::Registry {
         .with::<models::MistralConfig>()
         .with::<models::Qwen2Config>()
         .with::<models::Qwen3Config>();
-    let registry =
-        models::Gpt2Config::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset));
-    models::LlamaConfig::presets().iter().fold(registry, |all, (name, preset)| all.with_preset(name, preset))
+    let registry = models::Gpt2Config::presets()
+        .iter()
+        .fold(registry, |all, (name, preset)| {
+            all.with_preset(name, preset)
+        });
+    models::LlamaConfig::presets()
+        .iter()
+        .fold(registry, |all, (name, preset)| {
+            all.with_preset(name, preset)
+        })
 }

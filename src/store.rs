@@ -32,6 +32,6 @@
 //! ```
 
 pub use ashloom_store::{
-    Budget, Checkpoint, Dtype, Error, FileRecord, Location, Manifest, Published, Region, Result, SplitRule,
-    TensorRecord, Written, storage, write_shard,
+    Budget, Checkpoint, Dtype, Error, FileRecord, Location, Manifest, Published, Region, Result,
+    SplitRule, TensorRecord, Written, storage, write_shard,
 };

@@ -18,7 +18,10 @@ struct Counting;
 // SAFETY: every request goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, allocation: Allocation) -> *mut u8 {
-        PEAK.fetch_max(LIVE.fetch_add(allocation.size(), Relaxed) + allocation.size(), Relaxed);
+        PEAK.fetch_max(
+            LIVE.fetch_add(allocation.size(), Relaxed) + allocation.size(),
+            Relaxed,
+        );
         // SAFETY: the caller's contract is passed on.
         unsafe { System.alloc(allocation) }
     }
@@ -48,18 +51,27 @@ fn peak_of(work: impl FnOnce()) -> f64 {
 }
 
 /// The peak of all ranks together, from before they start, over two AdamW steps of a Llama over bytes.
-fn training_peak(blocks: usize, layout: &Layout, (batch, micro_batch): (usize, usize), seq_len: usize) -> f64 {
+fn training_peak(
+    blocks: usize,
+    layout: &Layout,
+    (batch, micro_batch): (usize, usize),
+    seq_len: usize,
+) -> f64 {
     peak_of(|| {
         let mut llama = LlamaConfig::tiny();
         (llama.num_hidden_layers, llama.max_position_embeddings) = (blocks, 8192);
         let builder = Engine::builder(llama.build().unwrap(), layout.clone())
             .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
-        let sample = Sample::next_token(&(0..=seq_len as u32).map(|at| at % 256).collect::<Vec<_>>());
+        let sample =
+            Sample::next_token(&(0..=seq_len as u32).map(|at| at % 256).collect::<Vec<_>>());
         launch(layout.ranks(), Some(1), |world| {
             let mut engine = builder.build(world)?;
-            let micro_batches = engine.micro_batches(batch, micro_batch, |_| Ok::<_, Error>(sample.clone()))?;
+            let micro_batches =
+                engine.micro_batches(batch, micro_batch, |_| Ok::<_, Error>(sample.clone()))?;
             (1..=2).try_for_each(|step| {
-                engine.forward_backward(step, &micro_batches).and_then(|_| engine.update(1e-3, 1.0))
+                engine
+                    .forward_backward(step, &micro_batches)
+                    .and_then(|_| engine.update(1e-3, 1.0))
             })
         })
         .unwrap();
@@ -85,9 +97,10 @@ fn recomputation_cuts_activation_memory_at_least_four_times() {
     let mut recomputing = Layout::default();
     recomputing.recompute = true;
     // Weights and both moments are there throughout. Gradients come as activations go, and are counted with them.
-    let resident = 12.0 * (32 * (4 * 128 * 128 + 3 * 128 * 384) + 2 * 256 * 128) as f64 / f64::from(1 << 20);
-    let [kept, recomputed] =
-        [Layout::default(), recomputing].map(|layout| training_peak(32, &layout, (16, 16), 128) - resident);
+    let resident =
+        12.0 * (32 * (4 * 128 * 128 + 3 * 128 * 384) + 2 * 256 * 128) as f64 / f64::from(1 << 20);
+    let [kept, recomputed] = [Layout::default(), recomputing]
+        .map(|layout| training_peak(32, &layout, (16, 16), 128) - resident);
     println!("activations: {kept:.1} MiB kept, {recomputed:.1} MiB recomputed");
     assert!(kept >= 4.0 * recomputed);
 }
@@ -95,7 +108,8 @@ fn recomputation_cuts_activation_memory_at_least_four_times() {
 #[test]
 fn memory_grows_linearly_with_the_sequence() {
     let _alone = alone();
-    let [short, long] = [512, 5120].map(|seq_len| training_peak(1, &Layout::default(), (1, 1), seq_len));
+    let [short, long] =
+        [512, 5120].map(|seq_len| training_peak(1, &Layout::default(), (1, 1), seq_len));
     println!("{short:.1} MiB at 512 tokens, {long:.1} MiB at 5,120");
     assert!(long <= 10.0 * short);
 }
@@ -112,24 +126,43 @@ fn one_f_one_b_keeps_its_memory_as_micro_batches_grow() {
 #[test]
 fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
     let _alone = alone();
-    let (folder, mut llama, budget) =
-        (tempfile::tempdir().unwrap(), LlamaConfig::tiny(), "4MiB".parse::<Budget>().unwrap());
-    (llama.vocab_size, llama.num_hidden_layers, llama.tie_word_embeddings, llama.intermediate_size) =
-        (1 << 19, 1, true, 4);
+    let (folder, mut llama, budget) = (
+        tempfile::tempdir().unwrap(),
+        LlamaConfig::tiny(),
+        "4MiB".parse::<Budget>().unwrap(),
+    );
+    (
+        llama.vocab_size,
+        llama.num_hidden_layers,
+        llama.tie_word_embeddings,
+        llama.intermediate_size,
+    ) = (1 << 19, 1, true, 4);
     let source = ModelSource::fresh(&llama).unwrap();
-    let (path, builder) =
-        (|name: &str| folder.path().join(name), Engine::builder(source.model().clone(), Layout::default()));
+    let (path, builder) = (
+        |name: &str| folder.path().join(name),
+        Engine::builder(source.model().clone(), Layout::default()),
+    );
 
-    let save = Save::new(path("saved")).budget(budget).metadata([("model".to_owned(), source.config().clone())]);
-    let mut engine = launch(1, None, |world| builder.build(world)).unwrap().remove(0);
-    let mut peaks = vec![("save".to_owned(), peak_of(|| assert!(engine.save(save).unwrap().bytes > 256 << 20)))];
+    let save = Save::new(path("saved"))
+        .budget(budget)
+        .metadata([("model".to_owned(), source.config().clone())]);
+    let mut engine = launch(1, None, |world| builder.build(world))
+        .unwrap()
+        .remove(0);
+    let mut peaks = vec![(
+        "save".to_owned(),
+        peak_of(|| assert!(engine.save(save).unwrap().bytes > 256 << 20)),
+    )];
     drop(engine);
 
     let mut rules = LoadRules::default();
     rules.budget = budget;
     let loader = builder.weights(Weights::Checkpoint(path("saved").into()), rules);
     let weights = (4 * source.model().param_count()) as f64 / f64::from(1 << 20);
-    peaks.push(("load".to_owned(), peak_of(|| drop(launch(1, None, |world| loader.build(world)).unwrap())) - weights));
+    peaks.push((
+        "load".to_owned(),
+        peak_of(|| drop(launch(1, None, |world| loader.build(world)).unwrap())) - weights,
+    ));
     for command in [
         "reshard saved --to cut --tp 2",
         "reshard cut --to cut-finer --tp 4 --dp 16",
@@ -137,10 +170,22 @@ fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
         "export cut-finer --to exported --dtype bf16",
         "import exported --to imported",
     ] {
-        let is_folder = |word: &str| word == "saved" || word.starts_with("cut") || word.ends_with("ported");
+        let is_folder =
+            |word: &str| word == "saved" || word.starts_with("cut") || word.ends_with("ported");
         let words = format!("ashloom checkpoint {command} --memory-budget 4MiB");
-        let arguments = words.split(' ').map(|word| if is_folder(word) { path(word) } else { word.into() });
-        let run = || assert_eq!(ashloom::cli::run(&ashloom::registry(), arguments), std::process::ExitCode::SUCCESS);
+        let arguments = words.split(' ').map(|word| {
+            if is_folder(word) {
+                path(word)
+            } else {
+                word.into()
+            }
+        });
+        let run = || {
+            assert_eq!(
+                ashloom::cli::run(&ashloom::registry(), arguments),
+                std::process::ExitCode::SUCCESS
+            )
+        };
         peaks.push((command.to_owned(), peak_of(run)));
     }
     println!("{peaks:.2?}");
@@ -150,12 +195,24 @@ fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
 #[test]
 fn background_saves_stay_within_the_budget_and_leave_nothing_behind() {
     let _alone = alone();
-    let (folder, budget) = (tempfile::tempdir().unwrap(), "4MiB".parse::<Budget>().unwrap());
+    let (folder, budget) = (
+        tempfile::tempdir().unwrap(),
+        "4MiB".parse::<Budget>().unwrap(),
+    );
     let builder = Engine::builder(LlamaConfig::tiny().build().unwrap(), Layout::default());
     let builder = builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
-    let mut engine = launch(1, None, |world| builder.build(world)).unwrap().remove(0);
-    let batch = engine.micro_batches(1, 1, |_| Ok::<_, Error>(Sample::next_token(&[1, 2]))).unwrap();
-    let step = |engine: &mut Engine| engine.forward_backward(1, &batch).and_then(|_| engine.update(1e-3, 1.0)).unwrap();
+    let mut engine = launch(1, None, |world| builder.build(world))
+        .unwrap()
+        .remove(0);
+    let batch = engine
+        .micro_batches(1, 1, |_| Ok::<_, Error>(Sample::next_token(&[1, 2])))
+        .unwrap();
+    let step = |engine: &mut Engine| {
+        engine
+            .forward_backward(1, &batch)
+            .and_then(|_| engine.update(1e-3, 1.0))
+            .unwrap()
+    };
     step(&mut engine);
     let (without_saving, mut live) = (peak_of(|| step(&mut engine)), Vec::with_capacity(50));
     for _ in 0..50 {
@@ -166,7 +223,10 @@ fn background_saves_stay_within_the_budget_and_leave_nothing_behind() {
             step(&mut engine);
             assert!(engine.finish_save().unwrap().unwrap().peak_memory <= budget.bytes());
         });
-        assert!(peak <= without_saving + 4.0, "{peak} against {without_saving}");
+        assert!(
+            peak <= without_saving + 4.0,
+            "{peak} against {without_saving}"
+        );
         std::fs::remove_dir_all(path).unwrap();
         live.push(LIVE.load(Relaxed));
     }

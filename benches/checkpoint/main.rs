@@ -42,24 +42,42 @@ struct Options {
 /// This program again, to measure one operation in a process of its own.
 fn alone(part: &str, operation: &str, folder: &Path, gib: f64) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args([part, "--alone", operation, "--gib", &gib.to_string(), "--folder"]).arg(folder);
+    command
+        .args([
+            part,
+            "--alone",
+            operation,
+            "--gib",
+            &gib.to_string(),
+            "--folder",
+        ])
+        .arg(folder);
     Ok(command)
 }
 
 /// A Llama whose weights and AdamW state have about `gib` GiB, a third of that in two tensors and their state.
 fn llama_of(gib: f64) -> Result<(ModelSource, EngineBuilder)> {
     let (values, mut llama) = (gib * f64::from(1 << 30) / 12.0, LlamaConfig::tiny());
-    (llama.hidden_size, llama.intermediate_size, llama.num_attention_heads) = (1024, 2560, 8);
+    (
+        llama.hidden_size,
+        llama.intermediate_size,
+        llama.num_attention_heads,
+    ) = (1024, 2560, 8);
     let per_layer = f64::from(1024 * (4 * 1024 + 3 * 2560));
     llama.num_hidden_layers = (values / 1.5 / per_layer).round() as usize;
     llama.vocab_size = ((values - per_layer * llama.num_hidden_layers as f64) / 2048.0) as usize;
     let source = ModelSource::fresh(&llama)?;
     let builder = Engine::builder(source.model().clone(), Layout::default());
-    Ok((source, builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)))))
+    Ok((
+        source,
+        builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1))),
+    ))
 }
 
 fn train_step(engine: &mut Engine, sequences: usize, seq_len: u32) -> Result<()> {
-    let sample = |_| Ok::<_, ashloom::parallel::Error>(Sample::next_token(&(0..=seq_len).collect::<Vec<_>>()));
+    let sample = |_| {
+        Ok::<_, ashloom::parallel::Error>(Sample::next_token(&(0..=seq_len).collect::<Vec<_>>()))
+    };
     engine.forward_backward(1, &engine.micro_batches(sequences, 1, sample)?)?;
     Ok(engine.update(1e-4, 1.0)?)
 }
@@ -69,13 +87,21 @@ fn main() -> Result<()> {
     for part in &options.parts {
         match (&**part, &options.alone) {
             ("memory", Some(operation)) => {
-                println!("{}", memory::measure_alone(operation, &options.folder, options.gib)?)
+                println!(
+                    "{}",
+                    memory::measure_alone(operation, &options.folder, options.gib)?
+                )
             }
-            (_, Some(operation)) => println!("{}", speed::measure_alone(operation, &options.folder, options.gib)?),
+            (_, Some(operation)) => println!(
+                "{}",
+                speed::measure_alone(operation, &options.folder, options.gib)?
+            ),
             (part, None) => {
                 let scratch = tempfile::tempdir_in(&options.folder)?;
                 match part {
-                    "memory" => [0.8, 8.0].into_iter().try_for_each(|gib| memory::report(scratch.path(), gib))?,
+                    "memory" => [0.8, 8.0]
+                        .into_iter()
+                        .try_for_each(|gib| memory::report(scratch.path(), gib))?,
                     "speed" => speed::compare(scratch.path(), &options)?,
                     _ => speed::compare_pauses(scratch.path(), options.rounds)?,
                 }

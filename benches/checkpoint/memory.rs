@@ -33,7 +33,8 @@ pub fn report(scratch: &Path, gib: f64) -> Result<()> {
     fs::create_dir(folder)?;
     measure::<Value>(&mut alone("memory", "create", folder, gib)?)?;
     for (operation, finished) in OPERATIONS {
-        let (mut command, mut cached, mut samples) = (alone("memory", operation, folder, gib)?, 0.0f64, 0);
+        let (mut command, mut cached, mut samples) =
+            (alone("memory", operation, folder, gib)?, 0.0f64, 0);
         command.envs((operation == LOAD_IN_SMALL_PAGES).then_some(("MIMALLOC_ALLOW_THP", "0")));
         let result: Value = std::thread::scope(|scope| {
             let child = scope.spawn(|| measure(&mut command));
@@ -43,11 +44,14 @@ pub fn report(scratch: &Path, gib: f64) -> Result<()> {
             }
             child.join().map_err(|_| "the measurement panicked")?
         })?;
-        let [resident, seconds] = ["resident_mib", "seconds"].map(|key| result[key].as_f64().unwrap_or(f64::NAN));
+        let [resident, seconds] =
+            ["resident_mib", "seconds"].map(|key| result[key].as_f64().unwrap_or(f64::NAN));
         println!(
             "{gib} GiB, {operation}: {resident:.1} MiB resident + {cached:.1} MiB cached ({samples} samples), {seconds:.1} s"
         );
-        finished.iter().try_for_each(|name| fs::remove_dir_all(folder.join(name)))?;
+        finished
+            .iter()
+            .try_for_each(|name| fs::remove_dir_all(folder.join(name)))?;
     }
     Ok(fs::remove_dir_all(folder)?)
 }
@@ -57,13 +61,17 @@ fn rise_of(kept: f64, operation: impl FnOnce() -> Result<()>) -> Result<Value> {
     fs::write("/proc/self/clear_refs", "5")?;
     let (before, started) = (status_mib("VmRSS")?, Instant::now());
     operation()?;
-    Ok(json!({"resident_mib": status_mib("VmHWM")? - before - kept, "seconds": started.elapsed().as_secs_f64()}))
+    Ok(
+        json!({"resident_mib": status_mib("VmHWM")? - before - kept, "seconds": started.elapsed().as_secs_f64()}),
+    )
 }
 
 pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> {
     std::env::set_current_dir(folder)?;
     let (source, fresh) = llama_of(gib)?;
-    let loader = fresh.clone().weights(Weights::Resume("state".into()), LoadRules::default());
+    let loader = fresh
+        .clone()
+        .weights(Weights::Resume("state".into()), LoadRules::default());
     let save = |name| Save::new(name).metadata([("model".to_owned(), source.config().clone())]);
     let state_mib = 12.0 * source.model().param_count() as f64 / f64::from(1 << 20);
     let on_one_rank = |world| match operation {
@@ -74,8 +82,10 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
         }),
         "allocate without reading" => rise_of(state_mib, || {
             let counts = || source.model().params().iter().map(Param::count);
-            let tensors: Vec<_> =
-                counts().chain(counts().flat_map(|count| [count; 2])).map(|count| vec![1f32; count]).collect();
+            let tensors: Vec<_> = counts()
+                .chain(counts().flat_map(|count| [count; 2]))
+                .map(|count| vec![1f32; count])
+                .collect();
             drop(std::hint::black_box(tensors));
             Ok(())
         }),
@@ -87,7 +97,10 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
         // The hardest case: the update comes at once, and must wait rather than copy.
         "background save" => {
             let mut engine = loader.build(world)?;
-            engine.forward_backward(1, &[ashloom::Batch::new(vec![Sample::next_token(&[1, 2])], 0)?])?;
+            engine.forward_backward(
+                1,
+                &[ashloom::Batch::new(vec![Sample::next_token(&[1, 2])], 0)?],
+            )?;
             rise_of(0.0, || {
                 Ok(engine
                     .start_save(save("saved"))
@@ -97,11 +110,16 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
             })
         }
         command => rise_of(0.0, || {
-            match ashloom::cli::run(&ashloom::registry(), format!("ashloom checkpoint {command}").split(' ')) {
+            match ashloom::cli::run(
+                &ashloom::registry(),
+                format!("ashloom checkpoint {command}").split(' '),
+            ) {
                 ExitCode::SUCCESS => Ok(()),
                 _ => Err("the command failed".into()),
             }
         }),
     };
-    Ok(launch(1, None, on_one_rank).map_err(|failure| failure.error)?.remove(0))
+    Ok(launch(1, None, on_one_rank)
+        .map_err(|failure| failure.error)?
+        .remove(0))
 }

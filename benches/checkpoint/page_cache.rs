@@ -6,9 +6,19 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 fn files_in(folder: &Path) -> Vec<File> {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let paths = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     paths
-        .flat_map(|path| if path.is_dir() { files_in(&path) } else { File::open(path).into_iter().collect() })
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_in(&path)
+            } else {
+                File::open(path).into_iter().collect()
+            }
+        })
         .collect()
 }
 
@@ -22,9 +32,18 @@ pub fn resident(folder: &Path) -> f64 {
         if len > 0 {
             // SAFETY: the mapping is never read, `flags` has a byte for each of its pages, and it is unmapped here.
             unsafe {
-                let mapping =
-                    libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0);
-                assert!(mapping != libc::MAP_FAILED && libc::mincore(mapping, len, flags.as_mut_ptr().cast()) == 0);
+                let mapping = libc::mmap(
+                    std::ptr::null_mut(),
+                    len,
+                    libc::PROT_READ,
+                    libc::MAP_SHARED,
+                    file.as_raw_fd(),
+                    0,
+                );
+                assert!(
+                    mapping != libc::MAP_FAILED
+                        && libc::mincore(mapping, len, flags.as_mut_ptr().cast()) == 0
+                );
                 libc::munmap(mapping, len);
             }
         }

@@ -7,7 +7,8 @@ use std::time::Instant;
 use ashloom::parallel::Save;
 use ashloom::prelude::*;
 use ashloom::store::{
-    Budget, Checkpoint, Dtype, Error, Location, Manifest, Region, SplitRule, TensorRecord, write_shard,
+    Budget, Checkpoint, Dtype, Error, Location, Manifest, Region, SplitRule, TensorRecord,
+    write_shard,
 };
 use serde_json::{Value, json};
 
@@ -20,12 +21,19 @@ const GIB: f64 = 4.0;
 
 /// Saves or loads resident tensors, as the peer does. Checksums and syncs are included.
 pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> {
-    let (location, budget, mut manifest) = (Location::from(folder), Budget::default(), Manifest::default());
+    let (location, budget, mut manifest) = (
+        Location::from(folder),
+        Budget::default(),
+        Manifest::default(),
+    );
     let random = |tensor: usize| {
-        (0..SHAPE[0] * SHAPE[1]).map(|at| ashloom::Key::new(tensor as u64).at(at as u64).uniform() as f32).collect()
+        (0..SHAPE[0] * SHAPE[1])
+            .map(|at| ashloom::Key::new(tensor as u64).at(at as u64).uniform() as f32)
+            .collect()
     };
-    let mut state: std::collections::BTreeMap<_, Vec<f32>> =
-        (0..4 * gib as usize).map(|tensor| (format!("w{tensor}"), random(tensor))).collect();
+    let mut state: std::collections::BTreeMap<_, Vec<f32>> = (0..4 * gib as usize)
+        .map(|tensor| (format!("w{tensor}"), random(tensor)))
+        .collect();
     if page_cache::resident(folder) > 1.0 {
         return Err("the checkpoint is in the page cache, so loading it would not be cold".into());
     }
@@ -33,7 +41,12 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
     if operation == "save" {
         manifest.tensors = state
             .keys()
-            .map(|name| (name.clone(), TensorRecord::new(Dtype::F32, SHAPE.into(), SplitRule::whole(0))))
+            .map(|name| {
+                (
+                    name.clone(),
+                    TensorRecord::new(Dtype::F32, SHAPE.into(), SplitRule::whole(0)),
+                )
+            })
             .collect();
         let source = |name: &str, region: &Region, out: &mut [f32]| {
             out.copy_from_slice(&state[name][region.window()]);
@@ -43,7 +56,9 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
         manifest.commit(&location)?;
     } else {
         let mut checkpoint = Checkpoint::open(location, budget)?;
-        state.iter_mut().try_for_each(|(name, values)| checkpoint.read(name, &Region::whole(&SHAPE), values))?;
+        state
+            .iter_mut()
+            .try_for_each(|(name, values)| checkpoint.read(name, &Region::whole(&SHAPE), values))?;
     }
     Ok(json!({"seconds": started.elapsed().as_secs_f64()}))
 }
@@ -51,10 +66,20 @@ pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> 
 pub fn compare(scratch: &Path, options: &Options) -> Result<()> {
     let folder = &scratch.join("state");
     let seconds = |command: &mut std::process::Command| -> Result<f64> {
-        Ok(measure::<Value>(command)?["seconds"].as_f64().ok_or("no time")?)
+        Ok(measure::<Value>(command)?["seconds"]
+            .as_f64()
+            .ok_or("no time")?)
     };
     let own = |operation| seconds(&mut alone("speed", operation, folder, GIB)?);
-    let peer = |mode| seconds(python("mkl").arg(&options.peer).arg(mode).arg(folder).arg(GIB.to_string()));
+    let peer = |mode| {
+        seconds(
+            python("mkl")
+                .arg(&options.peer)
+                .arg(mode)
+                .arg(folder)
+                .arg(GIB.to_string()),
+        )
+    };
     let mut ratios = Vec::new();
     for round in 1..=options.rounds {
         let (save, load) = (own("save")?, own("load")?);
@@ -68,7 +93,8 @@ pub fn compare(scratch: &Path, options: &Options) -> Result<()> {
         );
         ratios.push([peer_save / save, plain / save, peer_load / load]);
     }
-    let [save, plain, load] = [0, 1, 2].map(|which| median(ratios.iter().map(|round| round[which])));
+    let [save, plain, load] =
+        [0, 1, 2].map(|which| median(ratios.iter().map(|round| round[which])));
     println!(
         "{GIB} GiB: save {save:.2}x PyTorch's speed and {plain:.2}x a plain synced write's; cold load {load:.2}x PyTorch's (medians)"
     );
@@ -86,7 +112,10 @@ pub fn compare_pauses(scratch: &Path, rounds: usize) -> Result<()> {
             engine.start_save(Save::new(folder))?;
             let started = Instant::now();
             train_step(&mut engine, 8, 256)?;
-            let (step, report) = (started.elapsed().as_secs_f64(), engine.finish_save()?.ok_or("no save")?);
+            let (step, report) = (
+                started.elapsed().as_secs_f64(),
+                engine.finish_save()?.ok_or("no save")?,
+            );
             let (pause, write) = (report.pause.as_secs_f64(), report.duration.as_secs_f64());
             fs::remove_dir_all(folder)?;
             println!(
@@ -97,6 +126,8 @@ pub fn compare_pauses(scratch: &Path, rounds: usize) -> Result<()> {
         Ok(median(ratios))
     };
     let ratio = launch(1, None, on_one_rank).map_err(|failure| failure.error)?[0];
-    println!("0.8 GiB: a background save pauses training for {ratio:.4} of a blocking one (median)");
+    println!(
+        "0.8 GiB: a background save pauses training for {ratio:.4} of a blocking one (median)"
+    );
     Ok(())
 }

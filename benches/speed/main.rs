@@ -43,7 +43,11 @@ struct Options {
 }
 
 /// Prints each round, and then the medians.
-fn alternate(title: &str, rounds: usize, mut round: impl FnMut() -> Result<[Measurement; 2]>) -> Result<()> {
+fn alternate(
+    title: &str,
+    rounds: usize,
+    mut round: impl FnMut() -> Result<[Measurement; 2]>,
+) -> Result<()> {
     let mut all = Vec::new();
     for _ in 0..rounds {
         let [own, other] = round()?;
@@ -51,13 +55,19 @@ fn alternate(title: &str, rounds: usize, mut round: impl FnMut() -> Result<[Meas
         all.push((own, other));
     }
     let of = |figure: fn(&(Measurement, Measurement)) -> f64| median(all.iter().map(figure));
-    let [own, other] = [of(|pair| pair.0.tokens_per_second), of(|pair| pair.1.tokens_per_second)];
+    let [own, other] = [
+        of(|pair| pair.0.tokens_per_second),
+        of(|pair| pair.1.tokens_per_second),
+    ];
     print!(
         "{title}: {:.2}x ({own:.1} against {other:.1} tokens/s)",
         of(|(own, other)| own.tokens_per_second / other.tokens_per_second)
     );
     if all[0].0.peak_rss_mib > 0.0 {
-        let [own, other] = [of(|pair| pair.0.peak_rss_mib), of(|pair| pair.1.peak_rss_mib)];
+        let [own, other] = [
+            of(|pair| pair.0.peak_rss_mib),
+            of(|pair| pair.1.peak_rss_mib),
+        ];
         print!(
             ", memory {:.2}x ({own:.0} against {other:.0} MiB)",
             of(|(own, other)| own.peak_rss_mib / other.peak_rss_mib)
@@ -68,8 +78,11 @@ fn alternate(title: &str, rounds: usize, mut round: impl FnMut() -> Result<[Meas
 }
 
 fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> {
-    let (mut pytorch, mut shares, title) =
-        (PyTorch::new(&options.peers), Vec::new(), format!("{} {precision}", shape.name));
+    let (mut pytorch, mut shares, title) = (
+        PyTorch::new(&options.peers),
+        Vec::new(),
+        format!("{} {precision}", shape.name),
+    );
     // A few steps of `tiny` take a fraction of a second, and so one hiccup of the machine would decide.
     let steps = options.steps * if shape.name == "tiny" { 20 } else { 1 };
     alternate(&title, options.rounds, || {
@@ -80,34 +93,69 @@ fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> 
         Ok([own, pytorch.train(shape.name, precision, None, steps)?])
     })?;
     if !shares.is_empty() {
-        println!("{title}: {:.0}% of the processor's limit", 100.0 * median(shares));
+        println!(
+            "{title}: {:.0}% of the processor's limit",
+            100.0 * median(shares)
+        );
     }
     Ok(())
 }
 
 fn layouts(options: &Options, small: &Shape) -> Result<()> {
-    const LAYOUTS: [&str; 4] = ["--dp 2", "--dp 2 --zero 3", "--tp 2", "--pp 2 --micro-batch 1"];
+    const LAYOUTS: [&str; 4] = [
+        "--dp 2",
+        "--dp 2 --zero 3",
+        "--tp 2",
+        "--pp 2 --micro-batch 1",
+    ];
     let train = |flags: &str| small.train(1, &format!("--threads 1 {flags}"), options.steps);
     // One rank runs in the middle of each round, and serves all four.
-    let round = |_| Ok([train(LAYOUTS[0])?, train(LAYOUTS[1])?, train("")?, train(LAYOUTS[2])?, train(LAYOUTS[3])?]);
+    let round = |_| {
+        Ok([
+            train(LAYOUTS[0])?,
+            train(LAYOUTS[1])?,
+            train("")?,
+            train(LAYOUTS[2])?,
+            train(LAYOUTS[3])?,
+        ])
+    };
     let rounds: Vec<_> = (0..options.rounds).map(round).collect::<Result<_>>()?;
-    LAYOUTS.iter().zip([0, 1, 3, 4]).try_for_each(|(flags, at)| {
-        let mut rounds = rounds.iter();
-        alternate(&format!("{flags} against one rank"), options.rounds, || {
-            Ok(rounds.next().map(|round| [round[at], round[2]]).ok_or("no round")?)
+    LAYOUTS
+        .iter()
+        .zip([0, 1, 3, 4])
+        .try_for_each(|(flags, at)| {
+            let mut rounds = rounds.iter();
+            alternate(&format!("{flags} against one rank"), options.rounds, || {
+                Ok(rounds
+                    .next()
+                    .map(|round| [round[at], round[2]])
+                    .ok_or("no round")?)
+            })
         })
-    })
 }
 
 fn mpi(options: &Options, small: &Shape) -> Result<()> {
     if !cfg!(feature = "mpi") {
         return Err("this part needs --features mpi".into());
     }
-    [("--dp 2", "ddp"), ("--dp 2 --zero 3", "fsdp"), ("--tp 2", "tp")].into_iter().try_for_each(|(flags, layout)| {
+    [
+        ("--dp 2", "ddp"),
+        ("--dp 2 --zero 3", "fsdp"),
+        ("--tp 2", "tp"),
+    ]
+    .into_iter()
+    .try_for_each(|(flags, layout)| {
         let mut pytorch = PyTorch::new(&options.peers);
-        alternate(&format!("MPI {flags} against {layout}"), options.rounds, || {
-            Ok([small.train(2, flags, options.steps)?, pytorch.train("small", "f32", Some(layout), options.steps)?])
-        })
+        alternate(
+            &format!("MPI {flags} against {layout}"),
+            options.rounds,
+            || {
+                Ok([
+                    small.train(2, flags, options.steps)?,
+                    pytorch.train("small", "f32", Some(layout), options.steps)?,
+                ])
+            },
+        )
     })
 }
 
@@ -117,13 +165,18 @@ fn main() -> Result<()> {
     options.parts.iter().try_for_each(|part| match part {
         Part::F32 | Part::Bf16 => {
             let precision = if *part == Part::F32 { "f32" } else { "bf16" };
-            options.shapes.iter().try_for_each(|name| one_process(options, &shape(name)?, precision))
+            options
+                .shapes
+                .iter()
+                .try_for_each(|name| one_process(options, &shape(name)?, precision))
         }
         Part::Layouts => layouts(options, &shape("small")?),
         Part::Mpi => mpi(options, &shape("small")?),
         Part::Generate => {
             let mut pytorch = PyTorch::new(&options.peers);
-            alternate("generate", options.rounds, || Ok([own::generate()?, pytorch.generate()?]))
+            alternate("generate", options.rounds, || {
+                Ok([own::generate()?, pytorch.generate()?])
+            })
         }
     })
 }

@@ -14,7 +14,11 @@ use crate::common::{Result, median, peak_mib_of};
 /// Each with its batch and sequence length, as in the peer's script.
 const SHAPES: [(&str, usize, usize); 3] = [("tiny", 12, 64), ("small", 8, 256), ("wide", 1, 1024)];
 const WARM_UP_STEPS: usize = 2;
-pub const GENERATION: (&str, &str, usize) = ("HuggingFaceTB/SmolLM2-135M", "The history of weaving begins", 64);
+pub const GENERATION: (&str, &str, usize) = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "The history of weaving begins",
+    64,
+);
 
 #[derive(Clone, Copy, serde::Deserialize)]
 pub struct Measurement {
@@ -26,7 +30,11 @@ pub struct Measurement {
 
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:.1} tokens/s, {:.0} MiB", self.tokens_per_second, self.peak_rss_mib)
+        write!(
+            f,
+            "{:.1} tokens/s, {:.0} MiB",
+            self.tokens_per_second, self.peak_rss_mib
+        )
     }
 }
 
@@ -40,42 +48,65 @@ pub struct Shape {
 
 impl Shape {
     pub fn named(name: &str, peers: &Path) -> Result<Self> {
-        let (name, batch, seq_len) = SHAPES.into_iter().find(|shape| shape.0 == name).ok_or("no such shape")?;
+        let (name, batch, seq_len) = SHAPES
+            .into_iter()
+            .find(|shape| shape.0 == name)
+            .ok_or("no such shape")?;
         let path = peers.join(format!("shapes/{name}.json"));
-        Ok(Self { name, batch, seq_len, config: serde_json::from_slice(&fs::read(&path)?)?, path })
+        Ok(Self {
+            name,
+            batch,
+            seq_len,
+            config: serde_json::from_slice(&fs::read(&path)?)?,
+            path,
+        })
     }
 
     /// Forward and backward: six for each weight of a product, and causal attention.
     pub fn flops_per_token(&self) -> f64 {
-        let LlamaConfig { hidden_size: width, num_attention_heads: heads, .. } = self.config;
+        let LlamaConfig {
+            hidden_size: width,
+            num_attention_heads: heads,
+            ..
+        } = self.config;
         let kv_width = width / heads * self.config.num_key_value_heads.unwrap_or(heads);
-        let block = width * (2 * width + 2 * kv_width + 3 * self.config.intermediate_size + self.seq_len);
+        let block =
+            width * (2 * width + 2 * kv_width + 3 * self.config.intermediate_size + self.seq_len);
         6.0 * (self.config.num_hidden_layers * block + width * self.config.vocab_size) as f64
     }
 
     /// The median step of a run on random tokens.
     pub fn train(&self, processes: usize, flags: &str, steps: usize) -> Result<Measurement> {
         let (folder, ashloom) = (tempfile::tempdir()?, env!("CARGO_BIN_EXE_ashloom"));
-        let tokens = (0..100_000)
-            .flat_map(|at| ((ashloom::Key::new(at).bits() % self.config.vocab_size as u64) as u16).to_le_bytes());
+        let tokens = (0..100_000).flat_map(|at| {
+            ((ashloom::Key::new(at).bits() % self.config.vocab_size as u64) as u16).to_le_bytes()
+        });
         fs::write(folder.path().join("tokens.bin"), tokens.collect::<Vec<_>>())?;
         let mut command = Command::new(if processes > 1 { "mpirun" } else { ashloom });
         if processes > 1 {
-            let launch =
-                format!("--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader -n {processes}");
+            let launch = format!(
+                "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader -n {processes}"
+            );
             command.args(launch.split(' ')).arg(ashloom);
         }
         let (batch, seq_len, steps) = (self.batch, self.seq_len, WARM_UP_STEPS + steps);
-        let arguments =
-            format!("train --data tokens.bin --out run --steps {steps} --batch {batch} --seq-len {seq_len} {flags}");
-        command.args(arguments.split_whitespace()).arg("--model").arg(self.path.canonicalize()?).current_dir(&folder);
+        let arguments = format!(
+            "train --data tokens.bin --out run --steps {steps} --batch {batch} --seq-len {seq_len} {flags}"
+        );
+        command
+            .args(arguments.split_whitespace())
+            .arg("--model")
+            .arg(self.path.canonicalize()?)
+            .current_dir(&folder);
         let peak_rss_mib = peak_mib_of(&mut command)?;
         let metrics = fs::read_to_string(folder.path().join("run/metrics.jsonl"))?;
-        let speeds = metrics
-            .lines()
-            .skip(WARM_UP_STEPS)
-            .filter_map(|line| serde_json::from_str::<Value>(line).ok()?["tokens_per_second"].as_f64());
-        Ok(Measurement { tokens_per_second: median(speeds), peak_rss_mib })
+        let speeds = metrics.lines().skip(WARM_UP_STEPS).filter_map(|line| {
+            serde_json::from_str::<Value>(line).ok()?["tokens_per_second"].as_f64()
+        });
+        Ok(Measurement {
+            tokens_per_second: median(speeds),
+            peak_rss_mib,
+        })
     }
 }
 
@@ -83,7 +114,16 @@ impl Shape {
 pub fn generate() -> Result<Measurement> {
     let (model, prompt, tokens) = GENERATION;
     let mut command = Command::new(env!("CARGO_BIN_EXE_ashloom"));
-    command.args(["generate", model, "--prompt", prompt, "--max-tokens", &tokens.to_string(), "--temperature", "0"]);
+    command.args([
+        "generate",
+        model,
+        "--prompt",
+        prompt,
+        "--max-tokens",
+        &tokens.to_string(),
+        "--temperature",
+        "0",
+    ]);
     let (mut child, mut times) = (command.stdout(Stdio::piped()).spawn()?, Vec::new());
     let mut output = child.stdout.take().ok_or("no output")?;
     while output.read(&mut [0; 4096])? > 0 {
@@ -93,5 +133,8 @@ pub fn generate() -> Result<Measurement> {
     let (true, [first, .., last]) = (child.wait()?.success(), &times[..]) else {
         return Err("generation failed".into());
     };
-    Ok(Measurement { tokens_per_second: (times.len() - 1) as f64 / (*last - *first).as_secs_f64(), peak_rss_mib: 0.0 })
+    Ok(Measurement {
+        tokens_per_second: (times.len() - 1) as f64 / (*last - *first).as_secs_f64(),
+        peak_rss_mib: 0.0,
+    })
 }

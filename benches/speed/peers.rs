@@ -18,7 +18,10 @@ pub struct PyTorch<'a> {
 
 impl<'a> PyTorch<'a> {
     pub fn new(scripts: &'a Path) -> Self {
-        Self { scripts, builds: vec!["mkl", "openblas"] }
+        Self {
+            scripts,
+            builds: vec!["mkl", "openblas"],
+        }
     }
 
     fn fastest(&mut self, arguments: impl Fn(&mut Command)) -> Result<Measurement> {
@@ -28,7 +31,8 @@ impl<'a> PyTorch<'a> {
             Ok((build, measure::<Measurement>(&mut command)?))
         };
         let mut all: Vec<_> = self.builds.iter().map(run).collect::<Result<_>>()?;
-        all.iter().for_each(|(build, measured)| eprintln!("    PyTorch with {build}: {measured}"));
+        all.iter()
+            .for_each(|(build, measured)| eprintln!("    PyTorch with {build}: {measured}"));
         all.sort_by(|a, b| b.1.tokens_per_second.total_cmp(&a.1.tokens_per_second));
         let best = all[0].1;
         self.builds = all
@@ -39,14 +43,25 @@ impl<'a> PyTorch<'a> {
         Ok(best)
     }
 
-    pub fn train(&mut self, shape: &str, precision: &str, layout: Option<&str>, steps: usize) -> Result<Measurement> {
+    pub fn train(
+        &mut self,
+        shape: &str,
+        precision: &str,
+        layout: Option<&str>,
+        steps: usize,
+    ) -> Result<Measurement> {
         let script = self.scripts.join("torch_train.py");
         self.fastest(|command| {
             if layout.is_some() {
-                command.args("-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1".split(' '));
+                command.args(
+                    "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
+                        .split(' '),
+                );
                 command.env("GLOO_SOCKET_IFNAME", "lo");
             }
-            command.arg(&script).args([shape, precision, "--steps", &steps.to_string()]);
+            command
+                .arg(&script)
+                .args([shape, precision, "--steps", &steps.to_string()]);
             command.args(layout.iter().flat_map(|layout| ["--layout", layout]));
         })
     }
@@ -54,7 +69,12 @@ impl<'a> PyTorch<'a> {
     pub fn generate(&mut self) -> Result<Measurement> {
         let (model, prompt, tokens) = GENERATION;
         self.fastest(|command| {
-            _ = command.args([&format!("{OWN_PEERS}/torch_generate.py"), model, prompt, &tokens.to_string()])
+            _ = command.args([
+                &format!("{OWN_PEERS}/torch_generate.py"),
+                model,
+                prompt,
+                &tokens.to_string(),
+            ])
         })
     }
 }
@@ -62,9 +82,25 @@ impl<'a> PyTorch<'a> {
 /// In GFLOP/s, measured now.
 pub fn processor_limit() -> Result<f64> {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fma_peak");
-    let flags = ["-O2", "-fopenmp", "-march=native", "-ffp-contract=fast", &format!("{OWN_PEERS}/fma_peak.c"), "-o"];
-    if !Command::new("cc").args(flags).arg(&program).status()?.success() {
+    let flags = [
+        "-O2",
+        "-fopenmp",
+        "-march=native",
+        "-ffp-contract=fast",
+        &format!("{OWN_PEERS}/fma_peak.c"),
+        "-o",
+    ];
+    if !Command::new("cc")
+        .args(flags)
+        .arg(&program)
+        .status()?
+        .success()
+    {
         return Err("cannot compile fma_peak.c".into());
     }
-    Ok(measure::<serde_json::Value>(&mut Command::new(program))?["gflops"].as_f64().ok_or("no figure")?)
+    Ok(
+        measure::<serde_json::Value>(&mut Command::new(program))?["gflops"]
+            .as_f64()
+            .ok_or("no figure")?,
+    )
 }

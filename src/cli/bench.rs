@@ -40,8 +40,13 @@ pub(super) struct Bench {
 
 impl Bench {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
-        if let Some(peak) = self.peak_tflops.filter(|peak| !(peak.is_finite() && *peak > 0.0)) {
-            return Err(Error::Input(format!("--peak-tflops is {peak}; give a positive number")));
+        if let Some(peak) = self
+            .peak_tflops
+            .filter(|peak| !(peak.is_finite() && *peak > 0.0))
+        {
+            return Err(Error::Input(format!(
+                "--peak-tflops is {peak}; give a positive number"
+            )));
         }
         let mut config = RunConfig::default();
         config.run.steps = self.steps;
@@ -54,7 +59,13 @@ impl Bench {
         self.common.apply(&mut config)?;
         self.layout.check_against(Job::current()?, &config)?;
         let peak_flops = self.peak_tflops.map(|peak| 1e12 * peak);
-        let Some(report) = bench(&registry.resolve(&self.model)?, &config, peak_flops)? else { return Ok(()) };
-        super::print_once(&if self.json { format!("{}\n", serde_json::json!(report)) } else { report.to_string() })
+        let Some(report) = bench(&registry.resolve(&self.model)?, &config, peak_flops)? else {
+            return Ok(());
+        };
+        super::print_once(&if self.json {
+            format!("{}\n", serde_json::json!(report))
+        } else {
+            report.to_string()
+        })
     }
 }

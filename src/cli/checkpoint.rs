@@ -91,11 +91,23 @@ impl Checkpoint {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
         let result = match self {
-            Self::Inspect(Examine { model, json, memory_budget }) => {
+            Self::Inspect(Examine {
+                model,
+                json,
+                memory_budget,
+            }) => {
                 let found = convert::inspect(registry, &model, memory_budget)?;
-                if json { format!("{}\n", serde_json::json!(found)) } else { found.to_string() }
+                if json {
+                    format!("{}\n", serde_json::json!(found))
+                } else {
+                    found.to_string()
+                }
             }
-            Self::Verify(Examine { model, json, memory_budget }) => {
+            Self::Verify(Examine {
+                model,
+                json,
+                memory_budget,
+            }) => {
                 let found = convert::verify(registry, &model, memory_budget)?;
                 let (location, tensors, bytes) = (found.location, found.tensors.len(), found.bytes);
                 match (json, found.format_version) {
@@ -107,23 +119,37 @@ impl Checkpoint {
                         )
                     }
                     (false, Some(_)) => {
-                        format!("ok: every checksum of {location} matches ({tensors} tensors, {bytes} bytes)\n")
+                        format!(
+                            "ok: every checksum of {location} matches ({tensors} tensors, {bytes} bytes)\n"
+                        )
                     }
                     (false, None) => {
-                        format!("ok: {location} is whole ({tensors} tensors, {bytes} bytes); it has no checksums\n")
+                        format!(
+                            "ok: {location} is whole ({tensors} tensors, {bytes} bytes); it has no checksums\n"
+                        )
                     }
                 }
             }
             Self::Import(command) => command.run(registry, config, convert::import)?,
-            Self::Reshard { convert: command, layout } => {
+            Self::Reshard {
+                convert: command,
+                layout,
+            } => {
                 layout.apply(&mut config)?;
                 command.run(registry, config, convert::reshard)?
             }
-            Self::Export { convert: command, dtype, max_shard_size } => {
+            Self::Export {
+                convert: command,
+                dtype,
+                max_shard_size,
+            } => {
                 let mut options = Export::default();
-                options.dtype = dtype.map(|dtype| [Dtype::F32, Dtype::Bf16, Dtype::F16][dtype as usize]);
+                options.dtype =
+                    dtype.map(|dtype| [Dtype::F32, Dtype::Bf16, Dtype::F16][dtype as usize]);
                 override_with! { options.shard_bytes => max_shard_size }
-                command.run(registry, config, |source, to, config| convert::export(source, to, config, &options))?
+                command.run(registry, config, |source, to, config| {
+                    convert::export(source, to, config, &options)
+                })?
             }
         };
         super::print(&result).map(drop)

@@ -29,8 +29,16 @@ const FEATURES: [(&str, bool); 8] = [
 impl Doctor {
     pub(super) fn run(self) -> Result<()> {
         let job = Job::current()?;
-        let features: Vec<_> = FEATURES.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name).collect();
-        let mut report = format!("ashloom {}, features: {}\n", env!("CARGO_PKG_VERSION"), features.join(" "));
+        let features: Vec<_> = FEATURES
+            .iter()
+            .filter(|(_, is_on)| *is_on)
+            .map(|(name, _)| *name)
+            .collect();
+        let mut report = format!(
+            "ashloom {}, features: {}\n",
+            env!("CARGO_PKG_VERSION"),
+            features.join(" ")
+        );
         for kind in ["cpu", "wgpu", "cuda"] {
             let visible = kind.parse().and_then(DeviceChoice::visible);
             let _ = writeln!(
@@ -45,7 +53,10 @@ impl Doctor {
         for findings in &ranks {
             let _ = writeln!(report, "{}", findings.summary);
         }
-        let warnings: Vec<_> = ranks.iter().flat_map(|findings| &findings.warnings).collect();
+        let warnings: Vec<_> = ranks
+            .iter()
+            .flat_map(|findings| &findings.warnings)
+            .collect();
         for warning in &warnings {
             let _ = writeln!(report, "warning: {warning}");
         }

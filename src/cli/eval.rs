@@ -30,7 +30,12 @@ impl Eval {
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
         self.layout.check_against(job, &config)?;
-        let scores @ Evaluation { loss, perplexity, tokens, .. } = evaluate(&registry.resolve(&self.model)?, &config)?;
+        let scores @ Evaluation {
+            loss,
+            perplexity,
+            tokens,
+            ..
+        } = evaluate(&registry.resolve(&self.model)?, &config)?;
         let text = match self.json {
             true => serde_json::json!(scores).to_string(),
             false => format!("loss {loss:.4}  perplexity {perplexity:.3}  tokens {tokens}"),

@@ -15,7 +15,13 @@ pub(super) struct Generate {
     /// The model to sample from
     model: String,
     /// The text to continue; only the continuation is printed
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true
+    )]
     prompt: String,
     /// Take the prompt as a user's message, and put it through the model's chat template
     #[arg(long)]
@@ -49,10 +55,20 @@ impl Generate {
         (sampling.seed, sampling.chat) = (config.run.seed, self.chat);
 
         let mut printed = Ok(true);
-        generate_with(&registry.resolve(&self.model)?, &config, &self.prompt, &sampling, |piece| {
-            printed = super::print(piece);
-            if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
+        generate_with(
+            &registry.resolve(&self.model)?,
+            &config,
+            &self.prompt,
+            &sampling,
+            |piece| {
+                printed = super::print(piece);
+                if matches!(printed, Ok(true)) {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            },
+        )?;
         // A script gets the continuation alone; a person gets their prompt back on a new line.
         if printed? && stdout().is_terminal() {
             super::print("\n")?;

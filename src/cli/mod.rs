@@ -45,7 +45,9 @@ enum Command {
     /// List the devices and the launcher, and test them
     Doctor(doctor::Doctor),
     /// Print a script that completes commands and flags in a shell
-    #[command(after_help = "Example:\n  ashloom completions bash > ~/.local/share/bash-completion/completions/ashloom")]
+    #[command(
+        after_help = "Example:\n  ashloom completions bash > ~/.local/share/bash-completion/completions/ashloom"
+    )]
     Completions {
         /// The shell
         shell: Shell,
@@ -58,17 +60,34 @@ enum Command {
 /// for any other failure.
 pub fn main(registry: &Registry) -> ExitCode {
     let result = run_with(registry, std::env::args_os(), signals::stop_flag);
-    Job::conclude(status_of(&result), result.as_ref().err().map(|error| || report(error)));
+    Job::conclude(
+        status_of(&result),
+        result.as_ref().err().map(|error| || report(error)),
+    );
     status_of(&result).into()
 }
 
 /// [`main`] with the given arguments, the first of which is the program's name. It leaves signals alone.
-pub fn run(registry: &Registry, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
-    status_of(&run_with(registry, arguments.into_iter().map(Into::into), Arc::default).inspect_err(report)).into()
+pub fn run(
+    registry: &Registry,
+    arguments: impl IntoIterator<Item = impl Into<OsString>>,
+) -> ExitCode {
+    status_of(
+        &run_with(
+            registry,
+            arguments.into_iter().map(Into::into),
+            Arc::default,
+        )
+        .inspect_err(report),
+    )
+    .into()
 }
 
 fn status_of(result: &Result<u8>) -> u8 {
-    result.as_ref().map_or_else(|error| if error.is_bad_input() { 2 } else { 1 }, |&status| status)
+    result.as_ref().map_or_else(
+        |error| if error.is_bad_input() { 2 } else { 1 },
+        |&status| status,
+    )
 }
 
 fn report(error: &Error) {
@@ -85,9 +104,9 @@ fn run_with(
     stop_flag: fn() -> Arc<AtomicBool>,
 ) -> Result<u8> {
     match Command::try_parse_from(arguments) {
-        Ok(Command::Train(command)) => {
-            command.run(registry, stop_flag()).map(|summary| if summary.interrupted { 75 } else { 0 })
-        }
+        Ok(Command::Train(command)) => command
+            .run(registry, stop_flag())
+            .map(|summary| if summary.interrupted { 75 } else { 0 }),
         Ok(Command::Eval(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Generate(command)) => command.run(registry).map(|()| 0),
         Ok(Command::Prepare(command)) => command.run().map(|()| 0),
@@ -109,15 +128,25 @@ fn run_with(
 
 /// [`print`], on the first of a job's processes alone.
 fn print_once(text: &str) -> Result<()> {
-    if Job::current()?.index() == 0 { print(text).map(drop) } else { Ok(()) }
+    if Job::current()?.index() == 0 {
+        print(text).map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 /// Writes a result to standard output. Returns false if its reader has gone, as `head` does, which is no failure.
 fn print(text: &str) -> Result<bool> {
     let mut output = io::stdout().lock();
-    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+    match output
+        .write_all(text.as_bytes())
+        .and_then(|()| output.flush())
+    {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Error::from(crate::store::Error::io("write to", "standard output".as_ref())(error))),
+        Err(error) => Err(Error::from(crate::store::Error::io(
+            "write to",
+            "standard output".as_ref(),
+        )(error))),
     }
 }

@@ -39,12 +39,20 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
-        config.run.batch = config.run.batch.checked_next_multiple_of(self.ranks).unwrap_or(1);
+        config.run.batch = config
+            .run
+            .batch
+            .checked_next_multiple_of(self.ranks)
+            .unwrap_or(1);
         override_with! { config.run.batch => self.batch, config.run.seq_len => self.seq_len, config.run.micro_batch => self.micro_batch }
         self.common.apply(&mut config)?;
         let source = registry.resolve_architecture(&self.model)?;
         let found = plan(&source, &config, self.ranks, self.memory)?;
-        super::print(&if self.json { format!("{}\n", serde_json::json!(found)) } else { found.to_string() })?;
+        super::print(&if self.json {
+            format!("{}\n", serde_json::json!(found))
+        } else {
+            found.to_string()
+        })?;
         if found.layouts.is_empty() {
             super::note(&match leanest(&source, &config, self.ranks)? {
                 Some(lean) => format!(

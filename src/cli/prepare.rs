@@ -37,13 +37,25 @@ impl Prepare {
         let mut options = Preparation::default();
         (options.field, options.end_of_text) = (self.text.field, self.text.end_of_text);
         (options.threads, options.overwrite) = (self.threads, self.overwrite);
-        let prefix =
-            if self.out.extension().is_some_and(|own| own == "bin") { self.out.with_extension("") } else { self.out };
-        let prepared @ Prepared { documents, tokens, .. } =
-            prepare(&self.inputs, &Tokenizer::named(&self.tokenizer)?, &prefix, &options)?;
+        let prefix = if self.out.extension().is_some_and(|own| own == "bin") {
+            self.out.with_extension("")
+        } else {
+            self.out
+        };
+        let prepared @ Prepared {
+            documents, tokens, ..
+        } = prepare(
+            &self.inputs,
+            &Tokenizer::named(&self.tokenizer)?,
+            &prefix,
+            &options,
+        )?;
         let text = match self.json {
             true => serde_json::json!(prepared).to_string(),
-            false => format!("wrote {0}.bin and {0}.idx: {documents} documents, {tokens} tokens", prefix.display()),
+            false => format!(
+                "wrote {0}.bin and {0}.idx: {documents} documents, {tokens} tokens",
+                prefix.display()
+            ),
         };
         super::print(&(text + "\n")).map(drop)
     }

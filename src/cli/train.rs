@@ -62,7 +62,10 @@ impl Train {
     pub(super) fn run(self, registry: &Registry, stop_flag: Arc<AtomicBool>) -> Result<Summary> {
         // First, so that processes which take long to get their model are known to be alive.
         let job = Job::current()?;
-        let mut config = self.file.as_ref().map_or_else(|| Ok(RunConfig::default()), RunConfig::from_file)?;
+        let mut config = self
+            .file
+            .as_ref()
+            .map_or_else(|| Ok(RunConfig::default()), RunConfig::from_file)?;
         override_with! {
             config.run.model => self.model,
             config.run.out => self.out,
@@ -77,7 +80,10 @@ impl Train {
         self.layout.check_against(job, &config)?;
 
         let mut trainer = Trainer::new(self.source(registry, &config)?, config).stop_on(stop_flag);
-        trainer = self.stop_after.into_iter().fold(trainer, Trainer::stop_after);
+        trainer = self
+            .stop_after
+            .into_iter()
+            .fold(trainer, Trainer::stop_after);
         trainer = self
             .resume_from
             .as_deref()
@@ -86,31 +92,63 @@ impl Train {
             .into_iter()
             .fold(trainer, Trainer::resume_from);
         trainer = self.trace.into_iter().fold(trainer, Trainer::trace);
-        let summary = if self.allow_change { trainer.allow_change() } else { trainer }.run()?;
+        let summary = if self.allow_change {
+            trainer.allow_change()
+        } else {
+            trainer
+        }
+        .run()?;
 
         let losses = [("loss", summary.loss), ("val_loss", summary.val_loss)];
-        let losses: String =
-            losses.iter().filter_map(|(name, loss)| loss.map(|loss| format!("  {name} {loss:.4}"))).collect();
-        super::print_once(&format!("step {}{losses}  checkpoint {}\n", summary.step, summary.checkpoint))
-            .map(|()| summary)
+        let losses: String = losses
+            .iter()
+            .filter_map(|(name, loss)| loss.map(|loss| format!("  {name} {loss:.4}")))
+            .collect();
+        super::print_once(&format!(
+            "step {}{losses}  checkpoint {}\n",
+            summary.step, summary.checkpoint
+        ))
+        .map(|()| summary)
     }
 
     /// A run that has a checkpoint no longer needs the model it started from, which may have moved or been pruned.
     fn source(&self, registry: &Registry, config: &RunConfig) -> Result<ModelSource> {
         let of_checkpoint = || {
-            let out = config.run.out.as_ref().map(|out| Path::new(".").join(out).to_string_lossy().into_owned());
-            let mut places = [&config.checkpoint.url, &out, &self.resume_from].into_iter().flatten();
-            let found = places.find_map(|place| registry.find_checkpoint(place).transpose()).transpose()?;
-            found.map(|checkpoint| registry.open_checkpoint(checkpoint)).transpose()
+            let out = config
+                .run
+                .out
+                .as_ref()
+                .map(|out| Path::new(".").join(out).to_string_lossy().into_owned());
+            let mut places = [&config.checkpoint.url, &out, &self.resume_from]
+                .into_iter()
+                .flatten();
+            let found = places
+                .find_map(|place| registry.find_checkpoint(place).transpose())
+                .transpose()?;
+            found
+                .map(|checkpoint| registry.open_checkpoint(checkpoint))
+                .transpose()
         };
         let Some(model) = &config.run.model else {
-            return of_checkpoint()?
-                .ok_or_else(|| Error::Input("there is no model; name one with --model, such as llama-tiny".into()));
+            return of_checkpoint()?.ok_or_else(|| {
+                Error::Input("there is no model; name one with --model, such as llama-tiny".into())
+            });
         };
-        let has_gone = self.model.is_none() && model.contains(path::MAIN_SEPARATOR) && !Path::new(model).exists();
+        let has_gone = self.model.is_none()
+            && model.contains(path::MAIN_SEPARATOR)
+            && !Path::new(model).exists();
         // A name on the hub may by now stand for another commit, or be out of reach.
-        let started_from = || of_checkpoint().ok().flatten().filter(|source| source.descends_from(model));
-        match if has_gone { of_checkpoint()? } else { started_from() } {
+        let started_from = || {
+            of_checkpoint()
+                .ok()
+                .flatten()
+                .filter(|source| source.descends_from(model))
+        };
+        match if has_gone {
+            of_checkpoint()?
+        } else {
+            started_from()
+        } {
             Some(source) => Ok(source),
             None => registry.resolve(model),
         }

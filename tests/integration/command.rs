@@ -23,12 +23,22 @@ impl Workspace {
     pub fn new() -> Self {
         let workspace = Self(tempfile::tempdir().unwrap(), Vec::new());
         let model = gpt(2, |config| {
-            (config.vocab_size, config.resid_pdrop, config.attn_pdrop, config.initializer_range) = (256, 0.1, 0.1, 0.05)
+            (
+                config.vocab_size,
+                config.resid_pdrop,
+                config.attn_pdrop,
+                config.initializer_range,
+            ) = (256, 0.1, 0.1, 0.05)
         });
-        workspace.write("model.json", ModelSource::fresh(&model).unwrap().config().to_string());
+        workspace.write(
+            "model.json",
+            ModelSource::fresh(&model).unwrap().config().to_string(),
+        );
         workspace.write(
             "text.txt",
-            &(0..30).map(|n| format!("line {n:02}: the café is {:3}\n", n * n)).collect::<String>()[..750],
+            &(0..30)
+                .map(|n| format!("line {n:02}: the café is {:3}\n", n * n))
+                .collect::<String>()[..750],
         );
         workspace
     }
@@ -49,7 +59,8 @@ impl Workspace {
     /// Arguments are split at white space.
     pub fn command(&self, arguments: &str) -> Command {
         // Tests that were carried to another machine are told where the command is.
-        let ashloom = std::env::var("ASHLOOM_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_ashloom").into());
+        let ashloom =
+            std::env::var("ASHLOOM_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_ashloom").into());
         self.program(&ashloom, arguments)
     }
 
@@ -62,16 +73,26 @@ impl Workspace {
             .env("ASHLOOM_CACHE", self.path(".cache"));
         // Without this, Mesa prints errors of its own.
         command.env("XDG_RUNTIME_DIR", self.0.path());
-        command.current_dir(self.0.path()).args(arguments.split_whitespace()).envs(self.1.clone());
+        command
+            .current_dir(self.0.path())
+            .args(arguments.split_whitespace())
+            .envs(self.1.clone());
         command
     }
 
     /// Standard output and standard error of a command that must end with `status`.
     #[track_caller]
     pub fn expect(&self, status: i32, arguments: &str) -> (String, String) {
-        let Output { status: got, stdout, stderr } = self.command(arguments).output().unwrap();
+        let Output {
+            status: got,
+            stdout,
+            stderr,
+        } = self.command(arguments).output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(got.code() == Some(status) && !stderr.contains("panicked"), "`{arguments}` ended with {got}: {stderr}");
+        assert!(
+            got.code() == Some(status) && !stderr.contains("panicked"),
+            "`{arguments}` ended with {got}: {stderr}"
+        );
         (stdout, stderr)
     }
 
@@ -95,11 +116,22 @@ impl Workspace {
         let without_speed = |line| {
             let mut line: Value = serde_json::from_str(line).unwrap();
             for speed in ["tokens_per_second", "model_flops_per_second"] {
-                assert!(line.as_object_mut().unwrap().remove(speed).unwrap().as_f64().unwrap() > 0.0);
+                assert!(
+                    line.as_object_mut()
+                        .unwrap()
+                        .remove(speed)
+                        .unwrap()
+                        .as_f64()
+                        .unwrap()
+                        > 0.0
+                );
             }
             line
         };
-        self.read(&format!("{run}/metrics.jsonl")).lines().map(without_speed).collect()
+        self.read(&format!("{run}/metrics.jsonl"))
+            .lines()
+            .map(without_speed)
+            .collect()
     }
 
     pub fn list(&self, folder: &str) -> Vec<String> {
@@ -122,7 +154,9 @@ pub fn tensors_at(checkpoint: impl Into<Location>) -> Tensors {
     let records = checkpoint.manifest().tensors.clone();
     let read = |(name, record): (String, TensorRecord)| {
         let mut values = vec![0.0; record.shape.iter().product()];
-        checkpoint.read(&name, &Region::whole(&record.shape), &mut values).unwrap();
+        checkpoint
+            .read(&name, &Region::whole(&record.shape), &mut values)
+            .unwrap();
         (name, values)
     };
     records.into_iter().map(read).collect()
@@ -132,27 +166,58 @@ pub fn tensors_at(checkpoint: impl Into<Location>) -> Tensors {
 fn a_run_leaves_the_documented_folder() {
     let workspace = Workspace::new();
     let (stdout, stderr) = workspace.expect(0, &format!("{RUN} --out run --dp 2 --save-every 2"));
-    assert!(stdout.starts_with("step 12  loss ") && stdout.lines().count() == 1, "{stdout}");
     assert!(
-        stderr.contains("step 12/12  loss ") && stderr.contains("tokens/s") && !stderr.contains(['\r', '\x1b']),
+        stdout.starts_with("step 12  loss ") && stdout.lines().count() == 1,
+        "{stdout}"
+    );
+    assert!(
+        stderr.contains("step 12/12  loss ")
+            && stderr.contains("tokens/s")
+            && !stderr.contains(['\r', '\x1b']),
         "{stderr}"
     );
-    assert_eq!(workspace.list("run"), [".lock", "checkpoints", "config.toml", "logs", "metrics.jsonl", "tensorboard"]);
+    assert_eq!(
+        workspace.list("run"),
+        [
+            ".lock",
+            "checkpoints",
+            "config.toml",
+            "logs",
+            "metrics.jsonl",
+            "tensorboard"
+        ]
+    );
     assert!(stderr.contains("    loss  step 1 "), "{stderr}");
     // Two blocks of four square matrices, an MLP and attention over 16 positions; and the head.
-    let first: Value = serde_json::from_str(workspace.read("run/metrics.jsonl").lines().next().unwrap()).unwrap();
-    let per_token = first["model_flops_per_second"].as_f64().unwrap() / first["tokens_per_second"].as_f64().unwrap();
-    assert_close(per_token, 6.0 * (2.0 * 16.0 * (4.0 * 16.0 + 2.0 * 22.0 + 16.0) + 16.0 * 256.0), 1e-9, "operations");
+    let first: Value =
+        serde_json::from_str(workspace.read("run/metrics.jsonl").lines().next().unwrap()).unwrap();
+    let per_token = first["model_flops_per_second"].as_f64().unwrap()
+        / first["tokens_per_second"].as_f64().unwrap();
+    assert_close(
+        per_token,
+        6.0 * (2.0 * 16.0 * (4.0 * 16.0 + 2.0 * 22.0 + 16.0) + 16.0 * 256.0),
+        1e-9,
+        "operations",
+    );
     assert_eq!(workspace.list("run/logs"), ["workerlog.0", "workerlog.1"]);
-    assert_eq!(workspace.list("run/checkpoints"), ["step-00000008", "step-00000010", "step-00000012"]);
+    assert_eq!(
+        workspace.list("run/checkpoints"),
+        ["step-00000008", "step-00000010", "step-00000012"]
+    );
 
     let metrics = workspace.metrics("run");
     for (step, line) in (1..).zip(&metrics) {
-        assert_eq!((line["step"].as_u64(), line["tokens"].as_u64()), (Some(step), Some(step * 12 * 16)));
+        assert_eq!(
+            (line["step"].as_u64(), line["tokens"].as_u64()),
+            (Some(step), Some(step * 12 * 16))
+        );
         assert_eq!(line["val_loss"].is_f64(), [5, 10, 12].contains(&step));
     }
     assert_eq!([&metrics[5]["lr"], &metrics[11]["lr"]], [1e-3, 1e-4]);
-    assert!(metrics[11]["loss"].as_f64() < metrics[0]["loss"].as_f64() && metrics[0]["grad_norm"].is_f64());
+    assert!(
+        metrics[11]["loss"].as_f64() < metrics[0]["loss"].as_f64()
+            && metrics[0]["grad_norm"].is_f64()
+    );
 
     // The resolved configuration gives the same run again, and a finished run is left alone.
     workspace.expect(0, "train run/config.toml --out again");
@@ -165,13 +230,27 @@ fn a_run_leaves_the_documented_folder() {
 fn eval_scores_every_whole_sample_under_any_layout() {
     let workspace = Workspace::new();
     workspace.train("--out run");
-    workspace.write("held-out.txt", &workspace.read("text.txt").as_bytes()[600..]);
+    workspace.write(
+        "held-out.txt",
+        &workspace.read("text.txt").as_bytes()[600..],
+    );
     for layout in ["", "--tp 2 --pp 2", "--dp 5 --zero 3", "--batch 1"] {
-        let (stdout, _) = workspace.expect(0, &format!("eval run --data held-out.txt --seq-len 16 --json {layout}"));
+        let (stdout, _) = workspace.expect(
+            0,
+            &format!("eval run --data held-out.txt --seq-len 16 --json {layout}"),
+        );
         let scores: Value = serde_json::from_str(&stdout).unwrap();
         let loss = scores["loss"].as_f64().unwrap();
-        assert_close(loss, workspace.metrics("run")[11]["val_loss"].as_f64().unwrap(), 1e-6, layout);
-        assert_eq!((scores["tokens"].as_u64(), scores["perplexity"].as_f64()), (Some(149 / 16 * 16), Some(loss.exp())));
+        assert_close(
+            loss,
+            workspace.metrics("run")[11]["val_loss"].as_f64().unwrap(),
+            1e-6,
+            layout,
+        );
+        assert_eq!(
+            (scores["tokens"].as_u64(), scores["perplexity"].as_f64()),
+            (Some(149 / 16 * 16), Some(loss.exp()))
+        );
     }
 }
 
@@ -181,10 +260,19 @@ fn generate_prints_what_the_model_learned_and_nothing_else() {
     workspace.write("loop.txt", "abcdé ".repeat(200));
     workspace.expect(0, "train --model model.json --data loop.txt --out run --steps 60 --seq-len 16 --lr 2e-2 --tp 2");
     // Far beyond the sequence length of training.
-    let (text, _) = workspace.expect(0, "generate run --prompt abc --max-tokens 70 --temperature 0");
+    let (text, _) = workspace.expect(
+        0,
+        "generate run --prompt abc --max-tokens 70 --temperature 0",
+    );
     assert_eq!(text, "dé abc".repeat(10));
-    let sample =
-        |seed: u64| workspace.expect(0, &format!("generate run --max-tokens 40 --temperature 3 --seed {seed}")).0;
+    let sample = |seed: u64| {
+        workspace
+            .expect(
+                0,
+                &format!("generate run --max-tokens 40 --temperature 3 --seed {seed}"),
+            )
+            .0
+    };
     assert!(sample(1) == sample(1) && sample(1) != sample(2));
 }
 
@@ -193,10 +281,17 @@ fn a_token_file_trains_as_its_text_does() {
     let workspace = Workspace::new();
     workspace.write(
         "tokens.bin",
-        workspace.read("text.txt").bytes().flat_map(|byte| u16::from(byte).to_le_bytes()).collect::<Vec<_>>(),
+        workspace
+            .read("text.txt")
+            .bytes()
+            .flat_map(|byte| u16::from(byte).to_le_bytes())
+            .collect::<Vec<_>>(),
     );
     workspace.train("--out text");
-    workspace.expect(0, &format!("{} --out tokens", RUN.replace("text.txt", "tokens.bin")));
+    workspace.expect(
+        0,
+        &format!("{} --out tokens", RUN.replace("text.txt", "tokens.bin")),
+    );
     assert_eq!(workspace.metrics("tokens"), workspace.metrics("text"));
 }
 
@@ -215,19 +310,35 @@ fn a_tokenizer_file_travels_with_the_checkpoint() {
         "train --model model.json --tokenizer words.json --data count.txt --out run --steps 150 --seq-len 8 --lr 5e-3",
     );
     fs::remove_file(workspace.path("words.json")).unwrap();
-    assert_eq!(workspace.expect(0, "generate run --prompt two --max-tokens 3 --temperature 0").0, " three one two");
+    assert_eq!(
+        workspace
+            .expect(
+                0,
+                "generate run --prompt two --max-tokens 3 --temperature 0"
+            )
+            .0,
+        " three one two"
+    );
 }
 
 #[test]
 fn a_trace_shows_compute_communication_and_waiting_for_each_rank() {
     let workspace = Workspace::new();
-    workspace.train("--out run --tp 2 --pp 2 --schedule zero-bubble --trace trace.json --stop-after 1");
+    workspace
+        .train("--out run --tp 2 --pp 2 --schedule zero-bubble --trace trace.json --stop-after 1");
     let events: Vec<Value> = serde_json::from_str(&workspace.read("trace.json")).unwrap();
     for rank in 0..4 {
-        let count =
-            |key: &str, value: &str| events.iter().filter(|event| event["tid"] == rank && event[key] == value).count();
+        let count = |key: &str, value: &str| {
+            events
+                .iter()
+                .filter(|event| event["tid"] == rank && event[key] == value)
+                .count()
+        };
         // Four micro-batches, each in three pieces of work.
-        assert_eq!((count("ph", "B"), count("ph", "E"), count("cat", "compute")), (12, 12, 24));
+        assert_eq!(
+            (count("ph", "B"), count("ph", "E"), count("cat", "compute")),
+            (12, 12, 24)
+        );
         assert!(count("cat", "communication") > 0 && count("cat", "waiting") > 0);
     }
 }
@@ -236,7 +347,10 @@ fn a_trace_shows_compute_communication_and_waiting_for_each_rank() {
 fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
     let workspace = Workspace::new();
     let (page, completions) = (
-        concat!(include_str!("../../book/src/commands.md"), include_str!("../../book/src/configuration.md")),
+        concat!(
+            include_str!("../../book/src/commands.md"),
+            include_str!("../../book/src/configuration.md")
+        ),
         workspace.expect(0, "completions bash").0,
     );
     let commands = [
@@ -254,13 +368,25 @@ fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
     for command in commands {
         let help = workspace.expect(0, &format!("{command} --help")).0;
         assert!(
-            workspace.expect(0, &format!("help {}", command.split(' ').next().unwrap())).0.contains("Example"),
+            workspace
+                .expect(0, &format!("help {}", command.split(' ').next().unwrap()))
+                .0
+                .contains("Example"),
             "{command}"
         );
-        for flag in help.lines().filter_map(|line| line.split_whitespace().next()).filter(|word| word.starts_with("--"))
+        for flag in help
+            .lines()
+            .filter_map(|line| line.split_whitespace().next())
+            .filter(|word| word.starts_with("--"))
         {
-            assert!(page.contains(flag) && completions.contains(flag), "{flag} of {command}");
+            assert!(
+                page.contains(flag) && completions.contains(flag),
+                "{flag} of {command}"
+            );
         }
     }
-    assert_eq!(workspace.expect(0, "--version").0, format!("ashloom {}\n", env!("CARGO_PKG_VERSION")));
+    assert_eq!(
+        workspace.expect(0, "--version").0,
+        format!("ashloom {}\n", env!("CARGO_PKG_VERSION"))
+    );
 }

@@ -15,22 +15,37 @@ pub const VOCAB: usize = 11;
 pub const SEQ_LEN: usize = 12;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
 }
 
 /// Weights are large, so that attention is far from uniform.
 pub fn llama(layers: usize, edit: impl FnOnce(&mut LlamaConfig)) -> LlamaConfig {
     let mut config = LlamaConfig::tiny();
-    (config.vocab_size, config.hidden_size, config.intermediate_size, config.num_hidden_layers) =
-        (VOCAB, 16, 22, layers);
-    (config.num_key_value_heads, config.initializer_range, config.tie_word_embeddings) = (Some(2), 0.2, true);
+    (
+        config.vocab_size,
+        config.hidden_size,
+        config.intermediate_size,
+        config.num_hidden_layers,
+    ) = (VOCAB, 16, 22, layers);
+    (
+        config.num_key_value_heads,
+        config.initializer_range,
+        config.tie_word_embeddings,
+    ) = (Some(2), 0.2, true);
     edit(&mut config);
     config
 }
 
 pub fn gpt(layers: usize, edit: impl FnOnce(&mut Gpt2Config)) -> Gpt2Config {
     let mut config = Gpt2Config::tiny();
-    (config.vocab_size, config.n_embd, config.n_inner, config.n_layer) = (VOCAB, 16, Some(22), layers);
+    (
+        config.vocab_size,
+        config.n_embd,
+        config.n_inner,
+        config.n_layer,
+    ) = (VOCAB, 16, Some(22), layers);
     (config.n_positions, config.initializer_range) = (128, 0.2);
     edit(&mut config);
     config
@@ -48,22 +63,39 @@ pub fn layout(dp: usize, tp: usize, pp: usize, edit: impl FnOnce(&mut Layout)) -
 
 pub fn random_sample(key: u64, seq_len: usize) -> Sample {
     Sample::next_token(
-        &(0..=seq_len as u64).map(|at| (Key::new(key).at(at).bits() % VOCAB as u64) as u32).collect::<Vec<_>>(),
+        &(0..=seq_len as u64)
+            .map(|at| (Key::new(key).at(at).bits() % VOCAB as u64) as u32)
+            .collect::<Vec<_>>(),
     )
 }
 
 pub fn random_batches(steps: usize, batch: usize) -> Vec<Vec<Sample>> {
-    (0..steps).map(|step| (0..batch).map(|row| random_sample((step * batch + row) as u64, SEQ_LEN)).collect()).collect()
+    (0..steps)
+        .map(|step| {
+            (0..batch)
+                .map(|row| random_sample((step * batch + row) as u64, SEQ_LEN))
+                .collect()
+        })
+        .collect()
 }
 
 /// `optimizer` for every parameter, with weight decay on matrices.
-pub fn with_decay(optimizer: impl Optimizer + 'static) -> impl Fn(&Param) -> Option<Training> + Clone {
+pub fn with_decay(
+    optimizer: impl Optimizer + 'static,
+) -> impl Fn(&Param) -> Option<Training> + Clone {
     let optimizer: Arc<dyn Optimizer> = Arc::new(optimizer);
-    move |param| Some(Training::new(optimizer.clone(), if param.axes().len() >= 2 { 0.1 } else { 0.0 }))
+    move |param| {
+        Some(Training::new(
+            optimizer.clone(),
+            if param.axes().len() >= 2 { 0.1 } else { 0.0 },
+        ))
+    }
 }
 
 pub fn sgd_engine(model: &Arc<Model>, layout: &Layout) -> EngineBuilder {
-    Engine::builder(model.clone(), layout.clone()).seed(7).training(with_decay(Sgd::new(0.9)))
+    Engine::builder(model.clone(), layout.clone())
+        .seed(7)
+        .training(with_decay(Sgd::new(0.9)))
 }
 
 pub fn adamw_engine(model: &Arc<Model>, layout: &Layout) -> EngineBuilder {
@@ -80,7 +112,12 @@ pub struct Steps {
     pub last: WholeState,
 }
 
-pub fn run_steps(builder: &EngineBuilder, ranks: usize, micro_batch: usize, batches: &[Vec<Sample>]) -> Steps {
+pub fn run_steps(
+    builder: &EngineBuilder,
+    ranks: usize,
+    micro_batch: usize,
+    batches: &[Vec<Sample>],
+) -> Steps {
     try_steps(builder, ranks, micro_batch, batches, |world| world).unwrap()
 }
 
@@ -95,9 +132,13 @@ pub fn try_steps(
     let results = launch(ranks, Some(1), |world| {
         let (mut engine, mut scalars, mut first) = (builder.build(wrap(world))?, Vec::new(), None);
         for (step, batch) in (1..).zip(batches) {
-            let micro_batches =
-                engine.micro_batches(batch.len(), micro_batch, |row| Ok::<_, Error>(batch[row].clone()))?;
-            let (losses, norm) = (engine.forward_backward(step, &micro_batches)?, engine.gradient_norm()?);
+            let micro_batches = engine.micro_batches(batch.len(), micro_batch, |row| {
+                Ok::<_, Error>(batch[row].clone())
+            })?;
+            let (losses, norm) = (
+                engine.forward_backward(step, &micro_batches)?,
+                engine.gradient_norm()?,
+            );
             first.get_or_insert_with(|| Snapshot::of(&engine));
             engine.update(0.01, (1.0 / (norm + 1e-6)).min(1.0))?;
             scalars.push((losses, norm));
@@ -105,14 +146,25 @@ pub fn try_steps(
         Ok::<_, Error>((scalars, (first.unwrap(), Snapshot::of(&engine))))
     })?;
     let (mut scalars, (first, last)): (Vec<_>, (Vec<_>, Vec<_>)) = results.into_iter().unzip();
-    assert!(scalars.iter().all(|of_rank| *of_rank == scalars[0]), "ranks report different numbers");
+    assert!(
+        scalars.iter().all(|of_rank| *of_rank == scalars[0]),
+        "ranks report different numbers"
+    );
     let (losses, norms) = scalars.swap_remove(0).into_iter().unzip();
-    Ok(Steps { losses, norms, first: Snapshot::merge(first)?, last: Snapshot::merge(last)? })
+    Ok(Steps {
+        losses,
+        norms,
+        first: Snapshot::merge(first)?,
+        last: Snapshot::merge(last)?,
+    })
 }
 
 #[track_caller]
 pub fn assert_close(got: f64, expected: f64, relative: f64, what: impl std::fmt::Display) {
-    assert!((got - expected).abs() <= relative * expected.abs(), "{what}: {got} is not {expected}");
+    assert!(
+        (got - expected).abs() <= relative * expected.abs(),
+        "{what}: {got} is not {expected}"
+    );
 }
 
 #[track_caller]
@@ -125,20 +177,41 @@ impl Steps {
     /// Fresh weights must be bit-equal, and all else the same up to rounding.
     #[track_caller]
     pub fn assert_as(&self, reference: &Self, what: impl std::fmt::Display) {
-        assert!(self.first.weights == reference.first.weights, "{what}: the first weights differ");
-        assert_match(&self.first.gradients, &reference.first.gradients, format_args!("{what}, gradients"));
-        assert_match(&self.last.optimizer, &reference.last.optimizer, format_args!("{what}, optimizer state"));
+        assert!(
+            self.first.weights == reference.first.weights,
+            "{what}: the first weights differ"
+        );
+        assert_match(
+            &self.first.gradients,
+            &reference.first.gradients,
+            format_args!("{what}, gradients"),
+        );
+        assert_match(
+            &self.last.optimizer,
+            &reference.last.optimizer,
+            format_args!("{what}, optimizer state"),
+        );
         for (got, expected) in self.losses.iter().zip(&reference.losses) {
             assert_close(got.loss, expected.loss, 1e-5, format_args!("{what}, loss"));
-            assert!(got.targets == expected.targets && got.terms.keys().eq(expected.terms.keys()), "{what}");
+            assert!(
+                got.targets == expected.targets && got.terms.keys().eq(expected.terms.keys()),
+                "{what}"
+            );
             got.terms.iter().for_each(|(name, &term)| {
-                assert_close(term, expected.terms[name], 1e-5, format_args!("{what}, {name}"))
+                assert_close(
+                    term,
+                    expected.terms[name],
+                    1e-5,
+                    format_args!("{what}, {name}"),
+                )
             });
         }
         self.norms
             .iter()
             .zip(&reference.norms)
-            .for_each(|(&got, &expected)| assert_close(got, expected, 1e-4, format_args!("{what}, norm")));
+            .for_each(|(&got, &expected)| {
+                assert_close(got, expected, 1e-4, format_args!("{what}, norm"))
+            });
     }
 }
 
@@ -151,6 +224,9 @@ pub fn assert_as_one_rank(
     batches: &[Vec<Sample>],
 ) -> Steps {
     let steps = run_steps(&engine(layout), layout.ranks(), micro_batch, batches);
-    steps.assert_as(&run_steps(&engine(&Layout::default()), 1, batches[0].len(), batches), layout);
+    steps.assert_as(
+        &run_steps(&engine(&Layout::default()), 1, batches[0].len(), batches),
+        layout,
+    );
     steps
 }

@@ -22,8 +22,12 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
     let model = llama(1, |config| config.intermediate_size = 1100);
     let run = |workspace: &Workspace, disk: &SimulatedDisk| {
         let trainer = trainer(workspace, "run", &model, |config| {
-            (config.parallel, config.run.steps, config.checkpoint.every, config.checkpoint.keep) =
-                (Layout::new(1, 2, 1), 3, 1, 1);
+            (
+                config.parallel,
+                config.run.steps,
+                config.checkpoint.every,
+                config.checkpoint.keep,
+            ) = (Layout::new(1, 2, 1), 3, 1, 1);
             config.checkpoint.memory_budget = "4MiB".parse().unwrap();
         });
         trainer.checkpoints_in(disk.at("jobs/run")).run()
@@ -34,7 +38,12 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
     println!("a run has {operations} storage operations");
     assert!(operations > 100);
 
-    for fault in [Fault::Full, Fault::Kill, Fault::PowerCut, Fault::PowerCutKeepingNames] {
+    for fault in [
+        Fault::Full,
+        Fault::Kill,
+        Fault::PowerCut,
+        Fault::PowerCutKeepingNames,
+    ] {
         for at in 1..=operations {
             let (workspace, disk) = (Workspace::new(), SimulatedDisk::new(Some((fault, at))));
             let result = run(&workspace, &disk);
@@ -43,7 +52,10 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
             disk.restart();
             let what = format!("{fault:?} at operation {at}: {result:?}");
             assert!(result.is_err() || !is_reached || at < 6, "{what}");
-            assert!(result.err().is_none_or(|error| !error.is_bad_input()), "{what}");
+            assert!(
+                result.err().is_none_or(|error| !error.is_bad_input()),
+                "{what}"
+            );
 
             let series = Series::new(disk.at("jobs/run/checkpoints"));
             let steps = series.steps().unwrap();
@@ -56,12 +68,23 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
                 .unwrap_or_default()
                 .matches(" saved ")
                 .count();
-            assert!(steps.last().copied().unwrap_or(0) >= reported as u64, "{what}: a save that was reported is gone");
+            assert!(
+                steps.last().copied().unwrap_or(0) >= reported as u64,
+                "{what}: a save that was reported is gone"
+            );
 
-            assert!(tensors_at(run(&workspace, &disk).expect(&what).checkpoint) == expected, "{what}");
+            assert!(
+                tensors_at(run(&workspace, &disk).expect(&what).checkpoint) == expected,
+                "{what}"
+            );
             assert_eq!(workspace.metrics("run"), unbroken.metrics("run"), "{what}");
             assert!(
-                series.root().list().unwrap().iter().all(|name| Series::step_of(name.as_ref()).is_some()),
+                series
+                    .root()
+                    .list()
+                    .unwrap()
+                    .iter()
+                    .all(|name| Series::step_of(name.as_ref()).is_some()),
                 "{what}"
             );
         }
@@ -76,8 +99,14 @@ impl<F: Fn(&Path) -> io::Result<()> + Send + Sync> Storage for Intercepted<F> {
         self.1(path).and_then(|()| self.0.create(path, len))
     }
     fn open(&self, path: &Path) -> io::Result<Box<dyn Source>> {
-        let is_second_rank = std::thread::current().name().is_some_and(|name| name.starts_with("rank-1"));
-        self.2.as_ref().filter(|_| is_second_rank).unwrap_or(&self.0).open(path)
+        let is_second_rank = std::thread::current()
+            .name()
+            .is_some_and(|name| name.starts_with("rank-1"));
+        self.2
+            .as_ref()
+            .filter(|_| is_second_rank)
+            .unwrap_or(&self.0)
+            .open(path)
     }
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
         self.0.list(path)
@@ -94,7 +123,10 @@ fn intercepted(
     disk: &SimulatedDisk,
     before_create: impl Fn(&Path) -> io::Result<()> + Send + Sync + 'static,
 ) -> Location {
-    Location::new(Arc::new(Intercepted(disk.clone(), before_create, None)), "saved")
+    Location::new(
+        Arc::new(Intercepted(disk.clone(), before_create, None)),
+        "saved",
+    )
 }
 
 #[test]
@@ -102,7 +134,11 @@ fn a_writer_that_fails_gives_every_rank_the_error_and_commits_nothing() {
     for failing in ["shard-00002", MANIFEST] {
         let disk = SimulatedDisk::new(None);
         let folder = intercepted(&disk, move |path| {
-            if path.to_string_lossy().contains(failing) { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+            if path.to_string_lossy().contains(failing) {
+                Err(io::ErrorKind::StorageFull.into())
+            } else {
+                Ok(())
+            }
         });
         let builder = adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 2));
         let errors = launch(4, Some(1), |world| {
@@ -111,7 +147,12 @@ fn a_writer_that_fails_gives_every_rank_the_error_and_commits_nothing() {
             let error = engine.finish_save().unwrap_err().to_string();
             engine.exchange("done", ()).map(|_| error)
         });
-        assert!(errors.unwrap().iter().all(|error| error.contains(failing) && error.contains("free some space")));
+        assert!(
+            errors
+                .unwrap()
+                .iter()
+                .all(|error| error.contains(failing) && error.contains("free some space"))
+        );
         assert!(!folder.join(MANIFEST).is_file().unwrap());
     }
 }
@@ -121,15 +162,25 @@ fn a_background_save_holds_the_state_of_its_start_while_training_goes_on() {
     let gate = Arc::new((Mutex::new(false), Condvar::new()));
     let waiting = gate.clone();
     let folder = intercepted(&SimulatedDisk::new(None), move |_| {
-        drop(waiting.1.wait_while(waiting.0.lock().unwrap(), |is_open| !*is_open));
+        drop(
+            waiting
+                .1
+                .wait_while(waiting.0.lock().unwrap(), |is_open| !*is_open),
+        );
         Ok(())
     });
-    let (builder, batch) =
-        (adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 1)), random_batches(1, 2).remove(0));
+    let (builder, batch) = (
+        adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 1)),
+        random_batches(1, 2).remove(0),
+    );
     let snapshots = launch(2, Some(1), |world| {
         let mut engine = builder.build(world)?;
         let batch = engine.micro_batches(2, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
-        let step = |engine: &mut Engine| engine.forward_backward(1, &batch).and_then(|_| engine.update(0.1, 1.0));
+        let step = |engine: &mut Engine| {
+            engine
+                .forward_backward(1, &batch)
+                .and_then(|_| engine.update(0.1, 1.0))
+        };
         step(&mut engine)?;
         let at_start = Snapshot::of(&engine);
         engine.start_save(Save::new(folder.clone()))?;
@@ -142,18 +193,32 @@ fn a_background_save_holds_the_state_of_its_start_while_training_goes_on() {
         engine.finish_save().map(|_| at_start)
     });
     let expected = Snapshot::merge(snapshots.unwrap()).unwrap();
-    let state = expected.optimizer.into_iter().map(|(name, values)| (format!("optimizer/{name}"), values));
+    let state = expected
+        .optimizer
+        .into_iter()
+        .map(|(name, values)| (format!("optimizer/{name}"), values));
     assert!(tensors_at(folder) == expected.weights.into_iter().chain(state).collect());
 }
 
 #[test]
 fn ranks_that_see_different_folders_are_found_before_the_first_step() {
     let workspace = Workspace::new();
-    let apart = Intercepted(SimulatedDisk::new(None), |_: &Path| Ok(()), Some(SimulatedDisk::new(None)));
-    let trainer = trainer(&workspace, "run", &llama(1, |_| ()), |config| config.parallel = Layout::new(2, 1, 1));
-    let message = trainer.checkpoints_in(Location::new(Arc::new(apart), "run")).run().unwrap_err().to_string();
+    let apart = Intercepted(
+        SimulatedDisk::new(None),
+        |_: &Path| Ok(()),
+        Some(SimulatedDisk::new(None)),
+    );
+    let trainer = trainer(&workspace, "run", &llama(1, |_| ()), |config| {
+        config.parallel = Layout::new(2, 1, 1)
+    });
+    let message = trainer
+        .checkpoints_in(Location::new(Arc::new(apart), "run"))
+        .run()
+        .unwrap_err()
+        .to_string();
     assert!(
-        message.contains("rank 1 does not see what rank 0 wrote") && message.contains("an object store"),
+        message.contains("rank 1 does not see what rank 0 wrote")
+            && message.contains("an object store"),
         "{message}"
     );
     assert!(!workspace.path("run/metrics.jsonl").exists());
@@ -211,19 +276,31 @@ mod processes {
 
     /// The newest finished step, and whether a later one is being saved.
     fn progress(workspace: &Workspace) -> (u64, bool) {
-        let names = Location::from(workspace.path("run/checkpoints")).list().unwrap();
+        let names = Location::from(workspace.path("run/checkpoints"))
+            .list()
+            .unwrap();
         let newest = |suffix| {
-            names.iter().filter_map(|name| Series::step_of(name.strip_suffix(suffix)?.as_ref())).max().unwrap_or(0)
+            names
+                .iter()
+                .filter_map(|name| Series::step_of(name.strip_suffix(suffix)?.as_ref()))
+                .max()
+                .unwrap_or(0)
         };
         (newest(""), newest(".partial") > newest(""))
     }
 
     #[test]
     fn a_hundred_kills_change_no_bit() {
-        let (workspace, flags) = (Workspace::new(), "--out run --steps 2000 --save-every 1 --set checkpoint.keep=1");
+        let (workspace, flags) = (
+            Workspace::new(),
+            "--out run --steps 2000 --save-every 1 --set checkpoint.keep=1",
+        );
         let mut inside_saves = 0;
         for kill in 0..100 {
-            let (draw, before) = (|name, below| Key::new(kill).named(name).bits() % below, progress(&workspace).0);
+            let (draw, before) = (
+                |name, below| Key::new(kill).named(name).bits() % below,
+                progress(&workspace).0,
+            );
             let mut running = Running::start(&workspace, flags);
             if kill % 4 == 0 {
                 // At any moment of starting, cleaning up or loading.
@@ -235,7 +312,11 @@ mod processes {
                 running.wait_until(|running| {
                     running.signal(libc::SIGSTOP);
                     let is_saving = progress(&workspace).1;
-                    running.signal(if is_saving { libc::SIGKILL } else { libc::SIGCONT });
+                    running.signal(if is_saving {
+                        libc::SIGKILL
+                    } else {
+                        libc::SIGCONT
+                    });
                     is_saving
                 });
             }
@@ -249,17 +330,27 @@ mod processes {
         assert!(inside_saves >= 50);
 
         workspace.expect(0, &format!("{RUN} {flags} --stop-after {end}"));
-        workspace.expect(0, &format!("{RUN} --out unbroken --steps 2000 --stop-after {end}"));
+        workspace.expect(
+            0,
+            &format!("{RUN} --out unbroken --steps 2000 --stop-after {end}"),
+        );
         assert_eq!(workspace.metrics("run"), workspace.metrics("unbroken"));
         assert!(workspace.tensors("run", end) == workspace.tensors("unbroken", end));
-        assert_eq!(workspace.list("run/checkpoints"), [format!("step-{end:08}")]);
+        assert_eq!(
+            workspace.list("run/checkpoints"),
+            [format!("step-{end:08}")]
+        );
     }
 
     #[test]
     fn a_signal_saves_and_stops_and_a_second_run_is_kept_out() {
         let (workspace, flags) = (Workspace::new(), "--out run --steps 1000000");
-        let lines =
-            || std::fs::read_to_string(workspace.path("run/metrics.jsonl")).unwrap_or_default().lines().count() as u64;
+        let lines = || {
+            std::fs::read_to_string(workspace.path("run/metrics.jsonl"))
+                .unwrap_or_default()
+                .lines()
+                .count() as u64
+        };
         for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGUSR1] {
             let (before, mut running) = (lines(), Running::start(&workspace, flags));
             running.wait_until(|_| lines() > before);
@@ -268,7 +359,13 @@ mod processes {
             assert_eq!(running.0.wait().unwrap().code(), Some(75));
             assert_eq!(progress(&workspace), (lines(), false));
         }
-        workspace.expect(0, &format!("{RUN} --out unbroken --steps 1000000 --stop-after {}", lines()));
+        workspace.expect(
+            0,
+            &format!(
+                "{RUN} --out unbroken --steps 1000000 --stop-after {}",
+                lines()
+            ),
+        );
         assert!(workspace.tensors("run", lines()) == workspace.tensors("unbroken", lines()));
     }
 
@@ -283,7 +380,8 @@ mod processes {
             .output()
             .unwrap();
         assert!(
-            output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains(".safetensors"),
+            output.status.code() == Some(1)
+                && String::from_utf8_lossy(&output.stderr).contains(".safetensors"),
             "{output:?}"
         );
         assert_eq!(progress(&workspace).0, 0);

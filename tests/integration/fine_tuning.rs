@@ -22,9 +22,17 @@ fn unpacked(path: PathBuf, tokenizer: &str, seq_len: usize) -> BTreeSet<Example>
     let source = ModelSource::fresh(&llama(1, |model| model.vocab_size = 400)).unwrap();
     let (samples, mut examples) = (data::open(&source, &config).unwrap(), BTreeSet::new());
     for sample in (0..samples.count()).map(|index| samples.sample(index).unwrap()) {
-        let positions: Vec<_> =
-            sample.documents.unwrap().into_iter().zip(sample.inputs.into_iter().zip(sample.targets)).collect();
-        examples.extend(positions.chunk_by(|a, b| a.0 == b.0).map(|example| example.iter().map(|at| at.1).unzip()));
+        let positions: Vec<_> = sample
+            .documents
+            .unwrap()
+            .into_iter()
+            .zip(sample.inputs.into_iter().zip(sample.targets))
+            .collect();
+        examples.extend(
+            positions
+                .chunk_by(|a, b| a.0 == b.0)
+                .map(|example| example.iter().map(|at| at.1).unzip()),
+        );
     }
     examples.retain(|(_, targets): &Example| targets.iter().any(Option::is_some));
     examples
@@ -35,15 +43,23 @@ fn conversations_have_the_ids_and_answers_that_transformers_finds() {
     let workspace = Workspace::new();
     for kind in KINDS {
         let read = |name: &str| fs::read_to_string(fixture("text").join(kind).join(name)).unwrap();
-        let recorded: Vec<[Vec<u32>; 2]> = serde_json::from_str(&read("conversations.json")).unwrap();
+        let recorded: Vec<[Vec<u32>; 2]> =
+            serde_json::from_str(&read("conversations.json")).unwrap();
         let example = |[ids, mask]: &[Vec<u32>; 2]| -> Example {
             let last = mask.iter().rposition(|&is_answer| is_answer == 1).unwrap();
-            (ids[..last].to_vec(), (1..=last).map(|at| (mask[at] == 1).then_some(ids[at])).collect())
+            (
+                ids[..last].to_vec(),
+                (1..=last)
+                    .map(|at| (mask[at] == 1).then_some(ids[at]))
+                    .collect(),
+            )
         };
         let settings = read("tokenizer_config.json");
         workspace.write("tokenizer.json", read("tokenizer.json"));
         let tokenizer = workspace.path("tokenizer.json").display().to_string();
-        let untagged = settings.replace("{% generation %}", "{% if 1 %}").replace("{% endgeneration %}", "{% endif %}");
+        let untagged = settings
+            .replace("{% generation %}", "{% if 1 %}")
+            .replace("{% endgeneration %}", "{% endif %}");
         for settings in [settings, untagged] {
             workspace.write("tokenizer_config.json", settings);
             let got = unpacked(fixture("text/conversations.jsonl"), &tokenizer, 400);
@@ -58,20 +74,39 @@ fn conversations_have_the_ids_and_answers_that_transformers_finds() {
 
 fn sums(count: usize) -> String {
     (0..count)
-        .map(|n| json!({"prompt": format!("{}+1=", n * n), "completion": (n * n + 1).to_string()}).to_string() + "\n")
+        .map(|n| {
+            json!({"prompt": format!("{}+1=", n * n), "completion": (n * n + 1).to_string()})
+                .to_string()
+                + "\n"
+        })
         .collect()
 }
 
 #[test]
 fn the_loss_covers_a_completion_and_its_end_token_only() {
     let workspace = Workspace::new();
-    workspace.write("a.jsonl", r#"{"prompt": "the lo", "completion": "om weaves"}"#);
+    workspace.write(
+        "a.jsonl",
+        r#"{"prompt": "the lo", "completion": "om weaves"}"#,
+    );
     let folder = fixture("text/byte-level").display().to_string();
-    let encode = |text| ashloom::train::Tokenizer::named(&folder).unwrap().encode(text).unwrap();
+    let encode = |text| {
+        ashloom::train::Tokenizer::named(&folder)
+            .unwrap()
+            .encode(text)
+            .unwrap()
+    };
     let (prompt, completion) = (encode("the lo"), encode("om weaves"));
-    let targets = prompt.iter().map(|_| None).chain(completion.iter().copied().chain([1]).map(Some)).collect();
+    let targets = prompt
+        .iter()
+        .map(|_| None)
+        .chain(completion.iter().copied().chain([1]).map(Some))
+        .collect();
     let expected = ([vec![0], prompt, completion].concat(), targets);
-    assert_eq!(unpacked(workspace.path("a.jsonl"), &folder, 32), [expected].into());
+    assert_eq!(
+        unpacked(workspace.path("a.jsonl"), &folder, 32),
+        [expected].into()
+    );
 }
 
 #[test]
@@ -79,16 +114,28 @@ fn packed_examples_score_as_they_do_alone() {
     let workspace = Workspace::new();
     workspace.write(
         "model.json",
-        ModelSource::fresh(&llama(2, |model| model.vocab_size = 256)).unwrap().config().to_string(),
+        ModelSource::fresh(&llama(2, |model| model.vocab_size = 256))
+            .unwrap()
+            .config()
+            .to_string(),
     );
     let score = |lines: &str, flags: &str| {
         workspace.write("a.jsonl", lines);
-        let scores: Value =
-            serde_json::from_str(&workspace.expect(0, &format!("eval model.json --data a.jsonl --json {flags}")).0)
-                .unwrap();
-        (scores["loss"].as_f64().unwrap() * scores["tokens"].as_f64().unwrap(), scores["tokens"].as_u64().unwrap())
+        let scores: Value = serde_json::from_str(
+            &workspace
+                .expect(0, &format!("eval model.json --data a.jsonl --json {flags}"))
+                .0,
+        )
+        .unwrap();
+        (
+            scores["loss"].as_f64().unwrap() * scores["tokens"].as_f64().unwrap(),
+            scores["tokens"].as_u64().unwrap(),
+        )
     };
-    let alone: Vec<_> = sums(12).lines().map(|line| score(line, "--seq-len 16")).collect();
+    let alone: Vec<_> = sums(12)
+        .lines()
+        .map(|line| score(line, "--seq-len 16"))
+        .collect();
     let (sum, tokens) = score(&sums(12), "--seq-len 32 --tp 2 --pp 2");
     assert_eq!(tokens, alone.iter().map(|one| one.1).sum::<u64>());
     assert_close(sum, alone.iter().map(|one| one.0).sum(), 1e-5, "the loss");
@@ -102,8 +149,10 @@ fn packing_loses_no_example_and_reports_truncation() {
     let long = json!({"prompt": "a", "completion": "b".repeat(20)}).to_string();
     let lost = json!({"prompt": "a".repeat(20), "completion": "b"}).to_string();
     workspace.write("a.jsonl", format!("{}{long}\n{lost}", sums(8)));
-    let (_, log) =
-        workspace.expect(0, "train --model model.json --data a.jsonl --out run --steps 2 --seq-len 16 --dp 2");
+    let (_, log) = workspace.expect(
+        0,
+        "train --model model.json --data a.jsonl --out run --steps 2 --seq-len 16 --dp 2",
+    );
     assert!(
         log.contains("packed the 10 examples of the data into 5 samples; 2 truncated at 16 tokens, 1 left out"),
         "{log}"
@@ -115,13 +164,28 @@ fn bad_examples_are_refused_by_line() {
     let workspace = Workspace::new();
     let good = r#"{"prompt": "a", "completion": "b"}"#;
     for (line, expected) in [
-        (r#"{"prompt": "a"}"#, "a.jsonl, line 2, has the fields `prompt`; give every example"),
-        (r#"{"prompt": "a", "completion": 2}"#, "line 2, has no proper conversation"),
-        (r#"{"messages": [{"from": "human", "value": "a"}]}"#, "line 2, has no proper conversation"),
-        (r#"{"messages": [{"role": "user", "content": "a"}]}"#, "the tokenizer has no chat template"),
+        (
+            r#"{"prompt": "a"}"#,
+            "a.jsonl, line 2, has the fields `prompt`; give every example",
+        ),
+        (
+            r#"{"prompt": "a", "completion": 2}"#,
+            "line 2, has no proper conversation",
+        ),
+        (
+            r#"{"messages": [{"from": "human", "value": "a"}]}"#,
+            "line 2, has no proper conversation",
+        ),
+        (
+            r#"{"messages": [{"role": "user", "content": "a"}]}"#,
+            "the tokenizer has no chat template",
+        ),
     ] {
         workspace.write("a.jsonl", format!("{good}\n{line}"));
         workspace.assert_refused("eval model.json --data a.jsonl", expected);
     }
-    workspace.assert_refused("eval model.json --data a.jsonl text.txt", "make each a [[data.source]]");
+    workspace.assert_refused(
+        "eval model.json --data a.jsonl text.txt",
+        "make each a [[data.source]]",
+    );
 }

@@ -15,7 +15,14 @@ use crate::common::*;
 use crate::language::weave;
 
 fn gpu() -> String {
-    std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(if cfg!(feature = "cuda") { "cuda" } else { "wgpu" }.into())
+    std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(
+        if cfg!(feature = "cuda") {
+            "cuda"
+        } else {
+            "wgpu"
+        }
+        .into(),
+    )
 }
 
 fn on_gpu(engine: EngineBuilder) -> EngineBuilder {
@@ -23,7 +30,9 @@ fn on_gpu(engine: EngineBuilder) -> EngineBuilder {
 }
 
 fn with_dropout() -> Arc<Model> {
-    built(&gpt(2, |config| (config.resid_pdrop, config.attn_pdrop, config.embd_pdrop) = (0.2, 0.2, 0.2)))
+    built(&gpt(2, |config| {
+        (config.resid_pdrop, config.attn_pdrop, config.embd_pdrop) = (0.2, 0.2, 0.2)
+    }))
 }
 
 /// With masked targets and documents that differ from one micro-batch to the next.
@@ -31,7 +40,11 @@ fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
     let mut batches = random_batches(steps, 8);
     for (index, sample) in batches.iter_mut().flatten().enumerate() {
         sample.targets[..index % 7].fill(None);
-        sample.documents = Some((0..SEQ_LEN).map(|at| (at / (3 + index % 5)) as u32).collect());
+        sample.documents = Some(
+            (0..SEQ_LEN)
+                .map(|at| (at / (3 + index % 5)) as u32)
+                .collect(),
+        );
     }
     batches
 }
@@ -42,24 +55,51 @@ fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
     let cases = [
         (&llama, Layout::default()),
         (&with_dropout(), Layout::default()),
-        (&llama, layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true))),
-        (&llama, layout(1, 1, 2, |layout| (layout.schedule, layout.recompute) = (ScheduleKind::ZeroBubble, true))),
+        (
+            &llama,
+            layout(2, 2, 2, |layout| {
+                (layout.zero, layout.sequence_parallel) = (3, true)
+            }),
+        ),
+        (
+            &llama,
+            layout(1, 1, 2, |layout| {
+                (layout.schedule, layout.recompute) = (ScheduleKind::ZeroBubble, true)
+            }),
+        ),
     ];
     for (model, layout) in cases {
         let on_cpu = run_steps(&sgd_engine(model, &Layout::default()), 1, 8, &batches);
-        run_steps(&on_gpu(sgd_engine(model, &layout)), layout.ranks(), 2, &batches).assert_as(&on_cpu, layout);
+        run_steps(
+            &on_gpu(sgd_engine(model, &layout)),
+            layout.ranks(),
+            2,
+            &batches,
+        )
+        .assert_as(&on_cpu, layout);
     }
 }
 
 /// The model's gate is a stock Burn module, whose product CUDA rounds to TF32. That keeps 11 bits, for 0.05% a value.
 #[test]
 fn a_gpu_gives_the_cpus_gradients_for_a_model_with_plain_burn_operations() {
-    let (builder, batches) = (sgd_engine(&built(&weave()), &Layout::default()), uneven_batches(2));
-    let (on_cpu, steps) = (run_steps(&builder, 1, 8, &batches), run_steps(&on_gpu(builder), 1, 2, &batches));
+    let (builder, batches) = (
+        sgd_engine(&built(&weave()), &Layout::default()),
+        uneven_batches(2),
+    );
+    let (on_cpu, steps) = (
+        run_steps(&builder, 1, 8, &batches),
+        run_steps(&on_gpu(builder), 1, 2, &batches),
+    );
     if gpu() == "cuda" {
         let off = crate::precision::distance(&steps.first.gradients, &on_cpu.first.gradients);
         assert!(off < 5e-4, "off by {off}");
-        crate::precision::assert_each_near(&steps.first.gradients, &on_cpu.first.gradients, 2e-3, "weave");
+        crate::precision::assert_each_near(
+            &steps.first.gradients,
+            &on_cpu.first.gradients,
+            2e-3,
+            "weave",
+        );
     } else {
         steps.assert_as(&on_cpu, "weave");
     }
@@ -74,34 +114,68 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
     let log = workspace.train(&format!(
         "--out run {flags} --device {gpu} --share-devices --dp 2 --zero 1 --stop-after 8 --save-every 1"
     ));
-    assert!(log.to_lowercase().contains(&format!("through {gpu}")), "{log}");
+    assert!(
+        log.to_lowercase().contains(&format!("through {gpu}")),
+        "{log}"
+    );
     workspace.train(&format!("--out run {flags}"));
-    for (got, expected) in workspace.metrics("run").iter().zip(workspace.metrics("cpu")) {
-        for key in ["loss", "grad_norm", "val_loss"].into_iter().filter(|key| expected[key].is_f64()) {
-            assert_close(got[key].as_f64().unwrap(), expected[key].as_f64().unwrap(), 1e-4, key);
+    for (got, expected) in workspace
+        .metrics("run")
+        .iter()
+        .zip(workspace.metrics("cpu"))
+    {
+        for key in ["loss", "grad_norm", "val_loss"]
+            .into_iter()
+            .filter(|key| expected[key].is_f64())
+        {
+            assert_close(
+                got[key].as_f64().unwrap(),
+                expected[key].as_f64().unwrap(),
+                1e-4,
+                key,
+            );
         }
     }
     let generate = "generate run --prompt line --max-tokens 4 --temperature 0";
-    assert_eq!(workspace.expect(0, &format!("{generate} --device {gpu}")).0, workspace.expect(0, generate).0);
+    assert_eq!(
+        workspace.expect(0, &format!("{generate} --device {gpu}")).0,
+        workspace.expect(0, generate).0
+    );
     let report = workspace.expect(0, &format!("doctor --device {gpu}")).0;
-    assert!(report.contains("\nok: ") && report.contains("fast paths in f32: "), "{report}");
-    workspace.assert_refused(&format!("{RUN} --out none --device {gpu}:99"), &format!("there is no device {gpu}:99"));
+    assert!(
+        report.contains("\nok: ") && report.contains("fast paths in f32: "),
+        "{report}"
+    );
+    workspace.assert_refused(
+        &format!("{RUN} --out none --device {gpu}:99"),
+        &format!("there is no device {gpu}:99"),
+    );
 }
 
 #[cfg(feature = "wgpu")]
 #[test]
 fn bf16_is_refused_on_wgpu() {
-    Workspace::new().assert_refused(&format!("{RUN} --out none --device wgpu --precision bf16"), "has no bf16");
+    Workspace::new().assert_refused(
+        &format!("{RUN} --out none --device wgpu --precision bf16"),
+        "has no bf16",
+    );
 }
 
 #[cfg(feature = "cuda")]
 #[test]
 fn bf16_gradients_on_cuda_are_near_those_of_f32_on_the_cpu() {
     let batches = uneven_batches(1);
-    let split = layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true));
-    for (model, layout) in [(with_dropout(), Layout::default()), (built(&llama(2, |_| ())), split)] {
+    let split = layout(2, 2, 2, |layout| {
+        (layout.zero, layout.sequence_parallel) = (3, true)
+    });
+    for (model, layout) in [
+        (with_dropout(), Layout::default()),
+        (built(&llama(2, |_| ())), split),
+    ] {
         let exact = run_steps(&sgd_engine(&model, &Layout::default()), 1, 8, &batches);
-        let builder = sgd_engine(&model, &layout).device("cuda".parse().unwrap()).share_devices();
+        let builder = sgd_engine(&model, &layout)
+            .device("cuda".parse().unwrap())
+            .share_devices();
         crate::precision::assert_bf16_is_near(builder, &layout, &batches, &exact);
     }
 }
@@ -118,8 +192,10 @@ fn a_tensor_larger_than_the_budget_crosses_in_windows() {
 
 #[test]
 fn a_step_reads_from_the_device_once() {
-    let (builder, batch) =
-        (on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default())), random_batches(1, 8).remove(0));
+    let (builder, batch) = (
+        on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default())),
+        random_batches(1, 8).remove(0),
+    );
     let reads = launch(1, Some(1), |world| {
         let mut engine = builder.build(world)?;
         let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
@@ -140,16 +216,29 @@ fn an_id_outside_its_table_is_an_error() {
 fn a_llama_block_adds_at_most_60_launches_and_memory_is_linear_in_the_length() {
     let workspace = Workspace::new();
     let measure = |layers: usize, seq_len: usize, key: &str| {
-        let flags = format!("--model llama-tiny --batch 1 --peak-tflops 1 --device {} --seq-len {seq_len}", gpu());
-        let report = crate::bench::report(&workspace, &format!("{flags} --set model.num_hidden_layers={layers}"));
+        let flags = format!(
+            "--model llama-tiny --batch 1 --peak-tflops 1 --device {} --seq-len {seq_len}",
+            gpu()
+        );
+        let report = crate::bench::report(
+            &workspace,
+            &format!("{flags} --set model.num_hidden_layers={layers}"),
+        );
         assert_eq!(report["host_reads_per_step"], 1);
         report[key].as_f64().unwrap()
     };
-    let launches = (measure(5, 32, "launches_per_step") - measure(1, 32, "launches_per_step")) / 4.0;
-    assert!((20.0..=60.0).contains(&launches), "a block adds {launches} launches");
+    let launches =
+        (measure(5, 32, "launches_per_step") - measure(1, 32, "launches_per_step")) / 4.0;
+    assert!(
+        (20.0..=60.0).contains(&launches),
+        "a block adds {launches} launches"
+    );
     // A single head's scores would add 0.75 MiB to the first difference, and 3 MiB to the second.
     let [short, middle, long] = [256, 512, 1024].map(|seq_len| measure(1, seq_len, "peak_memory"));
-    assert!(middle > short && long - middle <= 2.05 * (middle - short), "peaks of {short}, {middle} and {long} bytes");
+    assert!(
+        middle > short && long - middle <= 2.05 * (middle - short),
+        "peaks of {short}, {middle} and {long} bytes"
+    );
 }
 
 #[test]
@@ -159,10 +248,19 @@ fn training_on_the_fused_kernels_follows_the_cpu_and_each_can_be_switched_off() 
     workspace.expect(0, &format!("{run} --out cpu"));
     let some_off = "--set run.disabled_fast_paths=[\"norm\",\"adamw\",\"loss\"]";
     for (name, flags, in_use) in [
-        ("fused", "", " attention norm bias rope activation dropout embedding loss grad_norm adamw\n"),
-        ("mixed", some_off, " attention bias rope activation dropout embedding grad_norm\n"),
+        (
+            "fused",
+            "",
+            " attention norm bias rope activation dropout embedding loss grad_norm adamw\n",
+        ),
+        (
+            "mixed",
+            some_off,
+            " attention bias rope activation dropout embedding grad_norm\n",
+        ),
     ] {
-        let (_, log) = workspace.expect(0, &format!("{run} --out {name} --device {} {flags}", gpu()));
+        let (_, log) =
+            workspace.expect(0, &format!("{run} --out {name} --device {} {flags}", gpu()));
         assert!(log.contains(in_use) && !log.contains("warning"), "{log}");
         for (got, expected) in workspace.metrics(name).iter().zip(workspace.metrics("cpu")) {
             let off = (got["loss"].as_f64().unwrap() - expected["loss"].as_f64().unwrap()).abs();
@@ -182,8 +280,17 @@ impl<B: Block> Block for Watched<B> {
 }
 
 fn watched(extra: fn(Tensor<3>, &Context) -> Tensor<3>) -> (Arc<Model>, Arc<AtomicUsize>) {
-    let (calls, config) = (Arc::<AtomicUsize>::default(), llama(4, |config| config.attention_dropout = 0.2));
-    (config.build_with(|_, block| Watched(block, calls.clone(), extra)).unwrap().into(), calls)
+    let (calls, config) = (
+        Arc::<AtomicUsize>::default(),
+        llama(4, |config| config.attention_dropout = 0.2),
+    );
+    (
+        config
+            .build_with(|_, block| Watched(block, calls.clone(), extra))
+            .unwrap()
+            .into(),
+        calls,
+    )
 }
 
 #[test]
@@ -192,20 +299,27 @@ fn graphs_give_the_same_steps_without_running_the_model_again() {
     let layouts = [
         layout(1, 1, 1, |layout| layout.recompute = true),
         layout(2, 1, 2, |layout| layout.zero = 2),
-        layout(1, 1, 2, |layout| layout.schedule = ScheduleKind::Interleaved),
+        layout(1, 1, 2, |layout| {
+            layout.schedule = ScheduleKind::Interleaved
+        }),
     ];
     for layout in layouts {
         let (model, calls) = watched(|x, _| x);
         if gpu() == "cuda" && layout.ranks() > 1 {
-            let refusal = on_gpu(sgd_engine(&model, &layout)).graphs().check().unwrap_err();
+            let refusal = on_gpu(sgd_engine(&model, &layout))
+                .graphs()
+                .check()
+                .unwrap_err();
             assert!(refusal.to_string().contains("mpirun"), "{refusal}");
             continue;
         }
         let train = |builder: EngineBuilder| {
             let ranks = launch(layout.ranks(), Some(1), |world| {
-                let (mut engine, mut losses, mut counts) = (builder.build(world)?, Vec::new(), Vec::new());
+                let (mut engine, mut losses, mut counts) =
+                    (builder.build(world)?, Vec::new(), Vec::new());
                 for (step, batch) in (1..).zip(&batches) {
-                    let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
+                    let micro_batches =
+                        engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
                     losses.push(engine.forward_backward(step, &micro_batches)?.loss);
                     engine.update(0.3 / step as f64, 1.0)?;
                     counts.push(calls.load(Relaxed));
@@ -216,10 +330,16 @@ fn graphs_give_the_same_steps_without_running_the_model_again() {
             (numbers.swap_remove(0), Snapshot::merge(snapshots).unwrap())
         };
         let ((losses, counts), state) = train(on_gpu(sgd_engine(&model, &layout)).graphs());
-        assert!(counts[0] > 0 && counts == [counts[0]; 3], "{layout}: {counts:?}");
+        assert!(
+            counts[0] > 0 && counts == [counts[0]; 3],
+            "{layout}: {counts:?}"
+        );
         let ((expected_losses, counts), expected) = train(on_gpu(sgd_engine(&model, &layout)));
         assert!(counts[2] > counts[1]);
-        losses.iter().zip(expected_losses).for_each(|(&got, expected)| assert_close(got, expected, 1e-6, &layout));
+        losses
+            .iter()
+            .zip(expected_losses)
+            .for_each(|(&got, expected)| assert_close(got, expected, 1e-6, &layout));
         assert_match(&state.optimizer, &expected.optimizer, &layout);
         assert_match(&state.weights, &expected.weights, &layout);
     }
@@ -231,17 +351,25 @@ fn what_graphs_cannot_capture_is_refused_by_name() {
     let steps = |builder| try_steps(&builder, 1, 2, &random_batches(2, 2), |world| world);
     let refusal = |extra| steps(engine(extra).graphs()).unwrap_err().to_string();
     assert!(refusal(|x, ctx| x * ctx.step() as f32).contains("ctx.step()"));
-    let constant: fn(Tensor<3>, &Context) -> _ = |x, ctx| x * Tensor::from_floats([[[2.0]]], &ctx.device());
+    let constant: fn(Tensor<3>, &Context) -> _ =
+        |x, ctx| x * Tensor::from_floats([[[2.0]]], &ctx.device());
     if gpu() == "cuda" {
         // CUDA records the upload.
-        steps(engine(constant).graphs()).unwrap().assert_as(&steps(engine(constant)).unwrap(), "a constant");
+        steps(engine(constant).graphs())
+            .unwrap()
+            .assert_as(&steps(engine(constant)).unwrap(), "a constant");
     } else {
         assert!(refusal(constant).contains("from_data"));
     }
     let workspace = Workspace::new();
-    for (flags, expected) in
-        [("--tp 2", "tensor parallelism"), ("--zero 3", "ZeRO 3"), ("--schedule zero-bubble", "zero-bubble")]
-    {
-        workspace.assert_refused(&format!("{RUN} --out run --device {} --graphs {flags}", gpu()), expected);
+    for (flags, expected) in [
+        ("--tp 2", "tensor parallelism"),
+        ("--zero 3", "ZeRO 3"),
+        ("--schedule zero-bubble", "zero-bubble"),
+    ] {
+        workspace.assert_refused(
+            &format!("{RUN} --out run --device {} --graphs {flags}", gpu()),
+            expected,
+        );
     }
 }

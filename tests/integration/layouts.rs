@@ -30,8 +30,12 @@ const FEATURES: [(&str, usize); 13] = [
     ("model", 3),
     ("hybrid", 2),
 ];
-const SCHEDULES: [ScheduleKind; 4] =
-    [ScheduleKind::Gpipe, ScheduleKind::OneFOneB, ScheduleKind::Interleaved, ScheduleKind::ZeroBubble];
+const SCHEDULES: [ScheduleKind; 4] = [
+    ScheduleKind::Gpipe,
+    ScheduleKind::OneFOneB,
+    ScheduleKind::Interleaved,
+    ScheduleKind::ZeroBubble,
+];
 
 fn draw(case: u64, name: &str, values: usize) -> usize {
     (Key::new(case).named(name).bits() % values as u64) as usize
@@ -42,29 +46,74 @@ fn features(case: u64) -> [usize; 13] {
 }
 
 fn run_case(case: u64) {
-    let [dp, tp, pp, zero, schedule, sequence_parallel, recompute, micro_batch, dropout, tied, odd, kind, hybrid] =
-        features(case);
+    let [
+        dp,
+        tp,
+        pp,
+        zero,
+        schedule,
+        sequence_parallel,
+        recompute,
+        micro_batch,
+        dropout,
+        tied,
+        odd,
+        kind,
+        hybrid,
+    ] = features(case);
     let layout = layout(dp + 1, tp + 1, pp + 1, |layout| {
         (layout.zero, layout.schedule) = (zero as u8, SCHEDULES[schedule]);
         (layout.sequence_parallel, layout.recompute) = (sequence_parallel == 1, recompute == 1);
-        layout.shard_group = (zero > 0 && hybrid == 1).then_some(if layout.dp == 4 { 2 } else { 1 });
+        layout.shard_group =
+            (zero > 0 && hybrid == 1).then_some(if layout.dp == 4 { 2 } else { 1 });
     });
-    let (layers, dropout) = (layout.chunks() + odd * draw(case, "layers", 3), 0.3 * dropout as f64);
-    let (vocab, mlp) = if odd == 1 { (VOCAB, [2, 7, 13][draw(case, "mlp", 3)]) } else { (12, 24) };
+    let (layers, dropout) = (
+        layout.chunks() + odd * draw(case, "layers", 3),
+        0.3 * dropout as f64,
+    );
+    let (vocab, mlp) = if odd == 1 {
+        (VOCAB, [2, 7, 13][draw(case, "mlp", 3)])
+    } else {
+        (12, 24)
+    };
     let model = match kind {
         0 => built(&llama(layers, |config| {
-            (config.vocab_size, config.intermediate_size, config.hidden_size) = (vocab, mlp, 12 + odd);
+            (
+                config.vocab_size,
+                config.intermediate_size,
+                config.hidden_size,
+            ) = (vocab, mlp, 12 + odd);
             (config.num_attention_heads, config.head_dim) = (12, Some(4));
             config.num_key_value_heads = Some([1, 2, 3, 4, 6, 12][draw(case, "kv heads", 6)]);
-            (config.attention_dropout, config.tie_word_embeddings, config.variant.mlp_bias) =
-                (dropout, tied == 1, odd == 1);
+            (
+                config.attention_dropout,
+                config.tie_word_embeddings,
+                config.variant.mlp_bias,
+            ) = (dropout, tied == 1, odd == 1);
         })),
         1 => built(&gpt(layers, |config| {
-            (config.vocab_size, config.n_inner, config.n_head, config.n_embd) = (vocab, Some(mlp), 12, 24 + 12 * odd);
-            (config.attn_pdrop, config.resid_pdrop, config.embd_pdrop, config.tie_word_embeddings) =
-                (dropout, dropout, dropout, tied == 1);
+            (
+                config.vocab_size,
+                config.n_inner,
+                config.n_head,
+                config.n_embd,
+            ) = (vocab, Some(mlp), 12, 24 + 12 * odd);
+            (
+                config.attn_pdrop,
+                config.resid_pdrop,
+                config.embd_pdrop,
+                config.tie_word_embeddings,
+            ) = (dropout, dropout, dropout, tied == 1);
         })),
-        _ => built(&Weave { vocab_size: vocab, width: 12 + odd, layers, heads: 12, head_dim: 4, dropout, z_loss: 0.1 }),
+        _ => built(&Weave {
+            vocab_size: vocab,
+            width: 12 + odd,
+            layers,
+            heads: 12,
+            head_dim: 4,
+            dropout,
+            z_loss: 0.1,
+        }),
     };
     let micro_batches = if layout.schedule == ScheduleKind::Interleaved {
         layout.pp * (1 + draw(case, "rounds", 2))
@@ -76,14 +125,28 @@ fn run_case(case: u64) {
         sample.targets[..row % 7].fill(None);
     }
     println!("case {case}: {layout:?}");
-    assert_as_one_rank(|layout| sgd_engine(&model, layout), &layout, micro_batch + 1, &batches);
+    assert_as_one_rank(
+        |layout| sgd_engine(&model, layout),
+        &layout,
+        micro_batch + 1,
+        &batches,
+    );
 }
 
 #[test]
 fn the_draws_cover_every_pair_of_features() {
     for (a, b) in (0..FEATURES.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
-        let pairs: BTreeSet<_> = (0..CASES).map(features).map(|values| (values[a], values[b])).collect();
-        assert_eq!(pairs.len(), FEATURES[a].1 * FEATURES[b].1, "{} with {}", FEATURES[a].0, FEATURES[b].0);
+        let pairs: BTreeSet<_> = (0..CASES)
+            .map(features)
+            .map(|values| (values[a], values[b]))
+            .collect();
+        assert_eq!(
+            pairs.len(),
+            FEATURES[a].1 * FEATURES[b].1,
+            "{} with {}",
+            FEATURES[a].0,
+            FEATURES[b].0
+        );
     }
 }
 
@@ -123,7 +186,10 @@ impl Communicator for Lossy {
         self.inner.size()
     }
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
-        let (inner, name) = (self.inner.subgroup(name, members)?, format!("{name} {members:?}"));
+        let (inner, name) = (
+            self.inner.subgroup(name, members)?,
+            format!("{name} {members:?}"),
+        );
         Ok(Arc::new(Self {
             inner,
             name,
@@ -135,19 +201,23 @@ impl Communicator for Lossy {
     fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Box<dyn Pending>> {
         let site = (self.name.clone(), *self.calls.lock().unwrap());
         *self.calls.lock().unwrap() += 1;
-        self.seen.lock().unwrap().insert(site.clone(), collective.name());
+        self.seen
+            .lock()
+            .unwrap()
+            .insert(site.clone(), collective.name());
         if self.left_out != Some(site) {
             return self.inner.start(collective, tensors);
         }
         let own = |len| balanced(len, self.size(), self.rank());
         let alone = |(index, tensor): (usize, Tensor<1>)| match &collective {
-            Collective::AllGather(lens) => {
-                Tensor::zeros([lens[index]], &tensor.device()).slice_assign([own(lens[index])], tensor)
-            }
+            Collective::AllGather(lens) => Tensor::zeros([lens[index]], &tensor.device())
+                .slice_assign([own(lens[index])], tensor),
             Collective::ReduceScatter => tensor.clone().slice([own(tensor.dims()[0])]),
             _ => tensor,
         };
-        Ok(Box::new(Ready(tensors.into_iter().enumerate().map(alone).collect())))
+        Ok(Box::new(Ready(
+            tensors.into_iter().enumerate().map(alone).collect(),
+        )))
     }
     fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
         self.inner.send(to, tag, message)
@@ -162,10 +232,14 @@ impl Communicator for Lossy {
 
 #[test]
 fn removing_any_one_collective_fails_the_comparison() {
-    let (model, batches) = (built(&llama(2, |config| config.num_key_value_heads = Some(1))), random_batches(1, 4));
+    let (model, batches) = (
+        built(&llama(2, |config| config.num_key_value_heads = Some(1))),
+        random_batches(1, 4),
+    );
     let reference = run_steps(&sgd_engine(&model, &Layout::default()), 1, 4, &batches);
-    let sharded =
-        layout(4, 2, 1, |layout| (layout.zero, layout.shard_group, layout.sequence_parallel) = (2, Some(2), true));
+    let sharded = layout(4, 2, 1, |layout| {
+        (layout.zero, layout.shard_group, layout.sequence_parallel) = (2, Some(2), true)
+    });
     let mut kinds = BTreeSet::new();
     for layout in [Layout::new(2, 2, 2), sharded] {
         let seen = Arc::<Mutex<BTreeMap<_, _>>>::default();
@@ -179,8 +253,16 @@ fn removing_any_one_collective_fails_the_comparison() {
                     seen: seen.clone(),
                 }) as _
             };
-            let steps = try_steps(&sgd_engine(&model, &layout), layout.ranks(), 4 / layout.dp, &batches, lossy);
-            steps.is_ok_and(|steps| check_match(&steps.first.gradients, &reference.first.gradients).is_ok())
+            let steps = try_steps(
+                &sgd_engine(&model, &layout),
+                layout.ranks(),
+                4 / layout.dp,
+                &batches,
+                lossy,
+            );
+            steps.is_ok_and(|steps| {
+                check_match(&steps.first.gradients, &reference.first.gradients).is_ok()
+            })
         };
         assert!(passes(None));
         let sites = seen.lock().unwrap().clone();
@@ -189,7 +271,14 @@ fn removing_any_one_collective_fails_the_comparison() {
                 !passes(Some(site.clone())),
                 "under {layout}, leaving out the {operation} at {site:?} went unnoticed"
             );
-            kinds.insert(site.0.chars().take_while(char::is_ascii_alphabetic).collect::<String>() + " " + operation);
+            kinds.insert(
+                site.0
+                    .chars()
+                    .take_while(char::is_ascii_alphabetic)
+                    .collect::<String>()
+                    + " "
+                    + operation,
+            );
         }
     }
     let expected = [

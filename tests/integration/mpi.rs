@@ -13,12 +13,17 @@ use crate::command::{RUN, Workspace};
 use crate::common::*;
 
 const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/isolated");
-const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader";
+const MPIRUN: &str =
+    "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader";
 
 fn mpirun(workspace: &Workspace, programs: &[(usize, &str)]) -> Command {
     let mut command = workspace.program(ISOLATED, MPIRUN);
     for (index, (ranks, arguments)) in programs.iter().enumerate() {
-        command.args((index > 0).then_some(":")).args(["-n", &ranks.to_string(), env!("CARGO_BIN_EXE_ashloom")]);
+        command.args((index > 0).then_some(":")).args([
+            "-n",
+            &ranks.to_string(),
+            env!("CARGO_BIN_EXE_ashloom"),
+        ]);
         command.args(arguments.split_whitespace());
     }
     command
@@ -26,14 +31,18 @@ fn mpirun(workspace: &Workspace, programs: &[(usize, &str)]) -> Command {
 
 #[track_caller]
 fn outputs(output: Output, status: i32) -> (String, String) {
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(output.status.code(), Some(status), "{stdout}{stderr}");
     (stdout, stderr)
 }
 
 #[track_caller]
 fn expect(workspace: &Workspace, status: i32, ranks: usize, arguments: &str) -> (String, String) {
-    outputs(mpirun(workspace, &[(ranks, arguments)]).output().unwrap(), status)
+    outputs(
+        mpirun(workspace, &[(ranks, arguments)]).output().unwrap(),
+        status,
+    )
 }
 
 /// One rank of a scenario, in a process of its own.
@@ -41,61 +50,95 @@ fn expect(workspace: &Workspace, status: i32, ranks: usize, arguments: &str) -> 
 #[ignore = "started by the tests below, under mpirun"]
 fn rank_of_a_scenario() {
     let (scenario, job) = (env::var("SCENARIO").unwrap(), Job::current().unwrap());
-    job.set_deadline(Duration::from_secs(if scenario == "large" { 60 } else { 2 }));
+    job.set_deadline(Duration::from_secs(if scenario == "large" {
+        60
+    } else {
+        2
+    }));
     let train = |world: &dyn Communicator| world.exchange("training", Vec::new()).map(drop);
-    let result = launch(job.processes(), Some(1), |world| match (&*scenario, world.rank()) {
-        ("conformance", rank) => {
-            self_test(&*world, &Device::flex())?;
-            let long = |rank: usize| vec![rank as u8; 100_001];
-            assert!(world.exchange("long", long(rank))? == (0..world.size()).map(long).collect::<Vec<_>>());
-            Ok(())
-        }
-        ("large", rank) => {
-            const LEN: usize = (1 << 29) + 3;
-            let value = |at: usize| (at % 1_000_003) as f32;
-            if rank == 0 {
-                let tensor = Tensor::from_data(TensorData::new((0..LEN).map(value).collect(), [LEN]), &Device::flex());
-                return world.send(1, 0, Message::new(Vec::new(), vec![tensor]));
+    let result = launch(job.processes(), Some(1), |world| {
+        match (&*scenario, world.rank()) {
+            ("conformance", rank) => {
+                self_test(&*world, &Device::flex())?;
+                let long = |rank: usize| vec![rank as u8; 100_001];
+                assert!(
+                    world.exchange("long", long(rank))?
+                        == (0..world.size()).map(long).collect::<Vec<_>>()
+                );
+                Ok(())
             }
-            let data = world.receive(0, 0)?.tensors.remove(0).into_data();
-            assert!(data.as_slice::<f32>().unwrap().iter().copied().eq((0..LEN).map(value)));
-            Ok(())
-        }
-        ("slow", 2) => {
-            for _ in 0..25 {
-                thread::sleep(Duration::from_millis(200));
-                world.note_progress();
+            ("large", rank) => {
+                const LEN: usize = (1 << 29) + 3;
+                let value = |at: usize| (at % 1_000_003) as f32;
+                if rank == 0 {
+                    let tensor = Tensor::from_data(
+                        TensorData::new((0..LEN).map(value).collect(), [LEN]),
+                        &Device::flex(),
+                    );
+                    return world.send(1, 0, Message::new(Vec::new(), vec![tensor]));
+                }
+                let data = world.receive(0, 0)?.tensors.remove(0).into_data();
+                assert!(
+                    data.as_slice::<f32>()
+                        .unwrap()
+                        .iter()
+                        .copied()
+                        .eq((0..LEN).map(value))
+                );
+                Ok(())
             }
-            train(&*world)
+            ("slow", 2) => {
+                for _ in 0..25 {
+                    thread::sleep(Duration::from_millis(200));
+                    world.note_progress();
+                }
+                train(&*world)
+            }
+            ("error", 2) => Err(Error::Misuse("no disk".into())),
+            ("panic", 2) => panic!("a test's own panic"),
+            ("saving", 2) => world.exchange("saving", Vec::new()).map(drop),
+            ("cycle", 2) => world.receive(0, 9).map(drop),
+            ("early", 2) => Ok(()),
+            ("hang", 2) => loop {
+                thread::park();
+            },
+            // Each waits for the next, so only rank 1 waits for the one that hangs.
+            ("hang", rank) => world.receive((rank + 1) % 4, 0).map(drop),
+            _ => train(&*world),
         }
-        ("error", 2) => Err(Error::Misuse("no disk".into())),
-        ("panic", 2) => panic!("a test's own panic"),
-        ("saving", 2) => world.exchange("saving", Vec::new()).map(drop),
-        ("cycle", 2) => world.receive(0, 9).map(drop),
-        ("early", 2) => Ok(()),
-        ("hang", 2) => loop {
-            thread::park();
-        },
-        // Each waits for the next, so only rank 1 waits for the one that hangs.
-        ("hang", rank) => world.receive((rank + 1) % 4, 0).map(drop),
-        _ => train(&*world),
     });
-    Job::conclude(result.is_err().into(), result.err().map(|error| move || eprintln!("error: {error}")));
+    Job::conclude(
+        result.is_err().into(),
+        result
+            .err()
+            .map(|error| move || eprintln!("error: {error}")),
+    );
 }
 
 fn scenario(name: &str, ranks: usize, status: i32) -> String {
     let workspace = Workspace::new();
     let mut command = workspace.program(ISOLATED, &format!("{MPIRUN} -n {ranks}"));
-    command.arg(env::current_exe().unwrap()).args(["--exact", "mpi::rank_of_a_scenario", "--ignored", "--nocapture"]);
+    command.arg(env::current_exe().unwrap()).args([
+        "--exact",
+        "mpi::rank_of_a_scenario",
+        "--ignored",
+        "--nocapture",
+    ]);
     let (stdout, stderr) = outputs(command.env("SCENARIO", name).output().unwrap(), status);
     assert_eq!(stdout.matches("running 1 test").count(), ranks);
-    assert_eq!(stderr.matches("error: ").count(), usize::from(status != 0), "{stderr}");
+    assert_eq!(
+        stderr.matches("error: ").count(),
+        usize::from(status != 0),
+        "{stderr}"
+    );
     stderr
 }
 
 #[test]
 fn the_mpi_transport_conforms() {
-    [2, 3, 5, 18].into_iter().for_each(|ranks| drop(scenario("conformance", ranks, 0)));
+    [2, 3, 5, 18]
+        .into_iter()
+        .for_each(|ranks| drop(scenario("conformance", ranks, 0)));
     scenario("large", 2, 0);
 }
 
@@ -106,12 +149,27 @@ fn a_rank_that_fails_strays_or_hangs_is_named_and_a_slow_one_is_waited_for() {
         ("error", ["error: rank 2: no disk"; 2]),
         ("panic", ["error: rank 2: panicked: a test's own panic"; 2]),
         ("saving", ["`saving`", "`training`"]),
-        ("cycle", ["rank 2 waits for rank 0 at `message`", "rank 0 waits for rank 2 at `training`"]),
+        (
+            "cycle",
+            [
+                "rank 2 waits for rank 0 at `message`",
+                "rank 0 waits for rank 2 at `training`",
+            ],
+        ),
         ("early", ["`the end of the run`", "`training`"]),
-        ("hang", ["error: rank 1: rank 2 (process", "has made no progress for 2s"]),
+        (
+            "hang",
+            [
+                "error: rank 1: rank 2 (process",
+                "has made no progress for 2s",
+            ],
+        ),
     ] {
         let stderr = scenario(name, 4, 1);
-        assert!(expected.iter().all(|part| stderr.contains(part)), "{name}: {stderr}");
+        assert!(
+            expected.iter().all(|part| stderr.contains(part)),
+            "{name}: {stderr}"
+        );
     }
 }
 
@@ -130,23 +188,48 @@ fn processes_give_the_same_bits_as_threads_and_share_their_checkpoints() {
         let (threads, mixed) = (format!("threads-{index}"), format!("mixed-{index}"));
         workspace.train(&format!("--out {threads} --dp {dp} {layout}"));
         workspace.train(&format!("--out {mixed} --dp {dp} {layout} --stop-after 2"));
-        let (stdout, stderr) =
-            expect(&workspace, 0, ranks, &format!("{RUN} --out {mixed} {layout} --stop-after 10 --save-every 3"));
-        assert!(stdout.lines().count() == 1 && stderr.matches("step 10/10").count() == 1, "{stdout}{stderr}");
+        let (stdout, stderr) = expect(
+            &workspace,
+            0,
+            ranks,
+            &format!("{RUN} --out {mixed} {layout} --stop-after 10 --save-every 3"),
+        );
+        assert!(
+            stdout.lines().count() == 1 && stderr.matches("step 10/10").count() == 1,
+            "{stdout}{stderr}"
+        );
         workspace.train(&format!("--out {mixed} --dp {dp} {layout}"));
-        assert_eq!(workspace.metrics(&mixed), workspace.metrics(&threads), "{layout}");
-        assert!(workspace.tensors(&mixed, 12) == workspace.tensors(&threads, 12), "{layout}");
+        assert_eq!(
+            workspace.metrics(&mixed),
+            workspace.metrics(&threads),
+            "{layout}"
+        );
+        assert!(
+            workspace.tensors(&mixed, 12) == workspace.tensors(&threads, 12),
+            "{layout}"
+        );
         for rank in 0..ranks {
             assert_eq!(
-                workspace.read(&format!("{mixed}/logs/workerlog.{rank}")).matches(&format!("rank {rank} of")).count(),
+                workspace
+                    .read(&format!("{mixed}/logs/workerlog.{rank}"))
+                    .matches(&format!("rank {rank} of"))
+                    .count(),
                 3
             );
         }
     }
     let eval = "eval mixed-0 --data text.txt --seq-len 16 --json --tp 2";
-    assert_eq!(expect(&workspace, 0, 4, eval).0, workspace.expect(0, &format!("{eval} --dp 2")).0);
+    assert_eq!(
+        expect(&workspace, 0, 4, eval).0,
+        workspace.expect(0, &format!("{eval} --dp 2")).0
+    );
     let report = expect(&workspace, 0, 3, "doctor").0;
-    assert!(report.contains("3 MPI processes") && report.contains("rank 2 on") && report.contains("ok: "), "{report}");
+    assert!(
+        report.contains("3 MPI processes")
+            && report.contains("rank 2 on")
+            && report.contains("ok: "),
+        "{report}"
+    );
 }
 
 #[test]
@@ -155,26 +238,58 @@ fn ranks_that_disagree_or_do_not_fit_get_one_message() {
     workspace.write("other.txt", workspace.read("text.txt").to_uppercase());
     let run = format!("{RUN} --out run");
     for (first, second, expected) in [
-        ("", "--lr 0.5", "optim.lr is 0.001 on rank 0 and 0.5 on rank 2"),
+        (
+            "",
+            "--lr 0.5",
+            "optim.lr is 0.001 on rank 0 and 0.5 on rank 2",
+        ),
         ("", "--data other.txt", "the data is \"600 tokens with"),
         ("", "--data missing.txt", "missing.txt does not exist"),
-        ("--tp 4", "--tp 4", "4 ranks are needed and 3 processes were started"),
-        ("--dp 1", "--dp 1", "1 ranks are needed and 3 processes were started"),
+        (
+            "--tp 4",
+            "--tp 4",
+            "4 ranks are needed and 3 processes were started",
+        ),
+        (
+            "--dp 1",
+            "--dp 1",
+            "1 ranks are needed and 3 processes were started",
+        ),
     ] {
         let with = |flags: &str| {
             format!(
                 "{} {flags}",
-                if flags.contains("--data") { run.replace("--data text.txt", "") } else { run.clone() }
+                if flags.contains("--data") {
+                    run.replace("--data text.txt", "")
+                } else {
+                    run.clone()
+                }
             )
         };
         let [first, second] = [first, second].map(with);
-        let (_, stderr) = outputs(mpirun(&workspace, &[(2, &first), (1, &second)]).output().unwrap(), 2);
-        assert!(stderr.matches("error: ").count() == 1 && stderr.contains(expected), "{stderr}");
+        let (_, stderr) = outputs(
+            mpirun(&workspace, &[(2, &first), (1, &second)])
+                .output()
+                .unwrap(),
+            2,
+        );
+        assert!(
+            stderr.matches("error: ").count() == 1 && stderr.contains(expected),
+            "{stderr}"
+        );
         assert!(!workspace.path("run").exists());
     }
     let elsewhere = format!("{RUN} --out unshared");
-    let (_, stderr) = outputs(mpirun(&workspace, &[(2, &run), (1, &elsewhere)]).output().unwrap(), 2);
-    assert!(stderr.contains("rank 2 does not see") && stderr.contains("object store"), "{stderr}");
+    let (_, stderr) = outputs(
+        mpirun(&workspace, &[(2, &run), (1, &elsewhere)])
+            .output()
+            .unwrap(),
+        2,
+    );
+    assert!(
+        stderr.contains("rank 2 does not see") && stderr.contains("object store"),
+        "{stderr}"
+    );
 }
 
 #[test]
@@ -186,17 +301,31 @@ fn all_ranks_fall_back_when_one_finds_damage() {
     let mut bytes = fs::read(&path).unwrap();
     *bytes.iter_mut().nth_back(5000).unwrap() ^= 1;
     fs::write(path, bytes).unwrap();
-    assert!(expect(&workspace, 0, 2, &format!("{RUN} --out run --zero 3")).1.contains("fell back"));
+    assert!(
+        expect(&workspace, 0, 2, &format!("{RUN} --out run --zero 3"))
+            .1
+            .contains("fell back")
+    );
     assert_eq!(workspace.metrics("run"), workspace.metrics("unbroken"));
 }
 
 /// Starts four ranks, and returns their process ids once they have saved a checkpoint.
 fn under_way(workspace: &Workspace, arguments: &str) -> (Child, Vec<i32>) {
-    let steps = || fs::read_to_string(workspace.path("run/metrics.jsonl")).map_or(0, |text| text.lines().count());
+    let steps = || {
+        fs::read_to_string(workspace.path("run/metrics.jsonl"))
+            .map_or(0, |text| text.lines().count())
+    };
     let (before, started) = (steps(), Instant::now());
-    let child = mpirun(workspace, &[(4, arguments)]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let child = mpirun(workspace, &[(4, arguments)])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     while steps() < before + 8 {
-        assert!(started.elapsed() < Duration::from_secs(120), "the run does not start");
+        assert!(
+            started.elapsed() < Duration::from_secs(120),
+            "the run does not start"
+        );
         thread::sleep(Duration::from_millis(5));
     }
     let id = |rank| {
@@ -215,25 +344,42 @@ fn under_way(workspace: &Workspace, arguments: &str) -> (Child, Vec<i32>) {
 #[test]
 fn a_killed_stopped_or_signalled_rank_ends_the_job_and_the_same_command_resumes() {
     let workspace = Workspace::new();
-    let run = RUN.replace("--steps 12", "--steps 250") + " --pp 2 --save-every 3 --set run.deadline_seconds=4";
+    let run = RUN.replace("--steps 12", "--steps 250")
+        + " --pp 2 --save-every 3 --set run.deadline_seconds=4";
     let arguments = format!("{run} --out run");
-    for (signal, status, expected) in [("KILL", 137, "rank 2"), ("STOP", 1, "rank 2 (process"), ("USR1", 75, "saved ")]
-    {
+    for (signal, status, expected) in [
+        ("KILL", 137, "rank 2"),
+        ("STOP", 1, "rank 2 (process"),
+        ("USR1", 75, "saved "),
+    ] {
         let (child, ids) = under_way(&workspace, &arguments);
-        assert!(Command::new("kill").args([format!("-{signal}"), ids[2].to_string()]).status().unwrap().success());
+        assert!(
+            Command::new("kill")
+                .args([format!("-{signal}"), ids[2].to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
         let (_, stderr) = outputs(child.wait_with_output().unwrap(), status);
         assert!(stderr.contains(expected), "{signal}: {stderr}");
         // One that was killed a moment ago may not have been reaped yet.
         let is_gone = |id: &i32| {
-            fs::read_to_string(format!("/proc/{id}/status")).map_or(true, |status| status.contains("zombie"))
+            fs::read_to_string(format!("/proc/{id}/status"))
+                .map_or(true, |status| status.contains("zombie"))
         };
         assert!(
-            (0..200).any(|_| ids.iter().all(is_gone) || (thread::sleep(Duration::from_millis(25)), false).1),
+            (0..200)
+                .any(|_| ids.iter().all(is_gone)
+                    || (thread::sleep(Duration::from_millis(25)), false).1),
             "{signal}"
         );
     }
     expect(&workspace, 0, 4, &arguments);
     workspace.expect(0, &format!("{run} --out unbroken --dp 2"));
     assert_eq!(workspace.metrics("run"), workspace.metrics("unbroken"));
-    assert_match(&workspace.tensors("run", 250), &workspace.tensors("unbroken", 250), "the weights");
+    assert_match(
+        &workspace.tensors("run", 250),
+        &workspace.tensors("unbroken", 250),
+        "the weights",
+    );
 }

@@ -24,7 +24,10 @@ impl Communicator for Rendezvous {
         self.inner.size()
     }
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
-        Ok(Arc::new(Self { inner: self.inner.subgroup(name, members)?, ..*self }))
+        Ok(Arc::new(Self {
+            inner: self.inner.subgroup(name, members)?,
+            ..*self
+        }))
     }
     fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Box<dyn Pending>> {
         self.inner.start(collective, tensors)
@@ -35,7 +38,9 @@ impl Communicator for Rendezvous {
     }
     fn receive(&self, from: usize, tag: u64) -> Result<Message> {
         let message = self.inner.receive(from, tag)?;
-        self.inner.send(from, tag + RECEIPT, Message::default()).map(|()| message)
+        self.inner
+            .send(from, tag + RECEIPT, Message::default())
+            .map(|()| message)
     }
     fn exchange(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         self.inner.exchange(operation, bytes)
@@ -49,23 +54,51 @@ impl Communicator for Rendezvous {
 fn no_schedule_deadlocks_when_each_send_waits_for_its_receive() {
     let model = built(&llama(8, |_| ()));
     let batches = random_batches(1, 24);
-    let schedules = [ScheduleKind::Gpipe, ScheduleKind::OneFOneB, ScheduleKind::Interleaved, ScheduleKind::ZeroBubble];
+    let schedules = [
+        ScheduleKind::Gpipe,
+        ScheduleKind::OneFOneB,
+        ScheduleKind::Interleaved,
+        ScheduleKind::ZeroBubble,
+    ];
     for (pp, schedule) in (2..=4).flat_map(|pp| schedules.map(|schedule| (pp, schedule))) {
-        let layout = layout(2, 1, pp, |layout| (layout.schedule, layout.zero) = (schedule, 2));
+        let layout = layout(2, 1, pp, |layout| {
+            (layout.schedule, layout.zero) = (schedule, 2)
+        });
         let builder = sgd_engine(&model, &layout);
-        let over =
-            |asks_for_order| move |inner| Arc::new(Rendezvous { inner, asks_for_order }) as Arc<dyn Communicator>;
+        let over = |asks_for_order| {
+            move |inner| {
+                Arc::new(Rendezvous {
+                    inner,
+                    asks_for_order,
+                }) as Arc<dyn Communicator>
+            }
+        };
         let ordered = try_steps(&builder, layout.ranks(), 1, &batches, over(true)).unwrap();
-        assert!(ordered == run_steps(&builder, layout.ranks(), 1, &batches), "{layout}");
+        assert!(
+            ordered == run_steps(&builder, layout.ranks(), 1, &batches),
+            "{layout}"
+        );
 
         let evaluated = launch(layout.ranks(), Some(1), |world| {
             let engine = builder.build(over(true)(world))?;
-            engine.evaluate(1, &engine.micro_batches(24, 1, |row| Result::<Sample>::Ok(batches[0][row].clone()))?)
+            engine.evaluate(
+                1,
+                &engine
+                    .micro_batches(24, 1, |row| Result::<Sample>::Ok(batches[0][row].clone()))?,
+            )
         });
-        assert_eq!(evaluated.unwrap()[0].loss, ordered.losses[0].loss, "{layout}");
+        assert_eq!(
+            evaluated.unwrap()[0].loss,
+            ordered.losses[0].loss,
+            "{layout}"
+        );
         if schedule == ScheduleKind::OneFOneB {
-            let unordered = try_steps(&builder, layout.ranks(), 1, &batches, over(false)).unwrap_err();
-            assert!(unordered.to_string().contains("no rank can go on"), "{unordered}");
+            let unordered =
+                try_steps(&builder, layout.ranks(), 1, &batches, over(false)).unwrap_err();
+            assert!(
+                unordered.to_string().contains("no rank can go on"),
+                "{unordered}"
+            );
         }
     }
 }

@@ -22,23 +22,38 @@ pub struct Reference {
 impl Reference {
     pub fn of(name: &str) -> Self {
         let bytes = std::fs::read(fixture(name).join("expected.safetensors")).unwrap();
-        let floats = |data: &[u8]| data.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect();
+        let floats = |data: &[u8]| {
+            data.as_chunks()
+                .0
+                .iter()
+                .map(|bytes| f32::from_le_bytes(*bytes))
+                .collect()
+        };
         let expected = SafeTensors::deserialize(&bytes)
             .unwrap()
             .iter()
             .map(|(name, view)| (name.into(), floats(view.data())))
             .collect();
-        Self { source: ashloom::registry().resolve(fixture(name).to_str().unwrap()).unwrap(), expected }
+        Self {
+            source: ashloom::registry()
+                .resolve(fixture(name).to_str().unwrap())
+                .unwrap(),
+            expected,
+        }
     }
 
     fn engine(&self, layout: &Layout) -> EngineBuilder {
-        adamw_engine(self.source.model(), layout).weights(self.source.weights().clone(), LoadRules::default())
+        adamw_engine(self.source.model(), layout)
+            .weights(self.source.weights().clone(), LoadRules::default())
     }
 
     pub fn batches(&self) -> Vec<Vec<Sample>> {
-        let rows = self.expected["tokens"].chunks(SEQ_LEN + 1).zip(self.expected["masked"].chunks(SEQ_LEN));
+        let rows = self.expected["tokens"]
+            .chunks(SEQ_LEN + 1)
+            .zip(self.expected["masked"].chunks(SEQ_LEN));
         let sample = |(tokens, masked): (&[f32], &[f32])| {
-            let mut sample = Sample::next_token(&tokens.iter().map(|&token| token as u32).collect::<Vec<_>>());
+            let mut sample =
+                Sample::next_token(&tokens.iter().map(|&token| token as u32).collect::<Vec<_>>());
             sample
                 .targets
                 .iter_mut()
@@ -47,26 +62,43 @@ impl Reference {
                 .for_each(|(target, _)| *target = None);
             sample
         };
-        rows.map(sample).collect::<Vec<_>>().chunks(BATCH).map(<[_]>::to_vec).collect()
+        rows.map(sample)
+            .collect::<Vec<_>>()
+            .chunks(BATCH)
+            .map(<[_]>::to_vec)
+            .collect()
     }
 
     pub fn section(&self, prefix: &str) -> Tensors {
         self.expected
             .iter()
-            .filter_map(|(name, values)| Some((name.strip_prefix(prefix)?.to_owned(), values.clone())))
+            .filter_map(|(name, values)| {
+                Some((name.strip_prefix(prefix)?.to_owned(), values.clone()))
+            })
             .collect()
     }
 
     /// With GPT-2's q, k and v joined again, as transformers has them.
     fn as_published(&self, tensors: &Tensors) -> Tensors {
         let mut published = tensors.clone();
-        for param in self.source.model().params().iter().filter(|param| param.path().contains(".c_attn.q.")) {
-            let parts = ["q", "k", "v"]
-                .map(|name| published.remove(&param.path().replace(".q.", &format!(".{name}."))).unwrap());
+        for param in self
+            .source
+            .model()
+            .params()
+            .iter()
+            .filter(|param| param.path().contains(".c_attn.q."))
+        {
+            let parts = ["q", "k", "v"].map(|name| {
+                published
+                    .remove(&param.path().replace(".q.", &format!(".{name}.")))
+                    .unwrap()
+            });
             let width = *param.shape().last().unwrap();
-            let rows = (0..param.count())
-                .step_by(width)
-                .flat_map(|start| parts.iter().flat_map(move |part| &part[start..start + width]));
+            let rows = (0..param.count()).step_by(width).flat_map(|start| {
+                parts
+                    .iter()
+                    .flat_map(move |part| &part[start..start + width])
+            });
             published.insert(param.path().replace(".q.", "."), rows.copied().collect());
         }
         published
@@ -74,38 +106,63 @@ impl Reference {
 
     fn assert_logits(&self, layout: &Layout, batch: &[Sample], expected: &str) {
         let (builder, batch) = (self.engine(layout), Batch::new(batch.to_vec(), 0).unwrap());
-        let all = launch(layout.ranks(), Some(1), |world| builder.build(world)?.logits(&batch)).unwrap();
+        let all = launch(layout.ranks(), Some(1), |world| {
+            builder.build(world)?.logits(&batch)
+        })
+        .unwrap();
         let of_last_stage: Vec<_> = all.into_iter().flatten().collect();
         assert_eq!(of_last_stage.len(), layout.dp * layout.tp);
         for logits in of_last_stage {
-            assert_logits_close(logits.into_data().as_slice().unwrap(), &self.expected[expected]);
+            assert_logits_close(
+                logits.into_data().as_slice().unwrap(),
+                &self.expected[expected],
+            );
         }
     }
 
     /// `optimizer` names the recorded steps.
     fn assert_steps(&self, engine: EngineBuilder, layout: &Layout, optimizer: &str) {
-        let what = format!("{} with {optimizer} under {layout}", self.source.config()["model_type"]);
-        let (steps, expected) =
-            (run_steps(&engine, layout.ranks(), 2, &self.batches()), self.section(&format!("{optimizer}/")));
-        assert_match(&self.as_published(&steps.first.gradients), &self.section("grad/"), &what);
+        let what = format!(
+            "{} with {optimizer} under {layout}",
+            self.source.config()["model_type"]
+        );
+        let (steps, expected) = (
+            run_steps(&engine, layout.ranks(), 2, &self.batches()),
+            self.section(&format!("{optimizer}/")),
+        );
+        assert_match(
+            &self.as_published(&steps.first.gradients),
+            &self.section("grad/"),
+            &what,
+        );
         assert_eq!(steps.losses.len(), 5);
         for (step, (losses, norm)) in steps.losses.iter().zip(&steps.norms).enumerate() {
             assert_close(losses.loss, expected["loss"][step].into(), 1e-4, &what);
             assert_close(*norm, expected["grad_norm"][step].into(), 1e-3, &what);
         }
-        let (before, after) = (self.as_published(&steps.first.weights), self.as_published(&steps.last.weights));
+        let (before, after) = (
+            self.as_published(&steps.first.weights),
+            self.as_published(&steps.last.weights),
+        );
         // Not the biases: that of the keys has no true gradient, and Adam scales its rounding noise up to full steps.
-        for (name, expected) in
-            self.section(&format!("{optimizer}/change/")).iter().filter(|(name, _)| name.ends_with("weight"))
+        for (name, expected) in self
+            .section(&format!("{optimizer}/change/"))
+            .iter()
+            .filter(|(name, _)| name.ends_with("weight"))
         {
             let errors = expected
                 .iter()
                 .zip(&before[name])
                 .zip(&after[name])
                 .map(|((change, before), after)| after - before - change);
-            let (error, size) =
-                (errors.map(|x| x * x).sum::<f32>().sqrt(), expected.iter().map(|x| x * x).sum::<f32>().sqrt());
-            assert!(error <= 1e-3 * size, "{what}: the change of `{name}` is off by {error} of {size}");
+            let (error, size) = (
+                errors.map(|x| x * x).sum::<f32>().sqrt(),
+                expected.iter().map(|x| x * x).sum::<f32>().sqrt(),
+            );
+            assert!(
+                error <= 1e-3 * size,
+                "{what}: the change of `{name}` is off by {error} of {size}"
+            );
         }
     }
 }
@@ -113,11 +170,15 @@ impl Reference {
 #[track_caller]
 pub fn assert_logits_close(got: &[f32], expected: &[f32]) {
     assert_eq!(got.len(), expected.len());
-    assert!(got.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-4), "the logits differ from transformers'");
+    assert!(
+        got.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-4),
+        "the logits differ from transformers'"
+    );
 }
 
 fn layouts() -> [Layout; 5] {
-    [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)].map(|(dp, tp, pp)| Layout::new(dp, tp, pp))
+    [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)]
+        .map(|(dp, tp, pp)| Layout::new(dp, tp, pp))
 }
 
 #[test]
@@ -133,7 +194,10 @@ fn logits_gradients_and_adamw_steps_match_under_every_layout() {
 #[test]
 fn the_portable_definitions_match_too() {
     for reference in MODELS.map(Reference::of) {
-        for layout in [Layout::default(), layout(2, 2, 2, |layout| layout.sequence_parallel = true)] {
+        for layout in [
+            Layout::default(),
+            layout(2, 2, 2, |layout| layout.sequence_parallel = true),
+        ] {
             reference.assert_steps(reference.engine(&layout).portable(), &layout, "adamw");
         }
     }
@@ -143,7 +207,9 @@ fn the_portable_definitions_match_too() {
 fn sgd_and_muon_steps_match() {
     let sgd = |_: &Param| Some(Training::new(Arc::new(Sgd::new(0.9)), 0.0));
     let muon = |param: &Param| match param.axes().len() == 2
-        && [".layers.", ".h."].iter().any(|part| param.path().contains(part))
+        && [".layers.", ".h."]
+            .iter()
+            .any(|part| param.path().contains(part))
     {
         true => with_decay(Muon::default())(param),
         false => with_decay(AdamW::default())(param),
@@ -163,12 +229,23 @@ fn sgd_and_muon_steps_match() {
 fn packed_documents_match_documents_run_apart() {
     for reference in MODELS.map(Reference::of) {
         let mut batch = reference.batches().swap_remove(0);
-        for (sample, documents) in batch.iter_mut().zip(reference.expected["documents"].chunks(SEQ_LEN)) {
+        for (sample, documents) in batch
+            .iter_mut()
+            .zip(reference.expected["documents"].chunks(SEQ_LEN))
+        {
             sample.documents = Some(documents.iter().map(|&document| document as u32).collect());
         }
-        for layout in [Layout::default(), layout(2, 2, 2, |layout| layout.sequence_parallel = true)] {
+        for layout in [
+            Layout::default(),
+            layout(2, 2, 2, |layout| layout.sequence_parallel = true),
+        ] {
             reference.assert_logits(&layout, &batch, "documents/logits");
-            let steps = run_steps(&reference.engine(&layout), layout.ranks(), 2, &[batch.clone()]);
+            let steps = run_steps(
+                &reference.engine(&layout),
+                layout.ranks(),
+                2,
+                &[batch.clone()],
+            );
             assert_match(
                 &reference.as_published(&steps.first.gradients),
                 &reference.section("documents/grad/"),
@@ -180,8 +257,15 @@ fn packed_documents_match_documents_run_apart() {
 
 #[test]
 fn cached_generation_gives_the_logits_of_a_whole_pass() {
-    for (reference, layout) in MODELS.map(Reference::of).into_iter().zip([1, 2, 1].map(|tp| Layout::new(1, tp, 1))) {
-        let (builder, tokens) = (reference.engine(&layout), reference.batches()[0][0].inputs.clone());
+    for (reference, layout) in MODELS
+        .map(Reference::of)
+        .into_iter()
+        .zip([1, 2, 1].map(|tp| Layout::new(1, tp, 1)))
+    {
+        let (builder, tokens) = (
+            reference.engine(&layout),
+            reference.batches()[0][0].inputs.clone(),
+        );
         launch(layout.ranks(), Some(1), |world| {
             let (engine, vocab) = (builder.build(world)?, reference.source.model().vocab_size());
             let mut generation = engine.generation(SEQ_LEN);
@@ -201,10 +285,21 @@ fn cached_generation_gives_the_logits_of_a_whole_pass() {
 fn fresh_weights_are_bit_identical_under_every_layout() {
     for model in [built(&Gpt2Config::tiny()), built(&LlamaConfig::tiny())] {
         let weights = |layout: &Layout, seed| {
-            run_steps(&sgd_engine(&model, layout).seed(seed), layout.ranks(), 1, &random_batches(1, 2)).first.weights
+            run_steps(
+                &sgd_engine(&model, layout).seed(seed),
+                layout.ranks(),
+                1,
+                &random_batches(1, 2),
+            )
+            .first
+            .weights
         };
         let reference = weights(&Layout::default(), 1);
-        assert!(layouts().iter().all(|layout| weights(layout, 1) == reference));
+        assert!(
+            layouts()
+                .iter()
+                .all(|layout| weights(layout, 1) == reference)
+        );
         assert!(weights(&Layout::default(), 2) != reference);
     }
 }

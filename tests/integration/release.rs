@@ -31,11 +31,23 @@ struct Golden {
 fn losses_and_gradient_norms_are_the_golden_ones_bit_for_bit() {
     let cpu = Cpu::best();
     let has_own_record = ["AVX-512", "AVX2"].contains(&cpu.name());
-    let file = if cpu.name() == "AVX2" { "golden-avx2.json" } else { "golden-avx512.json" };
+    let file = if cpu.name() == "AVX2" {
+        "golden-avx2.json"
+    } else {
+        "golden-avx512.json"
+    };
     let workspace = Workspace::new();
     workspace.write("corpus.txt", fs::read(fixture("text/corpus.txt")).unwrap());
-    for (run, golden) in serde_json::from_str::<Vec<Golden>>(&recorded(file)).unwrap().into_iter().enumerate() {
-        let Golden { flags, loss, grad_norm } = golden;
+    for (run, golden) in serde_json::from_str::<Vec<Golden>>(&recorded(file))
+        .unwrap()
+        .into_iter()
+        .enumerate()
+    {
+        let Golden {
+            flags,
+            loss,
+            grad_norm,
+        } = golden;
         // Processors that multiply bf16 themselves, and other instruction sets, sum in orders that have no record.
         let tolerance = match flags.contains("bf16") {
             true if cpu.has_bf16() || !has_own_record => 2e-2,
@@ -46,8 +58,18 @@ fn losses_and_gradient_norms_are_the_golden_ones_bit_for_bit() {
         let metrics = workspace.metrics(&run.to_string());
         assert_eq!(metrics.len(), loss.len());
         for (step, line) in metrics.iter().enumerate() {
-            assert_close(line["loss"].as_f64().unwrap(), loss[step], tolerance, &flags);
-            assert_close(line["grad_norm"].as_f64().unwrap(), grad_norm[step], tolerance, &flags);
+            assert_close(
+                line["loss"].as_f64().unwrap(),
+                loss[step],
+                tolerance,
+                &flags,
+            );
+            assert_close(
+                line["grad_norm"].as_f64().unwrap(),
+                grad_norm[step],
+                tolerance,
+                &flags,
+            );
         }
     }
 }
@@ -74,12 +96,20 @@ fn a_half_finished_run_on_conversations_goes_on_as_it_would_have() {
         assert!(log.contains("resuming from"), "{log}");
 
         let resumed = workspace.metrics("run");
-        let whole: Vec<Value> =
-            workspace.read("whole.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let whole: Vec<Value> = workspace
+            .read("whole.jsonl")
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect();
         assert_eq!(resumed.len(), whole.len());
         for (got, expected) in resumed.iter().zip(&whole) {
             for key in ["step", "loss", "grad_norm", "lr", "tokens", "val_loss"] {
-                assert_close(got[key].as_f64().unwrap_or(0.0), expected[key].as_f64().unwrap_or(0.0), 1e-5, key);
+                assert_close(
+                    got[key].as_f64().unwrap_or(0.0),
+                    expected[key].as_f64().unwrap_or(0.0),
+                    1e-5,
+                    key,
+                );
             }
         }
     }
@@ -91,8 +121,10 @@ fn every_command_still_has_every_flag() {
     for line in recorded("flags.txt").lines() {
         let (command, flags) = line.split_once(':').unwrap();
         let help = workspace.expect(0, &format!("{command} -h")).0;
-        let offered: Vec<_> =
-            help.lines().filter_map(|line| line.split_whitespace().find(|word| word.starts_with("--"))).collect();
+        let offered: Vec<_> = help
+            .lines()
+            .filter_map(|line| line.split_whitespace().find(|word| word.starts_with("--")))
+            .collect();
         for flag in flags.split_whitespace() {
             assert!(offered.contains(&flag), "`{command}` has lost {flag}");
         }
@@ -102,12 +134,15 @@ fn every_command_still_has_every_flag() {
 /// Asserts that `now` has all that `then` has.
 fn assert_includes(now: &Value, then: &Value, key: &str) {
     match then {
-        Value::Object(entries) => {
-            entries.iter().for_each(|(name, then)| assert_includes(&now[name], then, &format!("{key}.{name}")))
-        }
+        Value::Object(entries) => entries
+            .iter()
+            .for_each(|(name, then)| assert_includes(&now[name], then, &format!("{key}.{name}"))),
         Value::Array(items) => {
             assert_eq!(now.as_array().map(Vec::len), Some(items.len()), "{key}");
-            items.iter().enumerate().for_each(|(at, then)| assert_includes(&now[at], then, key));
+            items
+                .iter()
+                .enumerate()
+                .for_each(|(at, then)| assert_includes(&now[at], then, key));
         }
         _ => assert_eq!(now, then, "{key}"),
     }

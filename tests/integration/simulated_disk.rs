@@ -45,7 +45,10 @@ pub struct SimulatedDisk(Arc<Mutex<State>>);
 
 impl SimulatedDisk {
     pub fn new(fault: Option<(Fault, usize)>) -> Self {
-        let mut state = State { fault, ..State::default() };
+        let mut state = State {
+            fault,
+            ..State::default()
+        };
         state.add(Contents::Folder(BTreeMap::new()));
         Self(Arc::new(Mutex::new(state)))
     }
@@ -86,18 +89,31 @@ impl SimulatedDisk {
 }
 
 fn name_of(path: &Path) -> Result<String> {
-    Ok(path.file_name().ok_or(ErrorKind::AlreadyExists)?.to_str().unwrap().to_owned())
+    Ok(path
+        .file_name()
+        .ok_or(ErrorKind::AlreadyExists)?
+        .to_str()
+        .unwrap()
+        .to_owned())
 }
 
 impl State {
     fn add(&mut self, empty: Contents) -> usize {
-        self.nodes.push(Node { live: empty.clone(), synced: empty });
+        self.nodes.push(Node {
+            live: empty.clone(),
+            synced: empty,
+        });
         self.nodes.len() - 1
     }
 
     fn find(&mut self, path: &Path) -> Result<usize> {
-        let Ok(name) = name_of(path) else { return Ok(0) };
-        Ok(*self.folder(path.parent().unwrap())?.get(&name).ok_or(ErrorKind::NotFound)?)
+        let Ok(name) = name_of(path) else {
+            return Ok(0);
+        };
+        Ok(*self
+            .folder(path.parent().unwrap())?
+            .get(&name)
+            .ok_or(ErrorKind::NotFound)?)
     }
 
     fn folder(&mut self, path: &Path) -> Result<&mut BTreeMap<String, usize>> {
@@ -111,12 +127,23 @@ impl State {
 
     fn create(&mut self, path: &Path, empty: Contents) -> Result<usize> {
         let (name, node) = (name_of(path)?, self.add(empty));
-        let is_new = *self.folder(path.parent().unwrap())?.entry(name).or_insert(node) == node;
-        if is_new { Ok(node) } else { Err(ErrorKind::AlreadyExists.into()) }
+        let is_new = *self
+            .folder(path.parent().unwrap())?
+            .entry(name)
+            .or_insert(node)
+            == node;
+        if is_new {
+            Ok(node)
+        } else {
+            Err(ErrorKind::AlreadyExists.into())
+        }
     }
 
     fn unlink(&mut self, path: &Path) -> Result<usize> {
-        Ok(self.folder(path.parent().unwrap())?.remove(&name_of(path)?).ok_or(ErrorKind::NotFound)?)
+        Ok(self
+            .folder(path.parent().unwrap())?
+            .remove(&name_of(path)?)
+            .ok_or(ErrorKind::NotFound)?)
     }
 
     fn sync(&mut self, node: usize) {
@@ -130,7 +157,10 @@ struct Bytes(Vec<u8>);
 
 impl Storage for SimulatedDisk {
     fn create(&self, path: &Path, _: u64) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(OpenFile(self.clone(), self.operate()?.create(path, Contents::File(Vec::new()))?)))
+        Ok(Box::new(OpenFile(
+            self.clone(),
+            self.operate()?.create(path, Contents::File(Vec::new()))?,
+        )))
     }
     fn open(&self, path: &Path) -> Result<Box<dyn Source>> {
         let mut state = self.operate()?;
@@ -146,9 +176,16 @@ impl Storage for SimulatedDisk {
     }
     /// A folder goes one entry at a time, as a real one does.
     fn remove(&self, path: &Path) -> Result<()> {
-        let within: Vec<_> =
-            self.0.lock().unwrap().folder(path).map(|names| names.keys().cloned().collect()).unwrap_or_default();
-        within.iter().try_for_each(|name| self.remove(&path.join(name)))?;
+        let within: Vec<_> = self
+            .0
+            .lock()
+            .unwrap()
+            .folder(path)
+            .map(|names| names.keys().cloned().collect())
+            .unwrap_or_default();
+        within
+            .iter()
+            .try_for_each(|name| self.remove(&path.join(name)))?;
         self.operate()?.unlink(path).map(drop)
     }
     fn kind(&self) -> Kind<'_> {
@@ -158,7 +195,9 @@ impl Storage for SimulatedDisk {
 
 impl FileSystem for SimulatedDisk {
     fn create_folder(&self, path: &Path) -> Result<()> {
-        self.operate()?.create(path, Contents::Folder(BTreeMap::new())).map(drop)
+        self.operate()?
+            .create(path, Contents::Folder(BTreeMap::new()))
+            .map(drop)
     }
     fn sync_folder(&self, path: &Path) -> Result<()> {
         let mut state = self.operate()?;
@@ -170,14 +209,18 @@ impl FileSystem for SimulatedDisk {
             return Err(ErrorKind::DirectoryNotEmpty.into());
         }
         let node = state.unlink(from)?;
-        state.folder(to.parent().unwrap())?.insert(name_of(to)?, node);
+        state
+            .folder(to.parent().unwrap())?
+            .insert(name_of(to)?, node);
         Ok(())
     }
 }
 
 impl Sink for OpenFile {
     fn write_part(&self, _: usize, offset: u64, part: &Arc<Buffer>) -> Result<()> {
-        let Contents::File(bytes) = &mut self.0.operate()?.nodes[self.1].live else { unreachable!() };
+        let Contents::File(bytes) = &mut self.0.operate()?.nodes[self.1].live else {
+            unreachable!()
+        };
         bytes.resize(bytes.len().max(offset as usize + part.len()), 0);
         bytes[offset as usize..][..part.len()].copy_from_slice(part);
         Ok(())

@@ -19,7 +19,11 @@ pub struct Axis {
 impl Axis {
     /// An axis of `size` entries, of one value each.
     pub const fn new(name: &'static str, size: usize) -> Self {
-        Self { name, size, width: 1 }
+        Self {
+            name,
+            size,
+            width: 1,
+        }
     }
 
     /// The same axis with `width` values in each entry.

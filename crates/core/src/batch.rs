@@ -20,7 +20,12 @@ pub struct Sample {
 impl Sample {
     /// A sample of one document, with no fields.
     pub fn new(inputs: Vec<u32>, targets: Vec<Option<u32>>) -> Self {
-        Self { inputs, targets, documents: None, fields: BTreeMap::new() }
+        Self {
+            inputs,
+            targets,
+            documents: None,
+            fields: BTreeMap::new(),
+        }
     }
 
     /// Each token but the last as an input, with the next one as its target.
@@ -41,20 +46,31 @@ impl Batch {
     /// The samples that stand at `first_row` and after in the global batch. Dropout depends on that place.
     pub fn new(samples: Vec<Sample>, first_row: usize) -> Result<Self> {
         let Some(first) = samples.first().filter(|first| !first.inputs.is_empty()) else {
-            return Err(Error::Data("a batch needs at least one sample of at least one token".into()));
+            return Err(Error::Data(
+                "a batch needs at least one sample of at least one token".into(),
+            ));
         };
         let len = first.inputs.len();
         let fields = |sample: &'_ Sample| -> Vec<_> {
-            sample.fields.iter().map(|(name, values)| (name.clone(), values.len())).collect()
+            sample
+                .fields
+                .iter()
+                .map(|(name, values)| (name.clone(), values.len()))
+                .collect()
         };
         for (row, sample) in (first_row..).zip(&samples) {
-            let lens = [sample.inputs.len(), sample.targets.len(), sample.documents.as_ref().map_or(len, Vec::len)];
+            let lens = [
+                sample.inputs.len(),
+                sample.targets.len(),
+                sample.documents.as_ref().map_or(len, Vec::len),
+            ];
             if lens != [len; 3] {
                 return Err(Error::Data(format!(
                     "sample {row} of the batch has {lens:?} inputs, targets and documents; all must number {len}"
                 )));
             }
-            let per_position = |values: &Vec<f32>| !values.is_empty() && values.len().is_multiple_of(len);
+            let per_position =
+                |values: &Vec<f32>| !values.is_empty() && values.len().is_multiple_of(len);
             if fields(sample) != fields(first) || !sample.fields.values().all(per_position) {
                 return Err(Error::Data(format!(
                     "sample {row} of the batch has the fields {:?}; all need the same ones, each a multiple of {len} long",
@@ -82,7 +98,11 @@ impl Batch {
 
     /// The number of unmasked targets.
     pub fn target_count(&self) -> usize {
-        self.samples.iter().flat_map(|sample| &sample.targets).flatten().count()
+        self.samples
+            .iter()
+            .flat_map(|sample| &sample.targets)
+            .flatten()
+            .count()
     }
 
     /// Checks that `model` has the batch's tokens and positions.
@@ -95,8 +115,10 @@ impl Batch {
                 self.seq_len()
             )));
         }
-        let mut tokens =
-            self.samples.iter().flat_map(|sample| sample.inputs.iter().chain(sample.targets.iter().flatten()));
+        let mut tokens = self
+            .samples
+            .iter()
+            .flat_map(|sample| sample.inputs.iter().chain(sample.targets.iter().flatten()));
         match tokens.find(|&&token| token as usize >= vocab) {
             Some(token) => Err(Error::Data(format!(
                 "the data holds token id {token}, outside the model's vocabulary of {vocab}; \
@@ -109,7 +131,11 @@ impl Batch {
     /// The position of every token within its document, after `cached` earlier ones.
     pub(crate) fn positions(&self, cached: usize) -> Vec<u32> {
         let indices = (0..self.seq_len() as u32).cycle();
-        self.document_starts().into_iter().zip(indices).map(|(start, at)| cached as u32 + at - start).collect()
+        self.document_starts()
+            .into_iter()
+            .zip(indices)
+            .map(|(start, at)| cached as u32 + at - start)
+            .collect()
     }
 
     /// For each position of each sample, where its document starts.
@@ -118,7 +144,11 @@ impl Batch {
         for sample in &self.samples {
             let mut start = 0;
             for at in 0..self.seq_len() {
-                if sample.documents.as_ref().is_some_and(|documents| at > 0 && documents[at] != documents[at - 1]) {
+                if sample
+                    .documents
+                    .as_ref()
+                    .is_some_and(|documents| at > 0 && documents[at] != documents[at - 1])
+                {
                     start = at as u32;
                 }
                 starts.push(start);

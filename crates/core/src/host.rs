@@ -43,11 +43,20 @@ pub fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 
 /// `Tensor::cat`, without its copy if there is only one tensor.
 pub fn join<const D: usize>(mut tensors: Vec<Tensor<D>>, dim: usize) -> Tensor<D> {
-    if tensors.len() == 1 { tensors.swap_remove(0) } else { Tensor::cat(tensors, dim) }
+    if tensors.len() == 1 {
+        tensors.swap_remove(0)
+    } else {
+        Tensor::cat(tensors, dim)
+    }
 }
 
 /// Zeros of length `len` along `dim`, with `x` at `range`.
-pub fn place<const D: usize>(x: Tensor<D>, dim: usize, range: Range<usize>, len: usize) -> Tensor<D> {
+pub fn place<const D: usize>(
+    x: Tensor<D>,
+    dim: usize,
+    range: Range<usize>,
+    len: usize,
+) -> Tensor<D> {
     if range.len() == len {
         return x;
     }
@@ -100,15 +109,23 @@ pub fn fetch<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 pub fn try_fetch(tensor: Tensor<1>) -> Result<Tensor<1>> {
     #[cfg(feature = "gpu")]
     if let Ok(on_gpu) = tensor.clone().try_into_primitive::<burn::backend::Cube>() {
-        burn::cubecl::future::block_on(on_gpu.client.sync_buffers([&on_gpu.handle])).map_err(|cause| {
-            crate::Error::Device(format!("the device failed; if it is out of memory, lower --micro-batch: {cause}"))
-        })?;
+        burn::cubecl::future::block_on(on_gpu.client.sync_buffers([&on_gpu.handle])).map_err(
+            |cause| {
+                crate::Error::Device(format!(
+                    "the device failed; if it is out of memory, lower --micro-batch: {cause}"
+                ))
+            },
+        )?;
     }
     Ok(fetch(tensor))
 }
 
 fn read<E: Element>(data: &TensorData) -> TensorData {
-    TensorData::new(data.as_slice::<E>().map_or_else(|_| data.iter().collect(), <[E]>::to_vec), data.shape().clone())
+    TensorData::new(
+        data.as_slice::<E>()
+            .map_or_else(|_| data.iter().collect(), <[E]>::to_vec),
+        data.shape().clone(),
+    )
 }
 
 /// The values of all `tensors`, which are on one device, in one read.
@@ -131,7 +148,11 @@ pub fn send_to(tensor: Tensor<1>, device: Device) -> Tensor<1> {
 
 /// Zeros on `device`, or an empty tensor on the CPU.
 pub fn zeros(len: usize, device: &Device) -> Tensor<1> {
-    if len == 0 || *device == Device::flex() { flat(vec![0.0; len]) } else { Tensor::zeros([len], device) }
+    if len == 0 || *device == Device::flex() {
+        flat(vec![0.0; len])
+    } else {
+        Tensor::zeros([len], device)
+    }
 }
 
 /// A view of some values, which may be none.
@@ -154,7 +175,11 @@ impl Values {
             Ok(flex) if flex.dtype() == DType::F32 => flex,
             _ => FlexTensor::from_data(tensor.into_data().convert::<f32>()),
         };
-        Self(if flex.is_contiguous() { flex } else { flex.to_contiguous() })
+        Self(if flex.is_contiguous() {
+            flex
+        } else {
+            flex.to_contiguous()
+        })
     }
 
     /// Whether they are a whole buffer that nothing else shares.
@@ -167,8 +192,15 @@ impl Values {
         if !self.0.is_unique() {
             self.0 = FlexTensor::from_data(TensorData::new(self.to_vec(), self.0.shape()));
         }
-        let (start, len) = (self.0.layout().start_offset(), self.0.layout().num_elements());
-        if len == 0 { &mut [] } else { &mut self.0.storage_mut()[start..start + len] }
+        let (start, len) = (
+            self.0.layout().start_offset(),
+            self.0.layout().num_elements(),
+        );
+        if len == 0 {
+            &mut []
+        } else {
+            &mut self.0.storage_mut()[start..start + len]
+        }
     }
 
     /// A CPU tensor of these values, in the shape that they came in.
@@ -181,7 +213,14 @@ impl Deref for Values {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        let (start, len) = (self.0.layout().start_offset(), self.0.layout().num_elements());
-        if len == 0 { &[] } else { &self.0.storage()[start..start + len] }
+        let (start, len) = (
+            self.0.layout().start_offset(),
+            self.0.layout().num_elements(),
+        );
+        if len == 0 {
+            &[]
+        } else {
+            &self.0.storage()[start..start + len]
+        }
     }
 }

@@ -55,13 +55,15 @@ impl Scores {
     }
 
     pub(crate) fn token_shape(&self) -> [usize; 2] {
-        let (Self::Computed(Split { tensor, .. }) | Self::Projected(Projection { input: tensor, .. })) = self;
+        let (Self::Computed(Split { tensor, .. })
+        | Self::Projected(Projection { input: tensor, .. })) = self;
         [tensor.dims()[0], tensor.dims()[1]]
     }
 
     /// Those of the last position alone.
     pub(crate) fn last(mut self) -> Self {
-        let (Self::Computed(Split { tensor, .. }) | Self::Projected(Projection { input: tensor, .. })) = &mut self;
+        let (Self::Computed(Split { tensor, .. })
+        | Self::Projected(Projection { input: tensor, .. })) = &mut self;
         *tensor = tensor.clone().narrow(1, tensor.dims()[1] - 1, 1);
         self
     }
@@ -72,7 +74,11 @@ impl Scores {
         match self {
             Self::Computed(split) => Ok(split.widened()),
             Self::Projected(Projection { input, table, cap }) => {
-                let weight = Weight { param: &table, input_first: false, placement: GradientPlacement::Partial };
+                let weight = Weight {
+                    param: &table,
+                    input_first: false,
+                    placement: GradientPlacement::Partial,
+                };
                 let tensor = Input::new(ctx, input).times(ctx, weight, DType::F32)?;
                 cap.into_iter().try_fold(Split { tensor, axis }, capped)
             }
@@ -85,7 +91,10 @@ impl Logits {
     pub fn soft_cap(self, cap: f32, ctx: &Context) -> Result<Self> {
         match self.0 {
             Scores::Projected(projection @ Projection { cap: None, .. }) => {
-                Ok(Self(Scores::Projected(Projection { cap: Some(cap), ..projection })))
+                Ok(Self(Scores::Projected(Projection {
+                    cap: Some(cap),
+                    ..projection
+                })))
             }
             scores => capped(scores.computed(ctx)?, cap).map(Self::from),
         }
@@ -100,7 +109,10 @@ impl Logits {
     pub(crate) fn against_targets(self, ctx: &Context, is_plain: bool) -> Result<CrossEntropy> {
         let [log_sum_exp, target] = ops::loss::log_sum_exp_and_target(ctx, self.0, is_plain)?;
         let mask = ctx.target_mask();
-        Ok(CrossEntropy { loss: (log_sum_exp.clone() - target) * mask.clone(), log_sum_exp: log_sum_exp * mask })
+        Ok(CrossEntropy {
+            loss: (log_sum_exp.clone() - target) * mask.clone(),
+            log_sum_exp: log_sum_exp * mask,
+        })
     }
 
     /// The scores, for a loss of your own. They are then kept for the backward pass.
@@ -113,6 +125,9 @@ impl CrossEntropy {
     /// Multiplies each token's loss by its weight, `[batch, seq]`. The divisor stays the number of targets.
     #[must_use]
     pub fn weighted(self, weights: Tensor<2>) -> Self {
-        Self { loss: self.loss * weights, ..self }
+        Self {
+            loss: self.loss * weights,
+            ..self
+        }
     }
 }

@@ -121,10 +121,24 @@ impl Model {
     pub const MOST_BLOCKS: usize = 4096;
 
     /// Starts a model with its embedding. It will take token ids below `vocab_size`, up to `max_positions` at a time.
-    pub fn builder<E: Embed>(vocab_size: usize, max_positions: usize, embed: impl FnOnce(&Scope) -> E) -> ModelBuilder {
+    pub fn builder<E: Embed>(
+        vocab_size: usize,
+        max_positions: usize,
+        embed: impl FnOnce(&Scope) -> E,
+    ) -> ModelBuilder {
         let published = PublishedForms::default();
-        let model = Self { vocab_size, max_positions, params: Vec::new(), parts: Vec::new(), published };
-        ModelBuilder { model, declarations: RefCell::default() }.part(|scope| Code::Embed(Box::new(embed(scope))))
+        let model = Self {
+            vocab_size,
+            max_positions,
+            params: Vec::new(),
+            parts: Vec::new(),
+            published,
+        };
+        ModelBuilder {
+            model,
+            declarations: RefCell::default(),
+        }
+        .part(|scope| Code::Embed(Box::new(embed(scope))))
     }
 
     /// The number of token ids.
@@ -174,8 +188,15 @@ pub struct ModelBuilder {
 impl ModelBuilder {
     fn part(mut self, declare: impl FnOnce(&Scope) -> Code) -> Self {
         let code = declare(&Scope::root(&self.declarations));
-        let params = std::mem::take(&mut self.declarations.get_mut().in_part).into_iter().collect();
-        self.model.parts.push(Part { code, index: self.model.parts.len(), params, head_type: None });
+        let params = std::mem::take(&mut self.declarations.get_mut().in_part)
+            .into_iter()
+            .collect();
+        self.model.parts.push(Part {
+            code,
+            index: self.model.parts.len(),
+            params,
+            head_type: None,
+        });
         self
     }
 
@@ -187,7 +208,9 @@ impl ModelBuilder {
     /// Adds `count` blocks of one type; the closure is given each one's number.
     pub fn blocks<B: Block>(self, count: usize, mut block: impl FnMut(&Scope, usize) -> B) -> Self {
         // One too many is enough for `head` to refuse.
-        (0..count.min(Model::MOST_BLOCKS + 1)).fold(self, |model, index| model.block(|scope| block(scope, index)))
+        (0..count.min(Model::MOST_BLOCKS + 1)).fold(self, |model, index| {
+            model.block(|scope| block(scope, index))
+        })
     }
 
     /// Lets published files leave `prefix` off their tensors' names.
@@ -204,25 +227,40 @@ impl ModelBuilder {
 
     /// Lets published files hold `name` as a copy of the parameter at `path`, unless `name` is a parameter itself.
     pub fn published_copy(mut self, name: &str, path: &str) -> Self {
-        self.model.published.copies.push((name.to_owned(), path.to_owned()));
+        self.model
+            .published
+            .copies
+            .push((name.to_owned(), path.to_owned()));
         self
     }
 
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
-        let Self { mut model, declarations } = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let Self {
+            mut model,
+            declarations,
+        } = self.part(|scope| Code::Head(Box::new(head(scope))));
         if let Some(head) = model.parts.last_mut() {
             head.head_type = Some(TypeId::of::<H>());
         }
-        let Declarations { params, mistake, .. } = declarations.into_inner();
+        let Declarations {
+            params, mistake, ..
+        } = declarations.into_inner();
         if let Some(mistake) = mistake {
             return Err(mistake);
         }
         if !(1..=Model::MOST_BLOCKS).contains(&model.block_count()) {
-            return Err(Error::Config(format!("a model must have 1 to {} blocks", Model::MOST_BLOCKS)));
+            return Err(Error::Config(format!(
+                "a model must have 1 to {} blocks",
+                Model::MOST_BLOCKS
+            )));
         }
-        if !(1..=1 << 24).contains(&model.vocab_size) || !(1..=1 << 24).contains(&model.max_positions) {
-            return Err(Error::Config("a model's vocabulary and its positions must each number 1 to 2^24".into()));
+        if !(1..=1 << 24).contains(&model.vocab_size)
+            || !(1..=1 << 24).contains(&model.max_positions)
+        {
+            return Err(Error::Config(
+                "a model's vocabulary and its positions must each number 1 to 2^24".into(),
+            ));
         }
         Ok(Model { params, ..model })
     }

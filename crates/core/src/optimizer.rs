@@ -27,7 +27,10 @@ pub trait Optimizer: Send + Sync {
     /// Updates several parameters, which a GPU may do in one launch.
     #[doc(hidden)]
     fn update_all(&self, updates: Vec<Update>) -> Result<Vec<Updated>> {
-        updates.into_iter().map(|update| self.update(update)).collect()
+        updates
+            .into_iter()
+            .map(|update| self.update(update))
+            .collect()
     }
 }
 
@@ -49,7 +52,10 @@ impl StateSpec {
 
     /// A tensor of any shape, held whole. The optimizer is then given whole parameters.
     pub fn with_shape(name: &'static str, shape: &[usize]) -> Self {
-        Self { name, shape: Some(shape.to_vec()) }
+        Self {
+            name,
+            shape: Some(shape.to_vec()),
+        }
     }
 }
 
@@ -64,12 +70,20 @@ pub struct Gradient {
 impl Gradient {
     #[doc(hidden)]
     pub fn new(values: Tensor<1>, scale: f32, kernels: Arc<dyn Kernels>) -> Self {
-        Self { values, scale, kernels }
+        Self {
+            values,
+            scale,
+            kernels,
+        }
     }
 
     /// The clipped gradient.
     pub fn into_tensor(self) -> Tensor<1> {
-        if self.scale == 1.0 { self.values } else { self.values * self.scale }
+        if self.scale == 1.0 {
+            self.values
+        } else {
+            self.values * self.scale
+        }
     }
 }
 
@@ -100,7 +114,15 @@ impl Update {
     /// A first update with no state, learning rate or decay.
     #[doc(hidden)]
     pub fn new(param: Param, weight: Tensor<1>, gradient: Gradient) -> Self {
-        Self { param, weight, gradient, state: Vec::new(), count: 1, lr: 0.0, weight_decay: 0.0 }
+        Self {
+            param,
+            weight,
+            gradient,
+            state: Vec::new(),
+            count: 1,
+            lr: 0.0,
+            weight_decay: 0.0,
+        }
     }
 
     /// AdamW as one fused pass. The state must be the first and the second moment.
@@ -111,17 +133,29 @@ impl Update {
     /// [`Update::adamw`] on each of `updates`.
     #[doc(hidden)]
     pub fn adamw_all(updates: Vec<Self>, betas: [f64; 2], eps: f64) -> Result<Vec<Updated>> {
-        let Some(kernels) = updates.first().map(|first| first.gradient.kernels.clone()) else { return Ok(Vec::new()) };
-        let updates = updates.into_iter().map(|update| update.for_adamw(betas, eps)).collect::<Result<_>>()?;
+        let Some(kernels) = updates.first().map(|first| first.gradient.kernels.clone()) else {
+            return Ok(Vec::new());
+        };
+        let updates = updates
+            .into_iter()
+            .map(|update| update.for_adamw(betas, eps))
+            .collect::<Result<_>>()?;
         let states = kernels.adamw(updates)?;
-        Ok(states.into_iter().map(|state| (state.weight, vec![state.exp_avg, state.exp_avg_sq])).collect())
+        Ok(states
+            .into_iter()
+            .map(|state| (state.weight, vec![state.exp_avg, state.exp_avg_sq]))
+            .collect())
     }
 
     fn for_adamw(self, betas: [f64; 2], eps: f64) -> Result<AdamWUpdate> {
         let Ok([exp_avg, exp_avg_sq]) = <[_; 2]>::try_from(self.state) else {
-            return Err(Error::Model(format!("AdamW needs two tensors of state for `{}`", self.param.path())));
+            return Err(Error::Model(format!(
+                "AdamW needs two tensors of state for `{}`",
+                self.param.path()
+            )));
         };
-        let [bias_correction1, bias_correction2] = betas.map(|beta| 1.0 - beta.powf(self.count as f64));
+        let [bias_correction1, bias_correction2] =
+            betas.map(|beta| 1.0 - beta.powf(self.count as f64));
         let step = AdamWStep {
             grad_scale: self.gradient.scale,
             betas,
@@ -130,7 +164,15 @@ impl Update {
             step_size: (self.lr / bias_correction1) as f32,
             root_correction: bias_correction2.sqrt().recip() as f32,
         };
-        let state = AdamWState { weight: self.weight, exp_avg, exp_avg_sq };
-        Ok(AdamWUpdate { step, grad: self.gradient.values, state })
+        let state = AdamWState {
+            weight: self.weight,
+            exp_avg,
+            exp_avg_sq,
+        };
+        Ok(AdamWUpdate {
+            step,
+            grad: self.gradient.values,
+            state,
+        })
     }
 }

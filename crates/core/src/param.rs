@@ -105,14 +105,22 @@ impl Param {
     #[doc(hidden)]
     pub fn published_as(&self) -> (&str, Vec<usize>) {
         let mut shape = self.shape();
-        self.fused().iter().for_each(|fused| shape[fused.dim] = fused.total);
-        (self.fused().map_or(self.path(), |fused| &fused.tensor), shape)
+        self.fused()
+            .iter()
+            .for_each(|fused| shape[fused.dim] = fused.total);
+        (
+            self.fused().map_or(self.path(), |fused| &fused.tensor),
+            shape,
+        )
     }
 
     /// Its first value at each row-major index.
     #[doc(hidden)]
     pub fn initial_values(&self, seed: u64) -> impl Fn(usize) -> f32 + Sync + use<> {
-        let (key, init) = (Key::new(seed).named("init").named(self.path()), self.declaration.init);
+        let (key, init) = (
+            Key::new(seed).named("init").named(self.path()),
+            self.declaration.init,
+        );
         move |index| match init {
             Init::Constant(value) => value,
             Init::Normal(deviation) => deviation * key.at(index as u64).normal(),
@@ -123,7 +131,11 @@ impl Param {
 
 pub(crate) fn padded_shape<const D: usize>(param: &Param, shape: &[usize]) -> Result<[usize; D]> {
     let Some(leading) = D.checked_sub(shape.len()) else {
-        return Err(Error::Model(format!("`{}` has {} dimensions and was read with {D}", param.path(), shape.len())));
+        return Err(Error::Model(format!(
+            "`{}` has {} dimensions and was read with {D}",
+            param.path(),
+            shape.len()
+        )));
     };
     let mut padded = [1; D];
     padded[leading..].copy_from_slice(shape);

@@ -11,8 +11,12 @@ impl Pattern {
     /// Whether the pattern matches all of `path`.
     pub fn matches(&self, path: &str) -> bool {
         let mut pieces = self.0.split('*');
-        let Some(rest) = path.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
-        let Some(last) = pieces.next_back() else { return rest.is_empty() };
+        let Some(rest) = path.strip_prefix(pieces.next().unwrap_or_default()) else {
+            return false;
+        };
+        let Some(last) = pieces.next_back() else {
+            return rest.is_empty();
+        };
         let rest = pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1));
         rest.is_some_and(|rest| rest.ends_with(last))
     }
@@ -33,6 +37,16 @@ impl fmt::Display for Pattern {
 #[test]
 fn patterns_match_whole_paths() {
     let matches = |pattern: &str, path| Pattern::from(pattern).matches(path);
-    assert!(matches("a.b", "a.b") && matches("*", "a.b") && matches("a.*.c", "a.1.2.c") && matches("*b*", "b"));
-    assert!(!matches("a", "a.b") && !matches("b", "a.b") && !matches("a*a", "a") && !matches("*.c", "a.c.d"));
+    assert!(
+        matches("a.b", "a.b")
+            && matches("*", "a.b")
+            && matches("a.*.c", "a.1.2.c")
+            && matches("*b*", "b")
+    );
+    assert!(
+        !matches("a", "a.b")
+            && !matches("b", "a.b")
+            && !matches("a*a", "a")
+            && !matches("*.c", "a.c.d")
+    );
 }

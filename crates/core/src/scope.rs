@@ -32,19 +32,29 @@ pub struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub(crate) fn root(declarations: &'a RefCell<Declarations>) -> Self {
-        Self { declarations, path: String::new(), shared: false }
+        Self {
+            declarations,
+            path: String::new(),
+            shared: false,
+        }
     }
 
     /// The scope `name` within this one; paths join with dots.
     #[must_use]
     pub fn at(&self, name: impl Display) -> Self {
-        Self { path: self.path_of(name), ..self.clone() }
+        Self {
+            path: self.path_of(name),
+            ..self.clone()
+        }
     }
 
     /// The same scope, in which declaring a path again gives the same parameter. This is how weights are tied.
     #[must_use]
     pub fn shared(&self) -> Self {
-        Self { shared: true, ..self.clone() }
+        Self {
+            shared: true,
+            ..self.clone()
+        }
     }
 
     /// Declares a parameter. With no axes it is a scalar.
@@ -54,23 +64,48 @@ impl<'a> Scope<'a> {
 
     /// Makes building the model fail with this explanation, if nothing failed before.
     pub fn refuse(&self, reason: impl Into<String>) {
-        self.declarations.borrow_mut().mistake.get_or_insert(Error::Config(reason.into()));
+        self.declarations
+            .borrow_mut()
+            .mistake
+            .get_or_insert(Error::Config(reason.into()));
     }
 
     pub(crate) fn path_of(&self, name: impl Display) -> String {
-        if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) }
+        if self.path.is_empty() {
+            name.to_string()
+        } else {
+            format!("{}.{name}", self.path)
+        }
     }
 
-    pub(crate) fn declare(&self, name: &str, axes: &[Axis], init: Init, fused: Option<Fused>) -> Param {
-        let declaration = Declaration { path: self.path_of(name), axes: axes.to_vec(), init, fused };
+    pub(crate) fn declare(
+        &self,
+        name: &str,
+        axes: &[Axis],
+        init: Init,
+        fused: Option<Fused>,
+    ) -> Param {
+        let declaration = Declaration {
+            path: self.path_of(name),
+            axes: axes.to_vec(),
+            init,
+            fused,
+        };
         let path = &declaration.path;
-        let count = axes.iter().fold(1usize, |count, axis| count.saturating_mul(axis.values()));
+        let count = axes
+            .iter()
+            .fold(1usize, |count, axis| count.saturating_mul(axis.values()));
         if !(1..=MOST_VALUES).contains(&count) {
             let axes: Vec<_> = axes.iter().map(Axis::to_string).collect();
-            self.refuse(format!("`{path}` would have the axes {}; a parameter has 1 to 2^40 values", axes.join(", ")));
+            self.refuse(format!(
+                "`{path}` would have the axes {}; a parameter has 1 to 2^40 values",
+                axes.join(", ")
+            ));
         }
         if path.is_empty() || path.contains(['@', '/']) || path.starts_with("__") {
-            self.refuse(format!("`{path}` cannot be a parameter's path: leave out `@`, `/` and a leading `__`"));
+            self.refuse(format!(
+                "`{path}` cannot be a parameter's path: leave out `@`, `/` and a leading `__`"
+            ));
         }
         let earlier = self.declarations.borrow().by_path.get(path).copied();
         let param = earlier.map(|index| self.declarations.borrow().params[index].clone());
@@ -89,7 +124,11 @@ impl<'a> Scope<'a> {
             declarations.by_path.insert(declaration.path.clone(), index);
             declarations
                 .params
-                .push_mut(Param { index, declaration: Arc::new(declaration), is_multiplied: Arc::default() })
+                .push_mut(Param {
+                    index,
+                    declaration: Arc::new(declaration),
+                    is_multiplied: Arc::default(),
+                })
                 .clone()
         });
         declarations.in_part.insert(param.index);

@@ -86,13 +86,21 @@ impl Split {
     pub fn from_whole(x: Tensor<3>, axis: Axis, ctx: &Context) -> Result<Self> {
         ops::check_features(ctx, &x, axis)?;
         let held = ctx.runtime().share(axis).values(axis);
-        Ok(Self { tensor: exchange::enter(ctx, x)?.narrow(2, held.start, held.len()), axis })
+        Ok(Self {
+            tensor: exchange::enter(ctx, x)?.narrow(2, held.start, held.len()),
+            axis,
+        })
     }
 
     /// The whole `[batch, seq, axis]` tensor. Under tensor parallelism this costs communication.
     pub fn into_whole(self, ctx: &Context) -> Result<Tensor<3>> {
         let share = self.share(ctx);
-        let placed = host::place(ops::cast::widen(self.tensor), 2, share.values(self.axis), self.axis.values());
+        let placed = host::place(
+            ops::cast::widen(self.tensor),
+            2,
+            share.values(self.axis),
+            self.axis.values(),
+        );
         exchange::leave(ctx, share.once(placed))
     }
 
@@ -137,9 +145,13 @@ impl Split {
             return Err(mixes_entries());
         }
         if mixes.contains(&"seq") && ctx.part.is_tokenwise() {
-            return Err(ctx.mistake("operations mix the axis `seq`, so `is_tokenwise` must return false".into()));
+            return Err(ctx.mistake(
+                "operations mix the axis `seq`, so `is_tokenwise` must return false".into(),
+            ));
         }
-        let has_entries = operands.each_ref().map(|operand| self.shares_entries_with(operand));
+        let has_entries = operands
+            .each_ref()
+            .map(|operand| self.shares_entries_with(operand));
         let operands = ops::try_map(operands, |operand| self.operand(operand, ctx))?;
         let (axis, x) = (self.axis, self.into_entries());
         let [batch, seq, entries, _] = x.dims();
@@ -154,7 +166,10 @@ impl Split {
                         tensor
                     }
                 };
-                operations(prepare(&x, true), std::array::from_fn(|i| prepare(&operands[i], has_entries[i])))
+                operations(
+                    prepare(&x, true),
+                    std::array::from_fn(|i| prepare(&operands[i], has_entries[i])),
+                )
             };
             let (alone, among_more) = (on_first_sample(false), on_first_sample(true));
             let keeps_entries = alone.dims()[2] == entries && among_more.dims()[2] == 2 * entries;
@@ -169,8 +184,13 @@ impl Split {
         let [.., width] = y.dims();
         match y.dims() {
             dims if dims[2] != entries => Err(mixes_entries()),
-            dims if dims[..2] != [batch, seq] => Err(ctx.mistake("`map` must keep the axes `batch` and `seq`".into())),
-            _ => Ok(Self { tensor: y.reshape([batch, seq, entries * width]), axis: axis.of_width(width) }),
+            dims if dims[..2] != [batch, seq] => {
+                Err(ctx.mistake("`map` must keep the axes `batch` and `seq`".into()))
+            }
+            _ => Ok(Self {
+                tensor: y.reshape([batch, seq, entries * width]),
+                axis: axis.of_width(width),
+            }),
         }
     }
 
@@ -185,20 +205,31 @@ impl Split {
 
     fn operand(&self, operand: Operand, ctx: &Context) -> Result<Tensor<4>> {
         let has_entries = self.shares_entries_with(&operand);
-        let other_axis =
-            |axis: Axis| ctx.mistake(format!("values along {axis} and along {} cannot be combined", self.axis));
+        let other_axis = |axis: Axis| {
+            ctx.mistake(format!(
+                "values along {axis} and along {} cannot be combined",
+                self.axis
+            ))
+        };
         match operand {
             Operand::Split(split) if has_entries => Ok(split.into_entries()),
             Operand::Split(split) => Err(other_axis(split.axis)),
             Operand::Whole(tensor) => Ok(exchange::enter(ctx, tensor)?.unsqueeze_dim(2)),
             Operand::Param(param) => {
                 let along = usize::from(has_entries);
-                if let Some(&axis) = param.axes()[along..].iter().find(|&&axis| ctx.runtime().share(axis).is_cut(axis))
+                if let Some(&axis) = param.axes()[along..]
+                    .iter()
+                    .find(|&&axis| ctx.runtime().share(axis).is_cut(axis))
                 {
                     return Err(other_axis(axis));
                 }
                 let shape = match along {
-                    1 => [1, 1, self.share(ctx).entries.len(), param.count() / self.axis.size()],
+                    1 => [
+                        1,
+                        1,
+                        self.share(ctx).entries.len(),
+                        param.count() / self.axis.size(),
+                    ],
                     _ => padded_shape(&param, &param.shape())?,
                 };
                 Ok(ops::param::held(ctx, &param, GradientPlacement::Partial)?.reshape(shape))
@@ -213,22 +244,39 @@ impl Split {
     /// `[batch, seq, entries, width]`, in `f32`.
     pub(crate) fn into_entries(self) -> Tensor<4> {
         let [batch, seq, values] = self.tensor.dims();
-        ops::cast::widen(self.tensor).reshape([batch, seq, values / self.axis.width(), self.axis.width()])
+        ops::cast::widen(self.tensor).reshape([
+            batch,
+            seq,
+            values / self.axis.width(),
+            self.axis.width(),
+        ])
     }
 
     pub(crate) fn widened(self) -> Self {
-        Self { tensor: ops::cast::widen(self.tensor), axis: self.axis }
+        Self {
+            tensor: ops::cast::widen(self.tensor),
+            axis: self.axis,
+        }
     }
 
     /// Applies a fused operation that keeps the shape.
-    pub(crate) fn apply(self, operation: impl FnOnce(Tensor<3>) -> Result<Tensor<3>>) -> Result<Self> {
-        Ok(Self { tensor: operation(self.tensor)?, axis: self.axis })
+    pub(crate) fn apply(
+        self,
+        operation: impl FnOnce(Tensor<3>) -> Result<Tensor<3>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            tensor: operation(self.tensor)?,
+            axis: self.axis,
+        })
     }
 
     pub(crate) fn check_axis(&self, expected: Axis, ctx: &Context) -> Result<()> {
         if self.axis == expected {
             return Ok(());
         }
-        Err(ctx.mistake(format!("a value along {} was given where one along {expected} is needed", self.axis)))
+        Err(ctx.mistake(format!(
+            "a value along {} was given where one along {expected} is needed",
+            self.axis
+        )))
     }
 }

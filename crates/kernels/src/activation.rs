@@ -24,10 +24,18 @@ impl Cpu {
     /// Replaces `gate` and `up` by their gradients.
     pub fn swiglu_backward(self, gate: &mut [f32], up: &mut [f32], grad: &[f32]) {
         assert!(gate.len() == grad.len() && up.len() == grad.len());
-        let tasks = (gate.par_chunks_mut(TASK_VALUES), up.par_chunks_mut(TASK_VALUES), grad.par_chunks(TASK_VALUES));
+        let tasks = (
+            gate.par_chunks_mut(TASK_VALUES),
+            up.par_chunks_mut(TASK_VALUES),
+            grad.par_chunks(TASK_VALUES),
+        );
         tasks.into_par_iter().for_each(|(gate, up, grad)| {
             vectorized!(self, |V| for at in offsets(grad.len()) {
-                let (g, u, dy) = (V::load(&gate[at..]), V::load(&up[at..]), V::load(&grad[at..]));
+                let (g, u, dy) = (
+                    V::load(&gate[at..]),
+                    V::load(&up[at..]),
+                    V::load(&grad[at..]),
+                );
                 let (one, sigmoid) = (V::splat(1.0), g.sigmoid());
                 (dy * u * sigmoid * g.mul_add(one - sigmoid, one)).store(&mut gate[at..]);
                 (dy * g * sigmoid).store(&mut up[at..]);

@@ -28,24 +28,41 @@ pub struct AdamWStep {
 
 impl Cpu {
     /// Updates `weight` and its two moments in place.
-    pub fn adamw(self, step: AdamWStep, weight: &mut [f32], grad: &[f32], first: &mut [f32], second: &mut [f32]) {
+    pub fn adamw(
+        self,
+        step: AdamWStep,
+        weight: &mut [f32],
+        grad: &[f32],
+        first: &mut [f32],
+        second: &mut [f32],
+    ) {
         assert!([weight.len(), first.len(), second.len()] == [grad.len(); 3]);
         let [keep_first, keep_second] = step.betas.map(|beta| beta as f32);
         let [add_first, add_second] = step.betas.map(|beta| (1.0 - beta) as f32);
-        let [weight, first, second] = [weight, first, second].map(|values| values.par_chunks_mut(TASK_VALUES));
+        let [weight, first, second] =
+            [weight, first, second].map(|values| values.par_chunks_mut(TASK_VALUES));
         let tasks = (weight, grad.par_chunks(TASK_VALUES), first, second);
-        tasks.into_par_iter().for_each(|(weight, grad, first, second)| {
-            vectorized!(self, |V| for at in offsets(grad.len()) {
-                let g = V::load(&grad[at..]) * V::splat(step.grad_scale);
-                let m = V::load(&first[at..]).mul_add(V::splat(keep_first), g * V::splat(add_first));
-                let v = V::load(&second[at..]).mul_add(V::splat(keep_second), g * g * V::splat(add_second));
-                let smallest = V::splat(SMALLEST_MOMENT);
-                m.zero_if_less(m.max(V::zero() - m), smallest).store(&mut first[at..]);
-                v.zero_if_less(v, smallest).store(&mut second[at..]);
-                let denominator = v.sqrt().mul_add(V::splat(step.root_correction), V::splat(step.eps));
-                let decayed = V::load(&weight[at..]) * V::splat(step.decay);
-                (m / denominator).mul_add(V::splat(-step.step_size), decayed).store(&mut weight[at..]);
-            })
-        });
+        tasks
+            .into_par_iter()
+            .for_each(|(weight, grad, first, second)| {
+                vectorized!(self, |V| for at in offsets(grad.len()) {
+                    let g = V::load(&grad[at..]) * V::splat(step.grad_scale);
+                    let m = V::load(&first[at..])
+                        .mul_add(V::splat(keep_first), g * V::splat(add_first));
+                    let v = V::load(&second[at..])
+                        .mul_add(V::splat(keep_second), g * g * V::splat(add_second));
+                    let smallest = V::splat(SMALLEST_MOMENT);
+                    m.zero_if_less(m.max(V::zero() - m), smallest)
+                        .store(&mut first[at..]);
+                    v.zero_if_less(v, smallest).store(&mut second[at..]);
+                    let denominator = v
+                        .sqrt()
+                        .mul_add(V::splat(step.root_correction), V::splat(step.eps));
+                    let decayed = V::load(&weight[at..]) * V::splat(step.decay);
+                    (m / denominator)
+                        .mul_add(V::splat(-step.step_size), decayed)
+                        .store(&mut weight[at..]);
+                })
+            });
     }
 }

@@ -10,7 +10,10 @@ impl Cpu {
     /// Each value as the nearest bf16.
     pub fn narrow(self, values: &[f32]) -> Vec<u16> {
         let mut narrow = Vec::with_capacity(values.len());
-        let tasks = narrow.spare_capacity_mut().par_chunks_mut(TASK_VALUES).zip(values.par_chunks(TASK_VALUES));
+        let tasks = narrow
+            .spare_capacity_mut()
+            .par_chunks_mut(TASK_VALUES)
+            .zip(values.par_chunks(TASK_VALUES));
         tasks.for_each(|(out, values)| {
             vectorized!(self, |_V| for (out, value) in out.iter_mut().zip(values) {
                 out.write((bf16_bits(value.to_bits()) >> 16) as u16);
@@ -24,9 +27,12 @@ impl Cpu {
     /// The reverse of [`Cpu::narrow`].
     pub fn widen(self, narrow: &[u16]) -> Vec<f32> {
         let task = |range: std::ops::Range<usize>, out: &mut [Unwritten]| {
-            vectorized!(self, |_V| for (out, &bits) in out.iter_mut().zip(&narrow[range.clone()]) {
-                out.write(f32::from_bits(u32::from(bits) << 16));
-            })
+            vectorized!(
+                self,
+                |_V| for (out, &bits) in out.iter_mut().zip(&narrow[range.clone()]) {
+                    out.write(f32::from_bits(u32::from(bits) << 16));
+                }
+            )
         };
         // SAFETY: the task writes all of its part.
         unsafe { new_rows(narrow.len(), 1, task).0 }
@@ -45,9 +51,16 @@ fn narrowing_rounds_to_even_and_keeps_special_values() {
         (0x7fff_ffff, 0x7fff),
         (0x7f80_0001, 0x7fc0),
     ];
-    let (values, expected): (Vec<_>, Vec<u16>) =
-        cases.repeat(5001).into_iter().map(|(wide, narrow)| (f32::from_bits(wide), narrow)).unzip();
+    let (values, expected): (Vec<_>, Vec<u16>) = cases
+        .repeat(5001)
+        .into_iter()
+        .map(|(wide, narrow)| (f32::from_bits(wide), narrow))
+        .unzip();
     for cpu in Cpu::available() {
-        assert!(cpu.narrow(&values) == expected && cpu.narrow(&cpu.widen(&expected)) == expected, "{}", cpu.name());
+        assert!(
+            cpu.narrow(&values) == expected && cpu.narrow(&cpu.widen(&expected)) == expected,
+            "{}",
+            cpu.name()
+        );
     }
 }

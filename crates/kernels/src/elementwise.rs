@@ -22,7 +22,9 @@ impl Cpu {
     /// `sum += addend`.
     pub fn add_assign(self, sum: &mut [f32], addend: &[f32]) {
         assert_eq!(sum.len(), addend.len());
-        for_rows(sum, 1, |range, sum| vectorized!(self, |V| add_row::<V>(sum, &addend[range.clone()])));
+        for_rows(sum, 1, |range, sum| {
+            vectorized!(self, |V| add_row::<V>(sum, &addend[range.clone()]))
+        });
     }
 
     /// Adds `bias` to every row.
@@ -37,12 +39,18 @@ impl Cpu {
     /// The sum of all rows of `width` values.
     pub fn sum_rows(self, rows: &[f32], width: usize) -> Vec<f32> {
         let per_task = (TASK_VALUES / width).max(32) * width;
-        let partial_sums: Vec<_> =
-            rows.par_chunks(per_task).map(|rows| self.sum_in_order(rows.chunks(width), width)).collect();
+        let partial_sums: Vec<_> = rows
+            .par_chunks(per_task)
+            .map(|rows| self.sum_in_order(rows.chunks(width), width))
+            .collect();
         self.sum_in_order(partial_sums.iter().map(Vec::as_slice), width)
     }
 
-    pub(crate) fn sum_in_order<'a>(self, rows: impl Iterator<Item = &'a [f32]>, width: usize) -> Vec<f32> {
+    pub(crate) fn sum_in_order<'a>(
+        self,
+        rows: impl Iterator<Item = &'a [f32]>,
+        width: usize,
+    ) -> Vec<f32> {
         let mut sum = vec![0.0; width];
         for row in rows {
             vectorized!(self, |V| add_row::<V>(&mut sum, row));
@@ -66,6 +74,11 @@ impl Cpu {
                 total
             })
         };
-        values.par_chunks(TASK_VALUES).map(task).collect::<Vec<f64>>().iter().sum()
+        values
+            .par_chunks(TASK_VALUES)
+            .map(task)
+            .collect::<Vec<f64>>()
+            .iter()
+            .sum()
     }
 }

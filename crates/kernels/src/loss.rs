@@ -28,7 +28,11 @@ impl Cpu {
                 max + sum.sum().ln()
             })
         };
-        logits.par_chunks(width).with_min_len(TASK_VALUES.div_ceil(width)).map(of_row).collect()
+        logits
+            .par_chunks(width)
+            .with_min_len(TASK_VALUES.div_ceil(width))
+            .map(of_row)
+            .collect()
     }
 
     /// Replaces each row of logits by its softmax times the row's `scale`: the gradient of its log-sum-exp.
@@ -36,7 +40,9 @@ impl Cpu {
         assert_eq!(log_sum_exp.len(), scale.len());
         let width = logits.len() / scale.len();
         for_rows(logits, width, |rows, logits| {
-            vectorized!(self, |V| for (index, row) in rows.clone().zip(logits.chunks_exact_mut(width)) {
+            vectorized!(self, |V| for (index, row) in
+                rows.clone().zip(logits.chunks_exact_mut(width))
+            {
                 let (shift, scale) = (V::splat(log_sum_exp[index]), V::splat(scale[index]));
                 for at in offsets(width) {
                     ((V::load(&row[at..]) - shift).exp() * scale).store(&mut row[at..]);

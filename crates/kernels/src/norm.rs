@@ -42,22 +42,36 @@ impl Norm<'_> {
             let deviation = V::load_or(&x[at..], mean) - V::splat(mean);
             squares = deviation.mul_add(deviation, squares);
         }
-        (mean, 1.0 / (squares.sum() / x.len() as f32 + self.eps).sqrt())
+        (
+            mean,
+            1.0 / (squares.sum() / x.len() as f32 + self.eps).sqrt(),
+        )
     }
 
     #[inline(always)]
-    fn backward_row<V: Vector>(&self, x: &[f32], grad: &[f32], grad_x: &mut [Unwritten], grad_weight: &mut [f32]) {
+    fn backward_row<V: Vector>(
+        &self,
+        x: &[f32],
+        grad: &[f32],
+        grad_x: &mut [Unwritten],
+        grad_weight: &mut [f32],
+    ) {
         let (mean, scale) = self.statistics::<V>(x);
         let (mean, scale) = (V::splat(mean), V::splat(scale));
         let (mut along_ones, mut along_x) = (V::zero(), V::zero());
         for at in offsets(x.len()) {
             let (normed, dy) = ((V::load(&x[at..]) - mean) * scale, V::load(&grad[at..]));
-            dy.mul_add(normed, V::load(&grad_weight[at..])).store(&mut grad_weight[at..]);
+            dy.mul_add(normed, V::load(&grad_weight[at..]))
+                .store(&mut grad_weight[at..]);
             let weighted = dy * V::load(&self.weight[at..]);
             along_ones = along_ones + weighted;
             along_x = weighted.mul_add(normed, along_x);
         }
-        let along_ones = V::splat(if self.centered { along_ones.sum() / x.len() as f32 } else { 0.0 });
+        let along_ones = V::splat(if self.centered {
+            along_ones.sum() / x.len() as f32
+        } else {
+            0.0
+        });
         let along_x = V::splat(along_x.sum() / x.len() as f32);
         for at in offsets(x.len()) {
             let normed = (V::load(&x[at..]) - mean) * scale;
@@ -72,14 +86,17 @@ impl Cpu {
     pub fn norm(self, norm: Norm, x: &[f32]) -> Vec<f32> {
         let width = norm.weight.len();
         let task = |rows: Range<usize>, out: &mut [Unwritten]| {
-            vectorized!(self, |V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
-                let x = row(x, width, index);
-                let (mean, scale) = norm.statistics::<V>(x);
-                for at in offsets(width) {
-                    let normed = (V::load(&x[at..]) - V::splat(mean)) * V::splat(scale);
-                    (normed * V::load(&norm.weight[at..])).store(&mut out[at..]);
+            vectorized!(
+                self,
+                |V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
+                    let x = row(x, width, index);
+                    let (mean, scale) = norm.statistics::<V>(x);
+                    for at in offsets(width) {
+                        let normed = (V::load(&x[at..]) - V::splat(mean)) * V::splat(scale);
+                        (normed * V::load(&norm.weight[at..])).store(&mut out[at..]);
+                    }
                 }
-            })
+            )
         };
         // SAFETY: the task stores to every offset of every row.
         unsafe { new_rows(x.len(), width, task).0 }
@@ -91,13 +108,24 @@ impl Cpu {
         let width = norm.weight.len();
         let task = |rows: Range<usize>, out: &mut [Unwritten]| {
             let mut grad_weight = vec![0.0; width];
-            vectorized!(self, |V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
-                norm.backward_row::<V>(row(x, width, index), row(grad, width, index), out, &mut grad_weight);
-            });
+            vectorized!(
+                self,
+                |V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
+                    norm.backward_row::<V>(
+                        row(x, width, index),
+                        row(grad, width, index),
+                        out,
+                        &mut grad_weight,
+                    );
+                }
+            );
             grad_weight
         };
         // SAFETY: `backward_row` stores to every offset of its row.
         let (input, partial_sums) = unsafe { new_rows(x.len(), width, task) };
-        NormGradients { input, weight: self.sum_in_order(partial_sums.iter().map(Vec::as_slice), width) }
+        NormGradients {
+            input,
+            weight: self.sum_in_order(partial_sums.iter().map(Vec::as_slice), width),
+        }
     }
 }

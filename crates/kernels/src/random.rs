@@ -38,13 +38,16 @@ impl Key {
     #[must_use]
     #[inline]
     pub fn at(self, index: u64) -> Self {
-        Self(mix64(self.0 ^ mix64(index.wrapping_add(0x9e37_79b9_7f4a_7c15))))
+        Self(mix64(
+            self.0 ^ mix64(index.wrapping_add(0x9e37_79b9_7f4a_7c15)),
+        ))
     }
 
     /// An independent key for each `name`.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
-        name.bytes().fold(self.at(name.len() as u64), |key, byte| key.at(byte.into()))
+        name.bytes()
+            .fold(self.at(name.len() as u64), |key, byte| key.at(byte.into()))
     }
 
     /// 64 random bits.
@@ -80,7 +83,10 @@ pub struct DropoutMask {
 impl DropoutMask {
     /// `rate` is the probability of dropping, in `[0, 1)`.
     pub fn new(rate: f64) -> Self {
-        Self { threshold: (rate * (1u64 << 32) as f64) as u32, scale: (1.0 / (1.0 - rate)) as f32 }
+        Self {
+            threshold: (rate * (1u64 << 32) as f64) as u32,
+            scale: (1.0 / (1.0 - rate)) as f32,
+        }
     }
 
     /// The least hash that keeps a value, and the factor of those kept.
@@ -92,7 +98,11 @@ impl DropoutMask {
     #[inline(always)]
     pub fn factor(self, key: Key, column: usize) -> f32 {
         let bits = mix32(mix32((column as u32).wrapping_add(key.0 as u32)) ^ (key.0 >> 32) as u32);
-        if bits >= self.threshold { self.scale } else { 0.0 }
+        if bits >= self.threshold {
+            self.scale
+        } else {
+            0.0
+        }
     }
 
     #[inline(always)]
@@ -105,14 +115,23 @@ impl DropoutMask {
 
 impl Cpu {
     /// Applies `mask` to rows that have one key each and start at `first_column`. It is its own gradient.
-    pub fn dropout(self, x: &[f32], mask: DropoutMask, keys: &[Key], first_column: usize) -> Vec<f32> {
+    pub fn dropout(
+        self,
+        x: &[f32],
+        mask: DropoutMask,
+        keys: &[Key],
+        first_column: usize,
+    ) -> Vec<f32> {
         let width = x.len() / keys.len();
         let task = |rows: Range<usize>, out: &mut [Unwritten]| {
-            vectorized!(self, |_V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
-                for (column, (out, x)) in out.iter_mut().zip(row(x, width, index)).enumerate() {
-                    out.write(x * mask.factor(keys[index], first_column + column));
+            vectorized!(
+                self,
+                |_V| for (index, out) in rows.clone().zip(out.chunks_exact_mut(width)) {
+                    for (column, (out, x)) in out.iter_mut().zip(row(x, width, index)).enumerate() {
+                        out.write(x * mask.factor(keys[index], first_column + column));
+                    }
                 }
-            })
+            )
         };
         // SAFETY: the task writes every column of every row.
         unsafe { new_rows(x.len(), width, task).0 }
@@ -120,7 +139,9 @@ impl Cpu {
 
     /// Sets each element to `value` of its index, in parallel.
     pub fn tabulate(self, values: &mut [f32], value: impl Fn(usize) -> f32 + Sync) {
-        for_rows(values, 1, |range, out| range.zip(out).for_each(|(index, out)| *out = value(index)));
+        for_rows(values, 1, |range, out| {
+            range.zip(out).for_each(|(index, out)| *out = value(index))
+        });
     }
 }
 
@@ -130,17 +151,26 @@ mod tests {
 
     #[test]
     fn normal_draws_have_the_right_moments() {
-        let draws: Vec<f64> = (0..200_000).map(|i| Key::new(1).at(i).normal().into()).collect();
+        let draws: Vec<f64> = (0..200_000)
+            .map(|i| Key::new(1).at(i).normal().into())
+            .collect();
         let moment = |power| draws.iter().map(|x| x.powi(power)).sum::<f64>() / draws.len() as f64;
-        assert!(moment(1).abs() < 0.01 && (moment(2) - 1.0).abs() < 0.01 && (moment(4) - 3.0).abs() < 0.1);
+        assert!(
+            moment(1).abs() < 0.01
+                && (moment(2) - 1.0).abs() < 0.01
+                && (moment(4) - 3.0).abs() < 0.1
+        );
     }
 
     #[test]
     fn dropout_keeps_the_right_share_and_neighbours_are_independent() {
-        let kept = |row: u64, column| DropoutMask::new(0.25).factor(Key::new(7).at(row), column) > 0.0;
+        let kept =
+            |row: u64, column| DropoutMask::new(0.25).factor(Key::new(7).at(row), column) > 0.0;
         let share = |test: &dyn Fn(u64, usize) -> bool| {
-            (0..300).flat_map(|row| (0..300).map(move |column| (row, column))).filter(|&(r, c)| test(r, c)).count()
-                as f64
+            (0..300)
+                .flat_map(|row| (0..300).map(move |column| (row, column)))
+                .filter(|&(r, c)| test(r, c))
+                .count() as f64
                 / 9e4
         };
         assert!((share(&kept) - 0.75).abs() < 0.005);

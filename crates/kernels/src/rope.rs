@@ -14,16 +14,29 @@ impl Cpu {
         let token_count = angles.len() / head_dim;
         let width = x.len() / token_count;
         let half = head_dim / 2;
-        assert!(head_dim == 2 * half && width.is_multiple_of(head_dim) && x.len() == width * token_count);
+        assert!(
+            head_dim == 2 * half
+                && width.is_multiple_of(head_dim)
+                && x.len() == width * token_count
+        );
         let direction = if backward { -1.0 } else { 1.0 };
         let task = |tokens: Range<usize>, out: &mut [Unwritten]| {
-            vectorized!(self, |V| for (token, out) in tokens.clone().zip(out.chunks_exact_mut(width)) {
+            vectorized!(self, |V| for (token, out) in
+                tokens.clone().zip(out.chunks_exact_mut(width))
+            {
                 let (cos, sin) = row(angles, head_dim, token).split_at(half);
-                for (head, out) in row(x, width, token).chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
-                    let ((first, second), (out_first, out_second)) = (head.split_at(half), out.split_at_mut(half));
+                for (head, out) in row(x, width, token)
+                    .chunks_exact(head_dim)
+                    .zip(out.chunks_exact_mut(head_dim))
+                {
+                    let ((first, second), (out_first, out_second)) =
+                        (head.split_at(half), out.split_at_mut(half));
                     for at in offsets(half) {
                         let (a, b) = (V::load(&first[at..]), V::load(&second[at..]));
-                        let (cos, sin) = (V::load(&cos[at..]), V::load(&sin[at..]) * V::splat(direction));
+                        let (cos, sin) = (
+                            V::load(&cos[at..]),
+                            V::load(&sin[at..]) * V::splat(direction),
+                        );
                         (a * cos - b * sin).store(&mut out_first[at..]);
                         (b * cos + a * sin).store(&mut out_second[at..]);
                     }

@@ -16,7 +16,10 @@ pub(crate) type Unwritten = MaybeUninit<f32>;
 ///
 /// # Safety
 /// `write` must store to every element.
-pub(crate) unsafe fn written_by<R>(len: usize, write: impl FnOnce(&mut [Unwritten]) -> R) -> (Vec<f32>, R) {
+pub(crate) unsafe fn written_by<R>(
+    len: usize,
+    write: impl FnOnce(&mut [Unwritten]) -> R,
+) -> (Vec<f32>, R) {
     let mut values = Vec::with_capacity(len);
     let unwritten = &mut values.spare_capacity_mut()[..len];
     if cfg!(debug_assertions) {

@@ -25,23 +25,41 @@ pub struct Findings {
 /// Without a launcher it starts `threads` ranks in this process.
 pub fn examine(choice: DeviceChoice, threads: usize) -> Result<Vec<Findings>, RankFailure<Error>> {
     let job = Job::current().map_err(|error| RankFailure { rank: None, error })?;
-    let mut by_rank = launch(if job.processes() > 1 { job.processes() } else { threads }, None, |host| {
-        let (found, world) = choice.connect(true, &KernelChoice::default(), host.clone())?;
-        let x: Tensor<2> = host::send_to(host::flat(vec![1.0, 2.0, 3.0, 4.0]), found.device.clone()).reshape([2, 2]);
-        if *Values::of(x.clone().matmul(x)) != [7.0, 10.0, 15.0, 22.0] {
-            return Err(Error::Communication(format!("{} multiplies wrongly; check its driver", found.name)));
-        }
-        // NCCL, if it is in use, has passed the same test while it was connected.
-        self_test(&*host, &found.device)?;
-        let findings = findings(job, &found, &*world)?;
-        Group::plain("world", host).exchange("the doctor's findings", findings)
-    })?;
+    let mut by_rank = launch(
+        if job.processes() > 1 {
+            job.processes()
+        } else {
+            threads
+        },
+        None,
+        |host| {
+            let (found, world) = choice.connect(true, &KernelChoice::default(), host.clone())?;
+            let x: Tensor<2> =
+                host::send_to(host::flat(vec![1.0, 2.0, 3.0, 4.0]), found.device.clone())
+                    .reshape([2, 2]);
+            if *Values::of(x.clone().matmul(x)) != [7.0, 10.0, 15.0, 22.0] {
+                return Err(Error::Communication(format!(
+                    "{} multiplies wrongly; check its driver",
+                    found.name
+                )));
+            }
+            // NCCL, if it is in use, has passed the same test while it was connected.
+            self_test(&*host, &found.device)?;
+            let findings = findings(job, &found, &*world)?;
+            Group::plain("world", host).exchange("the doctor's findings", findings)
+        },
+    )?;
     Ok(by_rank.swap_remove(0))
 }
 
 fn findings(job: &Job, found: &Found, world: &dyn Communicator) -> Result<Findings> {
     let threads = rayon::current_num_threads();
-    let mut summary = format!("rank {} on {}: {threads} thread(s), {}", world.rank(), job.host(), found.name);
+    let mut summary = format!(
+        "rank {} on {}: {threads} thread(s), {}",
+        world.rank(),
+        job.host(),
+        found.name
+    );
     let mut warnings = Vec::new();
     if host::is_cpu(&found.device) {
         return Ok(Findings { summary, warnings });
@@ -49,16 +67,36 @@ fn findings(job: &Job, found: &Found, world: &dyn Communicator) -> Result<Findin
     if world.carries(&found.device) {
         summary.push_str(", through NCCL");
     }
-    for precision in [Precision::F32, Precision::Bf16].into_iter().filter(|&precision| found.check(precision).is_ok()) {
-        let selected = found.select_kernels(&KernelChoice { precision, ..KernelChoice::default() }, None)?;
-        let names: Vec<_> = selected.fast_paths.into_iter().map(FastPath::name).collect();
+    for precision in [Precision::F32, Precision::Bf16]
+        .into_iter()
+        .filter(|&precision| found.check(precision).is_ok())
+    {
+        let selected = found.select_kernels(
+            &KernelChoice {
+                precision,
+                ..KernelChoice::default()
+            },
+            None,
+        )?;
+        let names: Vec<_> = selected
+            .fast_paths
+            .into_iter()
+            .map(FastPath::name)
+            .collect();
         let _ = write!(
             summary,
             "\n  fast paths in {precision}: {}",
-            if names.is_empty() { "none".into() } else { names.join(" ") }
+            if names.is_empty() {
+                "none".into()
+            } else {
+                names.join(" ")
+            }
         );
         warnings.extend(
-            selected.warnings.iter().map(|warning| format!("on rank {}, in {precision}, {warning}", world.rank())),
+            selected
+                .warnings
+                .iter()
+                .map(|warning| format!("on rank {}, in {precision}, {warning}", world.rank())),
         );
     }
     Ok(Findings { summary, warnings })

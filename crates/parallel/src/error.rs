@@ -29,7 +29,9 @@ pub enum Error {
     #[error("the save failed: {0}")]
     Save(String),
     /// The tensor of this name was to be saved, and is not finite.
-    #[error("`{0}` is not finite, so training has diverged and nothing was saved; resume with a lower learning rate")]
+    #[error(
+        "`{0}` is not finite, so training has diverged and nothing was saved; resume with a lower learning rate"
+    )]
     NotFinite(String),
     /// The rank panicked.
     #[error("panicked: {0}")]
@@ -52,14 +54,20 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn of_panic(panic: &(dyn std::any::Any + Send)) -> Self {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
         Self::Panicked(message.unwrap_or("no message").to_owned())
     }
 
     /// The error of the hook `name`.
     #[doc(hidden)]
     pub fn hook(name: &str, source: HookError) -> Self {
-        Self::Hook { name: name.to_owned(), source }
+        Self::Hook {
+            name: name.to_owned(),
+            source,
+        }
     }
 }
 
@@ -67,9 +75,10 @@ impl Error {
 impl From<ashloom_core::Error> for Error {
     fn from(error: ashloom_core::Error) -> Self {
         match error {
-            ashloom_core::Error::Engine(inner) => {
-                inner.downcast().map_or_else(|other| Self::Model(ashloom_core::Error::Engine(other)), |own| *own)
-            }
+            ashloom_core::Error::Engine(inner) => inner.downcast().map_or_else(
+                |other| Self::Model(ashloom_core::Error::Engine(other)),
+                |own| *own,
+            ),
             other => Self::Model(other),
         }
     }

@@ -108,11 +108,21 @@ impl Hooks {
         start: Instant,
         ready: Instant,
     ) -> Result<()> {
-        let event = Communication { rank: self.rank, group, operation, values, start, ready, end: Instant::now() };
+        let event = Communication {
+            rank: self.rank,
+            group,
+            operation,
+            values,
+            start,
+            ready,
+            end: Instant::now(),
+        };
         self.each(|hook| hook.on_communication(&event))
     }
 
     fn each(&self, call: impl Fn(&dyn MicroStepHook) -> Result<(), HookError>) -> Result<()> {
-        self.all.iter().try_for_each(|hook| call(&**hook).map_err(|source| Error::hook(hook.name(), source)))
+        self.all
+            .iter()
+            .try_for_each(|hook| call(&**hook).map_err(|source| Error::hook(hook.name(), source)))
     }
 }

@@ -28,7 +28,9 @@ pub struct RankFailure<E> {
 
 impl<E: fmt::Display> fmt::Display for RankFailure<E> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.rank.iter().try_for_each(|rank| write!(f, "rank {rank}: "))?;
+        self.rank
+            .iter()
+            .try_for_each(|rank| write!(f, "rank {rank}: "))?;
         self.error.fmt(f)
     }
 }
@@ -36,7 +38,10 @@ impl<E: fmt::Display> fmt::Display for RankFailure<E> {
 impl<E: fmt::Display + fmt::Debug> std::error::Error for RankFailure<E> {}
 
 fn before_start<E: From<Error>>(error: Error) -> RankFailure<E> {
-    RankFailure { rank: None, error: error.into() }
+    RankFailure {
+        rank: None,
+        error: error.into(),
+    }
 }
 
 /// The threads that each of `ranks` ranks in this process gets: `wanted`, or else an equal share of the cores.
@@ -46,9 +51,13 @@ pub fn threads_per_rank(ranks: usize, wanted: Option<usize>) -> Result<usize, Er
             "one process can run 1 to {MOST_RANKS} ranks, not {ranks}; lower dp, tp or pp, or use mpirun"
         )));
     }
-    let threads = wanted.unwrap_or_else(|| (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1));
+    let threads = wanted
+        .unwrap_or_else(|| (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1));
     if !(1..=MOST_THREADS / ranks).contains(&threads) {
-        return Err(Error::Layout(format!("each rank can have 1 to {} threads, not {threads}", MOST_THREADS / ranks)));
+        return Err(Error::Layout(format!(
+            "each rank can have 1 to {} threads, not {threads}",
+            MOST_THREADS / ranks
+        )));
     }
     Ok(threads)
 }
@@ -71,14 +80,25 @@ impl Drop for Joined {
 
 fn pool(rank: usize, threads: usize) -> Result<Pool, Error> {
     let mut started = Joined(Vec::new());
-    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads).spawn_handler(|worker| {
-        let thread = thread::Builder::new().name(format!("rank-{rank}.{}", worker.index())).stack_size(8 << 20);
-        thread.spawn(|| worker.run()).map(|thread| started.0.push(thread))
-    });
-    let rayon = builder
-        .build()
-        .map_err(|error| Error::Communication(format!("cannot start threads ({error}); use fewer ranks or threads")))?;
-    Ok(Pool { rayon, _threads: started })
+    let builder = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .spawn_handler(|worker| {
+            let thread = thread::Builder::new()
+                .name(format!("rank-{rank}.{}", worker.index()))
+                .stack_size(8 << 20);
+            thread
+                .spawn(|| worker.run())
+                .map(|thread| started.0.push(thread))
+        });
+    let rayon = builder.build().map_err(|error| {
+        Error::Communication(format!(
+            "cannot start threads ({error}); use fewer ranks or threads"
+        ))
+    })?;
+    Ok(Pool {
+        rayon,
+        _threads: started,
+    })
 }
 
 /// Tests the transport, then runs the rank. A panic becomes an error.
@@ -107,7 +127,9 @@ pub fn launch<T: Send, E: From<Error> + Send>(
     job.check_ranks(ranks).map_err(before_start)?;
     #[cfg(feature = "mpi")]
     if let Some(session) = &job.session {
-        return as_process(job, session, threads, rank_main).map(|result| vec![result]).inspect_err(|_| job.fail());
+        return as_process(job, session, threads, rank_main)
+            .map(|result| vec![result])
+            .inspect_err(|_| job.fail());
     }
     launch_threads(ranks, threads, rank_main)
 }
@@ -121,7 +143,9 @@ fn as_process<T: Send, E: From<Error> + Send>(
 ) -> Result<T, RankFailure<E>> {
     let (rank, post) = (job.index(), &session.post);
     let threads = threads_per_rank(1, threads.or(Some(job.share_of_cores())));
-    let pool = threads.and_then(|threads| pool(rank, threads)).map_err(before_start)?;
+    let pool = threads
+        .and_then(|threads| pool(rank, threads))
+        .map_err(before_start)?;
     let world = Postal::all(post.clone(), &session.next_world(), rank, job.processes());
     let result = pool.rayon.install(|| {
         post.begin(true);
@@ -131,7 +155,10 @@ fn as_process<T: Send, E: From<Error> + Send>(
         Ok(result)
     });
     post.begin(false);
-    result.map_err(|error| RankFailure { rank: Some(rank), error })
+    result.map_err(|error| RankFailure {
+        rank: Some(rank),
+        error,
+    })
 }
 
 /// [`launch`], with the ranks as threads of this process whatever started it.
@@ -141,7 +168,10 @@ pub fn launch_threads<T: Send, E: From<Error> + Send>(
     rank_main: impl Fn(Arc<dyn Communicator>) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, RankFailure<E>> {
     let threads = threads_per_rank(ranks, threads).map_err(before_start)?;
-    let pools = (0..ranks).map(|rank| pool(rank, threads)).collect::<Result<Vec<_>, _>>().map_err(before_start)?;
+    let pools = (0..ranks)
+        .map(|rank| pool(rank, threads))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(before_start)?;
     let hub = Hub::new(ranks);
     let run = |rank| {
         hub.begin();
@@ -157,7 +187,11 @@ pub fn launch_threads<T: Send, E: From<Error> + Send>(
         let handles: Vec<_> = (0..ranks).map(spawn).collect();
         handles
             .into_iter()
-            .map(|handle| handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .map(|handle| {
+                handle
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
             .collect()
     });
     let rank = hub.first_failed().unwrap_or(0);
@@ -165,7 +199,10 @@ pub fn launch_threads<T: Send, E: From<Error> + Send>(
     results
         .into_iter()
         .collect::<Result<_, _>>()
-        .map_err(|error| RankFailure { rank: (ranks > 1).then_some(rank), error })
+        .map_err(|error| RankFailure {
+            rank: (ranks > 1).then_some(rank),
+            error,
+        })
 }
 
 #[test]
@@ -178,7 +215,11 @@ fn the_threads_of_ranks_have_ended_when_a_launch_returns() {
     }
     thread_local!(static STATE: std::cell::Cell<Option<SlowToEnd>> = const { std::cell::Cell::new(None) });
     let alive = Arc::new(());
-    let rank_main = |_| Ok::<_, Error>(rayon::broadcast(|_| STATE.set(Some(SlowToEnd(alive.clone())))));
+    let rank_main = |_| {
+        Ok::<_, Error>(rayon::broadcast(|_| {
+            STATE.set(Some(SlowToEnd(alive.clone())))
+        }))
+    };
     launch_threads(2, Some(2), rank_main).unwrap();
     assert_eq!(Arc::strong_count(&alive), 1);
 }

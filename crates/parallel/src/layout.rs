@@ -68,7 +68,9 @@ impl Layout {
             schedule: ScheduleKind::default(),
             interleave: 2,
             blocks_per_chunk: None,
-            split_axes: ["heads", "kv_heads", "mlp", "vocab"].map(String::from).into(),
+            split_axes: ["heads", "kv_heads", "mlp", "vocab"]
+                .map(String::from)
+                .into(),
         }
     }
 
@@ -79,25 +81,42 @@ impl Layout {
 
     /// The number of chunks that the blocks are divided into. Chunk `c` runs on stage `c % pp`.
     pub fn chunks(&self) -> usize {
-        self.pp.saturating_mul(if self.schedule == ScheduleKind::Interleaved { self.interleave } else { 1 })
+        self.pp
+            .saturating_mul(if self.schedule == ScheduleKind::Interleaved {
+                self.interleave
+            } else {
+                1
+            })
     }
 
     /// Checks that the layout can run `model`.
     pub fn check(&self, model: &Model) -> Result<()> {
-        for (name, size) in [("dp", self.dp), ("tp", self.tp), ("pp", self.pp), ("interleave", self.interleave)] {
+        for (name, size) in [
+            ("dp", self.dp),
+            ("tp", self.tp),
+            ("pp", self.pp),
+            ("interleave", self.interleave),
+        ] {
             if size == 0 {
                 return Err(Error::Layout(format!("{name} is 0; give at least 1")));
             }
         }
         if self.ranks() > 1 << 20 {
-            return Err(Error::Layout(format!("{self} has more than 2^20 ranks; use fewer")));
+            return Err(Error::Layout(format!(
+                "{self} has more than 2^20 ranks; use fewer"
+            )));
         }
         if self.zero > 3 {
-            return Err(Error::Layout(format!("there is no ZeRO stage {}; use 0, 1, 2 or 3", self.zero)));
+            return Err(Error::Layout(format!(
+                "there is no ZeRO stage {}; use 0, 1, 2 or 3",
+                self.zero
+            )));
         }
         match self.shard_group {
             Some(_) if self.zero == 0 => {
-                return Err(Error::Layout("shard_group needs sharding; set zero to 1, 2 or 3".into()));
+                return Err(Error::Layout(
+                    "shard_group needs sharding; set zero to 1, 2 or 3".into(),
+                ));
             }
             Some(group) if !self.dp.is_multiple_of(group) => {
                 return Err(Error::Layout(format!(
@@ -114,7 +133,12 @@ impl Layout {
 
     /// Checks that the ranks and the schedule can divide a global batch, and returns the sequences per micro-batch:
     /// `wanted`, or else a size that saves memory and fills the pipeline.
-    pub fn micro_batch_size(&self, batch: usize, seq_len: usize, wanted: Option<usize>) -> Result<usize> {
+    pub fn micro_batch_size(
+        &self,
+        batch: usize,
+        seq_len: usize,
+        wanted: Option<usize>,
+    ) -> Result<usize> {
         self.check_seq_len(seq_len)?;
         if batch == 0 || !batch.is_multiple_of(self.dp) {
             let dp = self.dp;
@@ -135,13 +159,24 @@ impl Layout {
             Some(size) if most.is_multiple_of(size) => Ok(size),
             Some(size) => Err(Error::Layout(format!(
                 "micro-batches of {size} cannot make up each data-parallel rank's {local} sequences{}; use {}",
-                if rounds > 1 { " in whole rounds of pp" } else { "" },
+                if rounds > 1 {
+                    " in whole rounds of pp"
+                } else {
+                    ""
+                },
                 divisors(most)
             ))),
             None => {
-                let fills_pipeline = if self.pp > 1 { local / (2 * self.pp) } else { local };
+                let fills_pipeline = if self.pp > 1 {
+                    local / (2 * self.pp)
+                } else {
+                    local
+                };
                 let limit = fills_pipeline.min(MICRO_BATCH_TOKENS / seq_len.max(1));
-                Ok((1..=limit).rev().find(|&size| most.is_multiple_of(size)).unwrap_or(1))
+                Ok((1..=limit)
+                    .rev()
+                    .find(|&size| most.is_multiple_of(size))
+                    .unwrap_or(1))
             }
         }
     }
@@ -158,7 +193,11 @@ impl Layout {
 
     /// How many ranks divide one copy of the optimizer's state.
     pub(crate) fn shards(&self) -> usize {
-        if self.zero == 0 { 1 } else { self.shard_group.unwrap_or(self.dp) }
+        if self.zero == 0 {
+            1
+        } else {
+            self.shard_group.unwrap_or(self.dp)
+        }
     }
 
     /// Tensor-parallel ranks are neighbours, since they communicate most; stages are farthest apart.
@@ -167,7 +206,11 @@ impl Layout {
     }
 
     pub(crate) fn coordinates(&self, rank: usize) -> Coordinates {
-        Coordinates { tp: rank % self.tp, dp: rank / self.tp % self.dp, stage: rank / self.tp / self.dp }
+        Coordinates {
+            tp: rank % self.tp,
+            dp: rank / self.tp % self.dp,
+            stage: rank / self.tp / self.dp,
+        }
     }
 }
 
@@ -180,13 +223,19 @@ impl fmt::Display for Layout {
             (self.sequence_parallel, "sequence parallel".into()),
             (self.recompute, "recompute".into()),
         ];
-        options.iter().filter(|(on, _)| *on).try_for_each(|(_, option)| write!(f, ", {option}"))
+        options
+            .iter()
+            .filter(|(on, _)| *on)
+            .try_for_each(|(_, option)| write!(f, ", {option}"))
     }
 }
 
 /// The divisors of `number` up to 4,096, for a message: `1, 2, 3 or 6`.
 pub(crate) fn divisors(number: usize) -> String {
-    let all: Vec<_> = (1..=number.min(4096)).filter(|&d| number.is_multiple_of(d)).map(|d| d.to_string()).collect();
+    let all: Vec<_> = (1..=number.min(4096))
+        .filter(|&d| number.is_multiple_of(d))
+        .map(|d| d.to_string())
+        .collect();
     match all.split_last() {
         Some((last, rest)) if !rest.is_empty() => format!("{} or {last}", rest.join(", ")),
         _ => "1".into(),

@@ -40,4 +40,7 @@ pub use plan::Training;
 pub use state::Shard;
 pub use trace::Trace;
 #[doc(hidden)]
-pub use {doctor::Findings, doctor::examine, engine::DeviceProfile, engine::KernelTime, launch::threads_per_rank};
+pub use {
+    doctor::Findings, doctor::examine, engine::DeviceProfile, engine::KernelTime,
+    launch::threads_per_rank,
+};

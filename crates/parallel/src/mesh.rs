@@ -26,7 +26,12 @@ pub(crate) struct Mesh {
 
 impl Mesh {
     pub(crate) fn new(world: Group, plan: &Plan) -> Result<Self> {
-        let Plan { layout, model, stages, .. } = plan;
+        let Plan {
+            layout,
+            model,
+            stages,
+            ..
+        } = plan;
         let at = plan.at;
         let shards = layout.shards();
         let by_tp = |tp| layout.rank_at(Coordinates { tp, ..at });
@@ -35,18 +40,39 @@ impl Mesh {
         let run_around = |index: usize, len: usize| index / len * len..(index / len + 1) * len;
 
         // Sorted sets, so that all ranks create their groups in one order.
-        let copy_counts: BTreeSet<_> =
-            model.params().iter().map(|param| tensor::held(layout, param, at.tp).1.count).collect();
+        let copy_counts: BTreeSet<_> = model
+            .params()
+            .iter()
+            .map(|param| tensor::held(layout, param, at.tp).1.count)
+            .collect();
         let copies = copy_counts.into_iter().map(|count| {
-            Ok((count, world.subgroup("copies", &count.to_string(), run_around(at.tp, count).map(by_tp))?))
-        });
-        let holder_lists: BTreeSet<_> = model.params().iter().map(|param| stages.holders(param)).collect();
-        let tied = holder_lists.into_iter().filter(|holders| holders.contains(&at.stage)).map(|holders| {
             Ok((
-                holders.to_vec(),
-                world.subgroup("tied", &format!("{holders:?}"), holders.iter().copied().map(by_stage))?,
+                count,
+                world.subgroup(
+                    "copies",
+                    &count.to_string(),
+                    run_around(at.tp, count).map(by_tp),
+                )?,
             ))
         });
+        let holder_lists: BTreeSet<_> = model
+            .params()
+            .iter()
+            .map(|param| stages.holders(param))
+            .collect();
+        let tied = holder_lists
+            .into_iter()
+            .filter(|holders| holders.contains(&at.stage))
+            .map(|holders| {
+                Ok((
+                    holders.to_vec(),
+                    world.subgroup(
+                        "tied",
+                        &format!("{holders:?}"),
+                        holders.iter().copied().map(by_stage),
+                    )?,
+                ))
+            });
         let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?;
         pipeline.transport().connect_neighbours()?;
         Ok(Self {
@@ -54,7 +80,11 @@ impl Mesh {
             tensor: world.subgroup("tensor", "", (0..layout.tp).map(by_tp))?,
             data: world.subgroup("data", "", (0..layout.dp).map(by_dp))?,
             shards: world.subgroup("shards", "", run_around(at.dp, shards).map(by_dp))?,
-            replicas: world.subgroup("replicas", "", (at.dp % shards..layout.dp).step_by(shards).map(by_dp))?,
+            replicas: world.subgroup(
+                "replicas",
+                "",
+                (at.dp % shards..layout.dp).step_by(shards).map(by_dp),
+            )?,
             saves: world.subgroup("saves", "", 0..world.size())?.unobserved(),
             copies: copies.collect::<Result<_>>()?,
             tied: tied.collect::<Result<_>>()?,

@@ -39,7 +39,12 @@ pub(crate) struct Placement {
 
 impl Placement {
     /// The placement of `param` on the rank `at`, or `None` if that rank's stage does not use it.
-    pub(crate) fn of(param: &Param, layout: &Layout, stages: &Stages, at: Coordinates) -> Option<Self> {
+    pub(crate) fn of(
+        param: &Param,
+        layout: &Layout,
+        stages: &Stages,
+        at: Coordinates,
+    ) -> Option<Self> {
         let stages = stages.holders(param).to_vec();
         if !stages.contains(&at.stage) {
             return None;
@@ -53,11 +58,20 @@ impl Placement {
         let shards = layout.shards();
         let stored = held.narrow(balanced(held.len(), shards, at.dp % shards));
         let is_primary = copy.rank == 0 && at.dp < shards && stages[0] == at.stage;
-        Some(Self { stages, cut, held, stored, copy, is_primary })
+        Some(Self {
+            stages,
+            cut,
+            held,
+            stored,
+            copy,
+            is_primary,
+        })
     }
 
     /// The part of a tensor of optimizer state that this rank stores.
     pub(crate) fn state_region(&self, spec: &StateSpec) -> Region {
-        spec.shape.as_deref().map_or_else(|| self.stored.clone(), Region::whole)
+        spec.shape
+            .as_deref()
+            .map_or_else(|| self.stored.clone(), Region::whole)
     }
 }

@@ -27,7 +27,11 @@ pub struct Training {
 impl Training {
     /// Training by `optimizer` at the full learning rate.
     pub fn new(optimizer: Arc<dyn Optimizer>, weight_decay: f64) -> Self {
-        Self { optimizer, lr_scale: 1.0, weight_decay }
+        Self {
+            optimizer,
+            lr_scale: 1.0,
+            weight_decay,
+        }
     }
 }
 
@@ -56,11 +60,25 @@ impl Plan {
     ) -> Result<Self> {
         let stages = Stages::new(&layout, &model)?;
         let at = layout.coordinates(rank);
-        let placement = |param: &Param| Some((param.index(), Placement::of(param, &layout, &stages, at)?));
+        let placement =
+            |param: &Param| Some((param.index(), Placement::of(param, &layout, &stages, at)?));
         let placements = model.params().iter().filter_map(placement).collect();
         let is_frozen = |&param: &usize| training[param].is_none();
-        let first_trainable_part = model.parts().iter().take_while(|part| part.params().iter().all(is_frozen)).count();
-        Ok(Self { model, layout, seed, stages, at, placements, training, first_trainable_part })
+        let first_trainable_part = model
+            .parts()
+            .iter()
+            .take_while(|part| part.params().iter().all(is_frozen))
+            .count();
+        Ok(Self {
+            model,
+            layout,
+            seed,
+            stages,
+            at,
+            placements,
+            training,
+            first_trainable_part,
+        })
     }
 
     pub(crate) fn param(&self, index: usize) -> &Param {
@@ -77,7 +95,11 @@ impl Plan {
 
     /// The state that the optimizer of `param` declares; none if it is frozen.
     pub(crate) fn state_specs(&self, param: usize) -> Vec<StateSpec> {
-        self.training[param].as_ref().map_or_else(Vec::new, |training| training.optimizer.state(self.param(param)))
+        self.training[param]
+            .as_ref()
+            .map_or_else(Vec::new, |training| {
+                training.optimizer.state(self.param(param))
+            })
     }
 
     /// What the backward pass of `part` must give.

@@ -26,7 +26,10 @@ impl Runtime for RankRuntime {
     }
 
     fn tp_group(&self) -> GroupRank {
-        GroupRank { rank: self.tensor_group.rank(), size: self.tensor_group.size() }
+        GroupRank {
+            rank: self.tensor_group.rank(),
+            size: self.tensor_group.size(),
+        }
     }
 
     fn share(&self, axis: Axis) -> Share {
@@ -42,24 +45,38 @@ impl Runtime for RankRuntime {
     }
 
     fn all_gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.run(Collective::AllGather(vec![x.dims()[0] * self.tensor_group.size()]), x)?)
+        Ok(self.tensor_group.run(
+            Collective::AllGather(vec![x.dims()[0] * self.tensor_group.size()]),
+            x,
+        )?)
     }
 
     fn value(&self, param: &Param) -> ashloom_core::Result<Tensor<1>> {
         let value = self.weights.gathered(param.index());
-        Ok(value.ok_or_else(|| Error::Misuse(format!("`{}` is not in memory on this rank", param.path())))?)
+        Ok(value.ok_or_else(|| {
+            Error::Misuse(format!("`{}` is not in memory on this rank", param.path()))
+        })?)
     }
 
     fn is_trainable(&self, param: &Param) -> bool {
         self.plan.trains(param.index())
     }
 
-    fn add_gradient(&self, param: &Param, placement: GradientPlacement, job: GradientJob) -> ashloom_core::Result<()> {
+    fn add_gradient(
+        &self,
+        param: &Param,
+        placement: GradientPlacement,
+        job: GradientJob,
+    ) -> ashloom_core::Result<()> {
         // With no copies there is nothing to all-reduce, and one sum saves a buffer.
         let has_copies = self.plan.placements[&param.index()].copy.size > 1;
         Ok(self.gradients.add(
             param.index(),
-            if has_copies { placement } else { GradientPlacement::Replicated },
+            if has_copies {
+                placement
+            } else {
+                GradientPlacement::Replicated
+            },
             job,
         )?)
     }

@@ -26,13 +26,27 @@ impl Trace {
     /// Creates or replaces the file.
     pub fn create(path: impl AsRef<Path>) -> io::Result<Self> {
         let mut file = BufWriter::new(File::create(path)?);
-        write!(file, "[\n{}", json!({"name": "process_name", "ph": "M", "pid": 0, "args": {"name": "ashloom"}}))?;
-        Ok(Self { origin: Instant::now(), output: Mutex::new(Output { file, named_ranks: BTreeSet::new() }) })
+        write!(
+            file,
+            "[\n{}",
+            json!({"name": "process_name", "ph": "M", "pid": 0, "args": {"name": "ashloom"}})
+        )?;
+        Ok(Self {
+            origin: Instant::now(),
+            output: Mutex::new(Output {
+                file,
+                named_ranks: BTreeSet::new(),
+            }),
+        })
     }
 
     /// Closes the list of events; call it once. Viewers also open a file that lacks this, as a killed run's does.
     pub fn finish(&self) -> io::Result<()> {
-        let file = &mut self.output.lock().unwrap_or_else(PoisonError::into_inner).file;
+        let file = &mut self
+            .output
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .file;
         file.write_all(b"\n]\n").and_then(|()| file.flush())
     }
 
@@ -57,7 +71,15 @@ impl MicroStepHook for Trace {
     }
 
     fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
-        let MicroStep { step, work, micro_batch, chunk, stage, training, .. } = *event;
+        let MicroStep {
+            step,
+            work,
+            micro_batch,
+            chunk,
+            stage,
+            training,
+            ..
+        } = *event;
         self.record(event.rank, json!({
             "name": format!("{work} {micro_batch}"),
             "cat": "compute",
@@ -68,8 +90,19 @@ impl MicroStepHook for Trace {
     }
 
     fn on_communication(&self, event: &Communication) -> Result<(), HookError> {
-        let Communication { group, operation, values, start, ready, end, .. } = *event;
-        let spans = [("waiting", "wait for ", start, ready), ("communication", "", ready, end)];
+        let Communication {
+            group,
+            operation,
+            values,
+            start,
+            ready,
+            end,
+            ..
+        } = *event;
+        let spans = [
+            ("waiting", "wait for ", start, ready),
+            ("communication", "", ready, end),
+        ];
         spans.into_iter().filter(|(.., from, to)| from < to).try_for_each(|(category, prefix, from, to)| {
             let (from, to) = (self.micros(from), self.micros(to));
             self.record(

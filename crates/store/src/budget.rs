@@ -24,11 +24,20 @@ const UNITS: [(&str, u64); 7] = [
 
 /// The bytes in a size such as `64MiB` or `1.5GB`.
 pub fn parse_size(text: &str) -> Result<u64> {
-    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
-    let unit = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|&(_, bytes)| bytes);
+    let (number, unit) = text.trim().split_at(
+        text.trim()
+            .find(char::is_alphabetic)
+            .unwrap_or(text.trim().len()),
+    );
+    let unit = UNITS
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(unit))
+        .map(|&(_, bytes)| bytes);
     match (number.trim().parse::<f64>(), unit) {
         (Ok(number), Some(unit)) if number >= 0.0 => Ok((number * unit as f64) as u64),
-        _ => Err(Error::Request(format!("`{text}` is not a size; write a number and a unit, such as 64MiB or 1GB"))),
+        _ => Err(Error::Request(format!(
+            "`{text}` is not a size; write a number and a unit, such as 64MiB or 1GB"
+        ))),
     }
 }
 
@@ -68,17 +77,23 @@ impl Budget {
     pub fn check_for(self, location: &Location) -> Result<()> {
         let least = Self::least_for(location);
         if self.0 < least.0 {
-            let problem = format!("a memory budget of {self} cannot hold two parts of an upload to {location}");
-            return Err(Error::Request(format!("{problem}; give --memory-budget {least} or more")));
+            let problem = format!(
+                "a memory budget of {self} cannot hold two parts of an upload to {location}"
+            );
+            return Err(Error::Request(format!(
+                "{problem}; give --memory-budget {least} or more"
+            )));
         }
         Ok(())
     }
 
     pub(crate) fn least_for(location: &Location) -> Self {
         match location.storage().kind() {
-            Kind::ObjectStore(store) => {
-                Self(Self::LEAST.0.max((2 * store.least_part() as u64 * 8 / 5).next_multiple_of(MIB)))
-            }
+            Kind::ObjectStore(store) => Self(
+                Self::LEAST
+                    .0
+                    .max((2 * store.least_part() as u64 * 8 / 5).next_multiple_of(MIB)),
+            ),
             Kind::FileSystem(_) => Self::LEAST,
         }
     }
@@ -91,7 +106,9 @@ impl Budget {
     /// The length of a file's parts, and how many may be in memory.
     pub(crate) fn parts(self, location: &Location) -> Result<(usize, usize)> {
         self.check_for(location)?;
-        let Kind::ObjectStore(store) = location.storage().kind() else { return Ok((self.chunk(), 4)) };
+        let Kind::ObjectStore(store) = location.storage().kind() else {
+            return Ok((self.chunk(), 4));
+        };
         let len = (self.0 / 8).min(16 * MIB).max(store.least_part() as u64);
         Ok((len as usize, (self.0 / 2 / len).clamp(2, 4) as usize))
     }
@@ -113,7 +130,10 @@ impl FromStr for Budget {
 
 impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (name, unit) = UNITS.into_iter().find(|&(_, unit)| self.0.is_multiple_of(unit)).unwrap_or(("B", 1));
+        let (name, unit) = UNITS
+            .into_iter()
+            .find(|&(_, unit)| self.0.is_multiple_of(unit))
+            .unwrap_or(("B", 1));
         write!(f, "{}{name}", self.0 / unit)
     }
 }

@@ -31,7 +31,15 @@ impl Checkpoint {
         for (index, file) in manifest.files.iter().enumerate() {
             by_writer.entry(file.writer).or_default().push(index);
         }
-        Ok(Self { manifest, files: OpenFiles { folder, buffers: Buffers::new(budget), by_writer, open: Vec::new() } })
+        Ok(Self {
+            manifest,
+            files: OpenFiles {
+                folder,
+                buffers: Buffers::new(budget),
+                by_writer,
+                open: Vec::new(),
+            },
+        })
     }
 
     /// The checkpoint's folder.
@@ -46,11 +54,16 @@ impl Checkpoint {
 
     /// A small file stored with [`Manifest::attach`], if there is one of that name.
     pub fn attachment(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let Some(attachment) = self.manifest.attachments.get(name) else { return Ok(None) };
+        let Some(attachment) = self.manifest.attachments.get(name) else {
+            return Ok(None);
+        };
         let file = self.folder().join(&attachment.file);
         match file.read(attachment.bytes.min(1 << 30))? {
             bytes if hex_checksum(&bytes) == attachment.checksum => Ok(Some(bytes)),
-            _ => Err(Error::damaged(&file.describe(), "its checksum does not match")),
+            _ => Err(Error::damaged(
+                &file.describe(),
+                "its checksum does not match",
+            )),
         }
     }
 
@@ -71,7 +84,9 @@ impl Checkpoint {
                     let start = at - (at - share.start) % self.manifest.entry_values;
                     let range = start..share.end.min(start + self.manifest.entry_values);
                     let (key, _) = tensor.entry(name, part, &range);
-                    let (file, entry) = self.files.find(&self.manifest, writer, &key, tensor, range.len())?;
+                    let (file, entry) =
+                        self.files
+                            .find(&self.manifest, writer, &key, tensor, range.len())?;
                     let (now, rest) = out.split_at_mut(out.len().min(range.end - at));
                     file.read(entry, at - range.start, now)?;
                     (at, out) = (at + now.len(), rest);
@@ -85,12 +100,23 @@ impl Checkpoint {
     /// tensors done so far.
     pub fn verify(&mut self, mut on_progress: impl FnMut(u64)) -> Result<()> {
         let (manifest, files) = (&self.manifest, &mut self.files);
-        (0..manifest.files.len()).try_for_each(|index| files.switch_to(manifest, index).map(drop))?;
-        let (mut values, mut done, window) = (Vec::new(), 0, files.buffers.chunk() / size_of::<f32>());
+        (0..manifest.files.len())
+            .try_for_each(|index| files.switch_to(manifest, index).map(drop))?;
+        let (mut values, mut done, window) =
+            (Vec::new(), 0, files.buffers.chunk() / size_of::<f32>());
         for writer in files.by_writer.keys().copied().collect::<Vec<_>>() {
             for expected in entries_of(manifest, writer) {
-                let (key, _) = expected.tensor.entry(expected.name, expected.part, &expected.region.window());
-                let (file, entry) = files.find(manifest, writer, &key, expected.tensor, expected.region.len())?;
+                let (key, _) =
+                    expected
+                        .tensor
+                        .entry(expected.name, expected.part, &expected.region.window());
+                let (file, entry) = files.find(
+                    manifest,
+                    writer,
+                    &key,
+                    expected.tensor,
+                    expected.region.len(),
+                )?;
                 for start in (0..entry.len).step_by(window) {
                     let values = sized(&mut values, window.min(entry.len - start));
                     file.read(entry, start, values)?;
@@ -100,9 +126,14 @@ impl Checkpoint {
             }
         }
         if done != manifest.tensor_bytes() {
-            return Err(Error::damaged(&files.folder.join(MANIFEST).describe(), "it lists no file for some writers"));
+            return Err(Error::damaged(
+                &files.folder.join(MANIFEST).describe(),
+                "it lists no file for some writers",
+            ));
         }
-        manifest.attachment_names().try_for_each(|name| self.attachment(name).map(drop))
+        manifest
+            .attachment_names()
+            .try_for_each(|name| self.attachment(name).map(drop))
     }
 }
 
@@ -119,31 +150,54 @@ impl OpenFiles {
     ) -> Result<(&mut ShardFile, StoredEntry)> {
         let written = self.by_writer.get(&writer).map_or(&[][..], Vec::as_slice);
         // The file in use comes first: switching away from it gives up its buffers.
-        let current = self.open.last().map(|(index, _)| *index).filter(|index| written.contains(index));
+        let current = self
+            .open
+            .last()
+            .map(|(index, _)| *index)
+            .filter(|index| written.contains(index));
         let candidates: Vec<usize> = current.into_iter().chain(written.iter().copied()).collect();
         for index in candidates {
             let entry = self.switch_to(manifest, index)?.entry(key);
-            if let Some(entry) = entry.filter(|entry| (entry.dtype, entry.len) == (tensor.dtype, len)) {
+            if let Some(entry) =
+                entry.filter(|entry| (entry.dtype, entry.len) == (tensor.dtype, len))
+            {
                 return Ok((self.switch_to(manifest, index)?, entry));
             }
         }
-        Err(Error::damaged(&self.folder.join(MANIFEST).describe(), format!("no file of writer {writer} holds `{key}`")))
+        Err(Error::damaged(
+            &self.folder.join(MANIFEST).describe(),
+            format!("no file of writer {writer} holds `{key}`"),
+        ))
     }
 
     fn switch_to(&mut self, manifest: &Manifest, index: usize) -> Result<&mut ShardFile> {
-        if let Some((_, previous)) = self.open.last_mut().filter(|(previous, _)| *previous != index) {
+        if let Some((_, previous)) = self
+            .open
+            .last_mut()
+            .filter(|(previous, _)| *previous != index)
+        {
             previous.release();
         }
         let file = match self.open.iter().rposition(|(open, _)| *open == index) {
             Some(position) => self.open.remove(position).1,
             None => {
                 // Headers count against the budget too.
-                let table_bytes =
-                    |open: &[(usize, ShardFile)]| open.iter().map(|(_, file)| file.table_bytes()).sum::<usize>();
-                while self.open.len() >= Self::MOST_OPEN || table_bytes(&self.open) > self.buffers.chunk() {
+                let table_bytes = |open: &[(usize, ShardFile)]| {
+                    open.iter()
+                        .map(|(_, file)| file.table_bytes())
+                        .sum::<usize>()
+                };
+                while self.open.len() >= Self::MOST_OPEN
+                    || table_bytes(&self.open) > self.buffers.chunk()
+                {
                     self.open.remove(0);
                 }
-                ShardFile::open(&self.folder, &manifest.files[index], manifest.block_bytes, &self.buffers)?
+                ShardFile::open(
+                    &self.folder,
+                    &manifest.files[index],
+                    manifest.block_bytes,
+                    &self.buffers,
+                )?
             }
         };
         Ok(&mut self.open.push_mut((index, file)).1)

@@ -38,15 +38,21 @@ impl Dtype {
     }
 
     pub(crate) fn from_header(dtype: safetensors::Dtype) -> Option<Self> {
-        [Self::F32, Self::F16, Self::Bf16].into_iter().find(|known| known.in_header() == dtype)
+        [Self::F32, Self::F16, Self::Bf16]
+            .into_iter()
+            .find(|known| known.in_header() == dtype)
     }
 
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         let pairs = bytes.as_chunks::<2>().0.iter();
         match self {
             Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
-            Self::F16 => pairs.zip(values).for_each(|(pair, value)| *value = f16::from_le_bytes(*pair).to_f32()),
-            Self::Bf16 => pairs.zip(values).for_each(|(pair, value)| *value = bf16::from_le_bytes(*pair).to_f32()),
+            Self::F16 => pairs
+                .zip(values)
+                .for_each(|(pair, value)| *value = f16::from_le_bytes(*pair).to_f32()),
+            Self::Bf16 => pairs
+                .zip(values)
+                .for_each(|(pair, value)| *value = bf16::from_le_bytes(*pair).to_f32()),
         }
     }
 
@@ -55,8 +61,16 @@ impl Dtype {
         scratch.clear();
         match self {
             Self::F32 => return bytemuck::cast_slice(values),
-            Self::F16 => scratch.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())),
-            Self::Bf16 => scratch.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
+            Self::F16 => scratch.extend(
+                values
+                    .iter()
+                    .flat_map(|&value| f16::from_f32(value).to_le_bytes()),
+            ),
+            Self::Bf16 => scratch.extend(
+                values
+                    .iter()
+                    .flat_map(|&value| bf16::from_f32(value).to_le_bytes()),
+            ),
         }
         scratch
     }

@@ -47,8 +47,12 @@ pub enum Error {
 
 fn remedy(path: &Path, error: &std::io::Error) -> &'static str {
     match error.kind() {
-        _ if path.starts_with("s3://") => "; check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the credentials",
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "; free some space, and run the same command again",
+        _ if path.starts_with("s3://") => {
+            "; check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the credentials"
+        }
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            "; free some space, and run the same command again"
+        }
         _ => "",
     }
 }
@@ -57,14 +61,24 @@ impl Error {
     /// Describes a failed `action` on `path`, for `map_err`.
     #[doc(hidden)]
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
-        move |source| Self::Io { action, path: path.to_owned(), source }
+        move |source| Self::Io {
+            action,
+            path: path.to_owned(),
+            source,
+        }
     }
 
     pub(crate) fn damaged(path: &Path, reason: impl Into<String>) -> Self {
-        Self::Damaged { path: path.to_owned(), reason: reason.into() }
+        Self::Damaged {
+            path: path.to_owned(),
+            reason: reason.into(),
+        }
     }
 
     pub(crate) fn unsupported(path: &Path, reason: impl Into<String>) -> Self {
-        Self::Unsupported { path: path.to_owned(), reason: reason.into() }
+        Self::Unsupported {
+            path: path.to_owned(),
+            reason: reason.into(),
+        }
     }
 }

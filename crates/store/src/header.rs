@@ -32,24 +32,39 @@ impl Header {
         let mut bytes = vec![0; 8 + json_len as usize];
         file.read_at(0, &mut bytes)?;
         // Deserializing also checks that the tensors' shapes and offsets tile the data.
-        let table: Metadata = serde_json::from_slice(&bytes[8..])
-            .map_err(|error| Error::damaged(&file.path(), format!("its header is invalid ({error})")))?;
+        let table: Metadata = serde_json::from_slice(&bytes[8..]).map_err(|error| {
+            Error::damaged(&file.path(), format!("its header is invalid ({error})"))
+        })?;
         let expected = (table.data_len() as u64).saturating_add(bytes.len() as u64);
         if expected != file.len() {
-            return Err(Error::damaged(&file.path(), format!("it has {} bytes, not {expected}", file.len())));
+            return Err(Error::damaged(
+                &file.path(),
+                format!("it has {} bytes, not {expected}", file.len()),
+            ));
         }
         Ok(Self { table, bytes })
     }
 
     /// The stored header for tensors that follow each other in this order.
-    pub(crate) fn encode(tensors: impl Iterator<Item = (String, safetensors::Dtype, Vec<usize>)>) -> Result<Vec<u8>> {
+    pub(crate) fn encode(
+        tensors: impl Iterator<Item = (String, safetensors::Dtype, Vec<usize>)>,
+    ) -> Result<Vec<u8>> {
         let mut end = 0;
         let infos = tensors.map(|(name, dtype, shape)| {
             let start = end;
             end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-            (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+            (
+                name,
+                TensorInfo {
+                    dtype,
+                    shape,
+                    data_offsets: (start, end),
+                },
+            )
         });
-        let invalid = |error: &dyn std::error::Error| Error::Request(format!("cannot describe the tensors: {error}"));
+        let invalid = |error: &dyn std::error::Error| {
+            Error::Request(format!("cannot describe the tensors: {error}"))
+        };
         let notes = HashMap::from([("format".to_owned(), "pt".to_owned())]);
         let table = Metadata::new(Some(notes), infos.collect()).map_err(|error| invalid(&error))?;
         let mut json = serde_json::to_vec(&table).map_err(|error| invalid(&error))?;

@@ -3,7 +3,9 @@
 //! `ashloom::store` exports what is meant for use, and introduces it.
 
 #[cfg(target_endian = "big")]
-compile_error!("safetensors files are little-endian, and are read and written without swapping bytes");
+compile_error!(
+    "safetensors files are little-endian, and are read and written without swapping bytes"
+);
 
 mod budget;
 mod checkpoint;

@@ -52,7 +52,10 @@ impl Eq for Location {}
 
 /// Sixteen hex digits that no other attempt has.
 pub(crate) fn unique_tag() -> String {
-    format!("{:016x}", RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now())))
+    format!(
+        "{:016x}",
+        RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+    )
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -62,7 +65,10 @@ fn is_absent(error: &io::Error) -> bool {
 impl Location {
     /// A path within `storage`.
     pub fn new(storage: Arc<dyn Storage>, path: impl Into<PathBuf>) -> Self {
-        Self { storage, path: path.into() }
+        Self {
+            storage,
+            path: path.into(),
+        }
     }
 
     /// A path on disk, or a URL such as `s3://bucket/run`, reached as the `AWS_` environment variables say.
@@ -87,7 +93,9 @@ impl Location {
                 #[cfg(not(feature = "s3"))]
                 _ => {
                     let _ = settings;
-                    Err(refuse("this build has no S3 support; turn on the feature `s3`"))
+                    Err(refuse(
+                        "this build has no S3 support; turn on the feature `s3`",
+                    ))
                 }
             },
             Some(_) => Err(refuse(
@@ -147,7 +155,10 @@ impl Location {
         if file.len() > limit {
             return Err(Error::damaged(
                 &self.describe(),
-                format!("it has {} bytes, and at most {limit} are expected", file.len()),
+                format!(
+                    "it has {} bytes, and at most {limit} are expected",
+                    file.len()
+                ),
             ));
         }
         let mut bytes = vec![0; file.len() as usize];
@@ -169,14 +180,22 @@ impl Location {
     /// Creates this folder and its parents, durably. An object store has no folders to create.
     #[doc(hidden)]
     pub fn create_folder(&self) -> Result<()> {
-        let Some(system) = self.file_system() else { return Ok(()) };
+        let Some(system) = self.file_system() else {
+            return Ok(());
+        };
         let mut created = system.create_folder(&self.path);
-        if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) && self.parent() != *self {
+        if created
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+            && self.parent() != *self
+        {
             self.parent().create_folder()?;
             created = system.create_folder(&self.path);
         }
         match created {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(self.failed("create")(error)),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                Err(self.failed("create")(error))
+            }
             _ => self.parent().sync_folder(),
         }
     }
@@ -184,12 +203,18 @@ impl Location {
     /// Renames it within its file system, durably.
     #[doc(hidden)]
     pub fn rename(&self, to: &Self) -> Result<()> {
-        let system = self
-            .file_system()
-            .ok_or_else(|| Error::Request(format!("{self} is in an object store, which cannot rename")))?;
-        system.rename(&self.path, &to.path).map_err(self.failed("rename"))?;
+        let system = self.file_system().ok_or_else(|| {
+            Error::Request(format!("{self} is in an object store, which cannot rename"))
+        })?;
+        system
+            .rename(&self.path, &to.path)
+            .map_err(self.failed("rename"))?;
         to.parent().sync_folder()?;
-        if self.parent() == to.parent() { Ok(()) } else { self.parent().sync_folder() }
+        if self.parent() == to.parent() {
+            Ok(())
+        } else {
+            self.parent().sync_folder()
+        }
     }
 
     /// Makes a small file appear whole, unless it exists. Files written beside it before are durable first.
@@ -198,15 +223,24 @@ impl Location {
             if self.is_file()? {
                 return Err(Error::Exists(self.describe()));
             }
-            return self.parent().sync_folder().and_then(|()| self.replace(bytes));
+            return self
+                .parent()
+                .sync_folder()
+                .and_then(|()| self.replace(bytes));
         };
         let mut attempts = 0;
         loop {
-            let Err(error) = store.put_new(&self.path, bytes) else { return Ok(()) };
+            let Err(error) = store.put_new(&self.path, bytes) else {
+                return Ok(());
+            };
             // The put may have happened and only its reply been lost.
             if self.is_file()? {
                 let is_ours = self.read(u64::MAX)? == bytes;
-                return if is_ours { Ok(()) } else { Err(Error::Exists(self.describe())) };
+                return if is_ours {
+                    Ok(())
+                } else {
+                    Err(Error::Exists(self.describe()))
+                };
             }
             attempts += 1;
             if attempts == 3 {
@@ -216,7 +250,8 @@ impl Location {
     }
 
     pub(crate) fn write_new(&self, bytes: &[u8]) -> Result<()> {
-        let mut file = WriteBehind::create(self.clone(), bytes.len() as u64, Budget::least_for(self))?;
+        let mut file =
+            WriteBehind::create(self.clone(), bytes.len() as u64, Budget::least_for(self))?;
         file.write(bytes).and_then(|()| file.finish()).map(drop)
     }
 
@@ -226,19 +261,32 @@ impl Location {
 
     /// For `map_err`.
     pub(crate) fn failed(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {
-        move |source| Error::Io { action, path: self.describe(), source }
+        move |source| Error::Io {
+            action,
+            path: self.describe(),
+            source,
+        }
     }
 
     fn file_system(&self) -> Option<&dyn FileSystem> {
-        if let Kind::FileSystem(system) = self.storage.kind() { Some(system) } else { None }
+        if let Kind::FileSystem(system) = self.storage.kind() {
+            Some(system)
+        } else {
+            None
+        }
     }
 
     fn parent(&self) -> Self {
-        Self::new(self.storage.clone(), self.path.parent().unwrap_or(&self.path))
+        Self::new(
+            self.storage.clone(),
+            self.path.parent().unwrap_or(&self.path),
+        )
     }
 
     fn sync_folder(&self) -> Result<()> {
-        self.file_system().map_or(Ok(()), |system| system.sync_folder(&self.path).map_err(self.failed("sync")))
+        self.file_system().map_or(Ok(()), |system| {
+            system.sync_folder(&self.path).map_err(self.failed("sync"))
+        })
     }
 }
 

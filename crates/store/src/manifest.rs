@@ -84,21 +84,36 @@ pub(crate) fn hex_checksum(bytes: &[u8]) -> String {
 impl TensorRecord {
     /// Describes a tensor.
     pub fn new(dtype: Dtype, shape: Vec<usize>, split: SplitRule) -> Self {
-        Self { dtype, shape, split }
+        Self {
+            dtype,
+            shape,
+            split,
+        }
     }
 
     /// The bytes of all its values.
     pub fn bytes(&self) -> u64 {
-        self.shape.iter().fold(self.dtype.size() as u64, |bytes, &len| bytes.saturating_mul(len as u64))
+        self.shape
+            .iter()
+            .fold(self.dtype.size() as u64, |bytes, &len| {
+                bytes.saturating_mul(len as u64)
+            })
     }
 
     /// The regions that `writer` writes.
     pub fn pieces_of(&self, writer: usize) -> impl Iterator<Item = Region> {
-        self.split.pieces_of(&self.shape, writer).map(|(_, region)| region)
+        self.split
+            .pieces_of(&self.shape, writer)
+            .map(|(_, region)| region)
     }
 
     /// The name and shape, within a file, of the entry that holds the values `range` of `part`.
-    pub(crate) fn entry(&self, name: &str, part: usize, range: &Range<usize>) -> (String, Vec<usize>) {
+    pub(crate) fn entry(
+        &self,
+        name: &str,
+        part: usize,
+        range: &Range<usize>,
+    ) -> (String, Vec<usize>) {
         if self.split.is_whole() && range.len() == self.shape.iter().product::<usize>() {
             (name.to_owned(), self.shape.clone())
         } else {
@@ -131,7 +146,10 @@ impl Manifest {
 
     /// The bytes of all tensors.
     pub fn tensor_bytes(&self) -> u64 {
-        self.tensors.values().map(TensorRecord::bytes).fold(0, u64::saturating_add)
+        self.tensors
+            .values()
+            .map(TensorRecord::bytes)
+            .fold(0, u64::saturating_add)
     }
 
     /// The names of the files stored with [`Manifest::attach`].
@@ -142,12 +160,26 @@ impl Manifest {
     /// Writes a small file, such as a tokenizer, into the checkpoint's folder and records its checksum.
     pub fn attach(&mut self, folder: &Location, name: &str, bytes: &[u8]) -> Result<()> {
         if !is_plain_name(name) || name.starts_with(MANIFEST) {
-            return Err(Error::Request(format!("`{name}` cannot be the name of a file in a checkpoint")));
+            return Err(Error::Request(format!(
+                "`{name}` cannot be the name of a file in a checkpoint"
+            )));
         }
-        let file = if folder.is_in_object_store() { format!("{}-{name}", unique_tag()) } else { name.to_owned() };
-        folder.create_folder().and_then(|()| folder.join(&file).write_new(bytes))?;
-        self.attachments
-            .insert(name.to_owned(), Attachment { file, bytes: bytes.len() as u64, checksum: hex_checksum(bytes) });
+        let file = if folder.is_in_object_store() {
+            format!("{}-{name}", unique_tag())
+        } else {
+            name.to_owned()
+        };
+        folder
+            .create_folder()
+            .and_then(|()| folder.join(&file).write_new(bytes))?;
+        self.attachments.insert(
+            name.to_owned(),
+            Attachment {
+                file,
+                bytes: bytes.len() as u64,
+                checksum: hex_checksum(bytes),
+            },
+        );
         Ok(())
     }
 
@@ -155,10 +187,16 @@ impl Manifest {
     ///
     /// It never replaces another manifest.
     pub fn commit(mut self, folder: &Location) -> Result<()> {
-        self.check().map_err(|reason| Error::Request(format!("cannot commit {folder}: {reason}")))?;
+        self.check()
+            .map_err(|reason| Error::Request(format!("cannot commit {folder}: {reason}")))?;
         self.checksum = BLANK_CHECKSUM.into();
-        let blank = serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))? + "\n";
-        folder.join(MANIFEST).commit(blank.replacen(BLANK_CHECKSUM, &hex_checksum(blank.as_bytes()), 1).as_bytes())
+        let blank =
+            serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))? + "\n";
+        folder.join(MANIFEST).commit(
+            blank
+                .replacen(BLANK_CHECKSUM, &hex_checksum(blank.as_bytes()), 1)
+                .as_bytes(),
+        )
     }
 
     pub(crate) fn read(folder: &Location) -> Result<Self> {
@@ -171,20 +209,30 @@ impl Manifest {
 
         let file = folder.join(MANIFEST);
         let path = &file.describe();
-        let invalid = |error: &dyn std::error::Error| Error::damaged(path, format!("it is not a manifest ({error})"));
-        let text = String::from_utf8(file.read(LARGEST_MANIFEST)?).map_err(|error| invalid(&error))?;
-        let Preamble { checksum, format, version } = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
+        let invalid = |error: &dyn std::error::Error| {
+            Error::damaged(path, format!("it is not a manifest ({error})"))
+        };
+        let text =
+            String::from_utf8(file.read(LARGEST_MANIFEST)?).map_err(|error| invalid(&error))?;
+        let Preamble {
+            checksum,
+            format,
+            version,
+        } = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
         // Before the checksum, which a later version may compute differently.
         if format == FORMAT && version > VERSION {
-            let reason =
-                format!("its format is version {version}, and this release reads up to {VERSION}; upgrade Ashloom");
+            let reason = format!(
+                "its format is version {version}, and this release reads up to {VERSION}; upgrade Ashloom"
+            );
             return Err(Error::unsupported(path, reason));
         }
         if hex_checksum(text.replacen(&checksum, BLANK_CHECKSUM, 1).as_bytes()) != checksum {
             return Err(Error::damaged(path, "its checksum does not match"));
         }
         let manifest: Self = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
-        manifest.check().map_err(|reason| Error::damaged(path, reason))?;
+        manifest
+            .check()
+            .map_err(|reason| Error::damaged(path, reason))?;
         Ok(manifest)
     }
 
@@ -192,33 +240,69 @@ impl Manifest {
     fn check(&self) -> Result<(), String> {
         self.check_tensors()?;
         let mut seen = BTreeSet::new();
-        for name in
-            self.files.iter().map(|file| &file.name).chain(self.attachments.values().map(|attachment| &attachment.file))
+        for name in self
+            .files
+            .iter()
+            .map(|file| &file.name)
+            .chain(self.attachments.values().map(|attachment| &attachment.file))
         {
             if !seen.insert(name) {
                 return Err(format!("it lists the file `{name}` twice"));
             }
         }
-        if let Some(name) = seen.into_iter().chain(self.attachments.keys()).find(|name| !is_plain_name(name)) {
-            return Err(format!("the file name `{name}` leaves the checkpoint's folder"));
+        if let Some(name) = seen
+            .into_iter()
+            .chain(self.attachments.keys())
+            .find(|name| !is_plain_name(name))
+        {
+            return Err(format!(
+                "the file name `{name}` leaves the checkpoint's folder"
+            ));
         }
-        let (needed, stored) =
-            (self.tensor_bytes(), self.files.iter().map(|file| file.bytes).fold(0, u64::saturating_add));
+        let (needed, stored) = (
+            self.tensor_bytes(),
+            self.files
+                .iter()
+                .map(|file| file.bytes)
+                .fold(0, u64::saturating_add),
+        );
         if needed > stored {
-            return Err(format!("its tensors have {needed} bytes, and the files of its writers only {stored}"));
+            return Err(format!(
+                "its tensors have {needed} bytes, and the files of its writers only {stored}"
+            ));
         }
         Ok(())
     }
 
     pub(crate) fn check_tensors(&self) -> Result<(), String> {
-        let blocks_fit = self.block_bytes.is_power_of_two() && (16..=1 << 20).contains(&self.block_bytes);
-        if self.format != FORMAT || self.version == 0 || !blocks_fit || !(1..=1 << 28).contains(&self.entry_values) {
+        let blocks_fit =
+            self.block_bytes.is_power_of_two() && (16..=1 << 20).contains(&self.block_bytes);
+        if self.format != FORMAT
+            || self.version == 0
+            || !blocks_fit
+            || !(1..=1 << 28).contains(&self.entry_values)
+        {
             return Err("its format, block size or entry size is unknown".into());
         }
-        for (name, TensorRecord { dtype, shape, split }) in &self.tensors {
-            let bytes = shape.iter().try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len.max(1)));
-            if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) || shape.len() > 16 || !split.fits(shape) {
-                return Err(format!("`{name}` of shape {shape:?} cannot be cut by {split:?}"));
+        for (
+            name,
+            TensorRecord {
+                dtype,
+                shape,
+                split,
+            },
+        ) in &self.tensors
+        {
+            let bytes = shape
+                .iter()
+                .try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len.max(1)));
+            if bytes.is_none_or(|bytes| bytes > isize::MAX as usize)
+                || shape.len() > 16
+                || !split.fits(shape)
+            {
+                return Err(format!(
+                    "`{name}` of shape {shape:?} cannot be cut by {split:?}"
+                ));
             }
             if name.is_empty() || name.contains('@') || name.starts_with("__") {
                 return Err(format!(

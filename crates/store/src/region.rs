@@ -23,8 +23,13 @@ impl Region {
     /// The box with these ranges, one per dimension.
     pub fn new(ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
         let ranges: Vec<_> = ranges.into_iter().collect();
-        let len = ranges.iter().fold(1usize, |len, range| len.saturating_mul(range.len()));
-        Self { ranges, window: 0..len }
+        let len = ranges
+            .iter()
+            .fold(1usize, |len, range| len.saturating_mul(range.len()));
+        Self {
+            ranges,
+            window: 0..len,
+        }
     }
 
     /// All of a tensor.
@@ -38,8 +43,14 @@ impl Region {
     /// If `window` reaches past [`Region::len`].
     #[must_use]
     pub fn narrow(&self, window: Range<usize>) -> Self {
-        assert!(window.start <= window.end && window.end <= self.len(), "the window leaves the region");
-        Self { ranges: self.ranges.clone(), window: self.window.start + window.start..self.window.start + window.end }
+        assert!(
+            window.start <= window.end && window.end <= self.len(),
+            "the window leaves the region"
+        );
+        Self {
+            ranges: self.ranges.clone(),
+            window: self.window.start + window.start..self.window.start + window.end,
+        }
     }
 
     /// The region in consecutive windows of `len` values, the last perhaps shorter.
@@ -48,7 +59,9 @@ impl Region {
     /// If `len` is 0.
     pub fn windows(&self, len: usize) -> impl Iterator<Item = Self> + use<> {
         let whole = self.clone();
-        (0..self.len()).step_by(len).map(move |start| whole.narrow(start..whole.len().min(start.saturating_add(len))))
+        (0..self.len())
+            .step_by(len)
+            .map(move |start| whole.narrow(start..whole.len().min(start.saturating_add(len))))
     }
 
     /// The same region, moved by `offset` along dimension `dim`.
@@ -92,7 +105,10 @@ impl Region {
                 inner *= len;
             }
         }
-        let (start, outermost) = (self.window.start, dims.pop().map_or(0, |(range, _)| range.start));
+        let (start, outermost) = (
+            self.window.start,
+            dims.pop().map_or(0, |(range, _)| range.start),
+        );
         move |at| {
             let (mut rest, mut index, mut stride) = (start + at, 0, 1);
             for (range, len) in &dims {
@@ -106,9 +122,13 @@ impl Region {
     /// Checks that it lies within the tensor `name` of `shape`, and has `buffer_len` values.
     #[doc(hidden)]
     pub fn check(&self, name: &str, shape: &[usize], buffer_len: usize) -> Result<()> {
-        let fits = |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
+        let fits =
+            |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
         if self.ranges.len() != shape.len() || !self.ranges.iter().zip(shape).all(fits) {
-            return Err(Error::Request(format!("{:?} is not within `{name}`, of shape {shape:?}", self.ranges)));
+            return Err(Error::Request(format!(
+                "{:?} is not within `{name}`, of shape {shape:?}",
+                self.ranges
+            )));
         }
         if buffer_len != self.len() {
             return Err(Error::Request(format!(
@@ -120,13 +140,26 @@ impl Region {
     }
 
     /// The region's values that lie in the box `source`, as the longest possible runs, in order.
-    pub(crate) fn runs_in<'a>(&'a self, source: &'a [Range<usize>]) -> impl Iterator<Item = Run> + 'a {
-        let common: Vec<_> =
-            self.ranges.iter().zip(source).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)).collect();
+    pub(crate) fn runs_in<'a>(
+        &'a self,
+        source: &'a [Range<usize>],
+    ) -> impl Iterator<Item = Run> + 'a {
+        let common: Vec<_> = self
+            .ranges
+            .iter()
+            .zip(source)
+            .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end))
+            .collect();
         // A run spans every trailing dimension on which the boxes agree, and one more.
-        let outer = (0..common.len()).rposition(|dim| self.ranges[dim] != source[dim]).unwrap_or(0);
+        let outer = (0..common.len())
+            .rposition(|dim| self.ranges[dim] != source[dim])
+            .unwrap_or(0);
         let len: usize = common[outer..].iter().map(Range::len).product();
-        let count = if len == 0 { 0 } else { common[..outer].iter().map(Range::len).product() };
+        let count = if len == 0 {
+            0
+        } else {
+            common[..outer].iter().map(Range::len).product()
+        };
         let offset_in = move |ranges: &[Range<usize>], mut run: usize| {
             let (mut offset, mut stride) = (0, 1);
             for dim in (0..ranges.len()).rev() {
@@ -140,7 +173,11 @@ impl Region {
         let (mut first, mut past) = (0, count);
         while first < past {
             let middle = first.midpoint(past);
-            if offset_in(&self.ranges, middle) + len <= self.window.start { first = middle + 1 } else { past = middle }
+            if offset_in(&self.ranges, middle) + len <= self.window.start {
+                first = middle + 1
+            } else {
+                past = middle
+            }
         }
         (first..count).map_while(move |run| {
             let at = offset_in(&self.ranges, run);

@@ -41,7 +41,10 @@ pub struct Series {
 impl Series {
     /// The series in `root`, which need not exist.
     pub fn new(root: Location) -> Self {
-        Self { root, attempt: unique_tag() }
+        Self {
+            root,
+            attempt: unique_tag(),
+        }
     }
 
     /// What tells this attempt from others.
@@ -58,7 +61,10 @@ impl Series {
     /// The step in the name of a checkpoint's folder.
     pub fn step_of(checkpoint: &Path) -> Option<u64> {
         let digits = checkpoint.file_name()?.to_str()?.strip_prefix("step-")?;
-        digits.parse().ok().filter(|step| digits == format!("{step:08}"))
+        digits
+            .parse()
+            .ok()
+            .filter(|step| digits == format!("{step:08}"))
     }
 
     /// The folder.
@@ -69,7 +75,12 @@ impl Series {
     /// The steps of the finished checkpoints, ascending. Modification times, which a copy changes, play no part.
     pub fn steps(&self) -> Result<Vec<u64>> {
         let mut steps = Vec::new();
-        for step in self.root.list()?.iter().filter_map(|name| Self::step_of(name.as_ref())) {
+        for step in self
+            .root
+            .list()?
+            .iter()
+            .filter_map(|name| Self::step_of(name.as_ref()))
+        {
             if !self.root.is_in_object_store() || self.at(step).join(MANIFEST).is_file()? {
                 steps.push(step);
             }
@@ -112,7 +123,11 @@ impl Series {
 
     /// Removes the mark of [`Series::take_over`] where a lock does its job.
     pub fn settle(&self) -> Result<()> {
-        if self.root.is_in_object_store() { Ok(()) } else { self.root.join(OWNER).remove() }
+        if self.root.is_in_object_store() {
+            Ok(())
+        } else {
+            self.root.join(OWNER).remove()
+        }
     }
 
     /// Removes saves that were never committed, and removals that were cut short. No other writer may be at work.
@@ -144,11 +159,18 @@ impl Series {
             staging.rename(&self.at(step))?;
         }
         // Not later steps: such a stray one must not push out a sound checkpoint.
-        let earlier = self.steps()?.into_iter().rev().filter(|&other| other <= step).skip(retention.newest.max(1));
-        earlier.filter(|&step| retention.every == 0 || !step.is_multiple_of(retention.every)).try_for_each(|step| {
-            self.check_owned()?;
-            self.remove(step)
-        })
+        let earlier = self
+            .steps()?
+            .into_iter()
+            .rev()
+            .filter(|&other| other <= step)
+            .skip(retention.newest.max(1));
+        earlier
+            .filter(|&step| retention.every == 0 || !step.is_multiple_of(retention.every))
+            .try_for_each(|step| {
+                self.check_owned()?;
+                self.remove(step)
+            })
     }
 
     /// Moves a checkpoint into the folder `shelf`, where neither retention nor resuming looks.
@@ -161,11 +183,15 @@ impl Series {
             name = format!("step-{step:08}.{copy}");
         }
         let to = shelf.join(name);
-        let Kind::ObjectStore(store) = self.root.storage().kind() else { return from.rename(&to).map(|()| to) };
+        let Kind::ObjectStore(store) = self.root.storage().kind() else {
+            return from.rename(&to).map(|()| to);
+        };
         let mut names = from.list()?;
         names.sort_by_key(|name| name == MANIFEST);
         for name in names {
-            store.copy(from.join(&name).path(), to.join(&name).path()).map_err(from.join(&name).failed("copy"))?;
+            store
+                .copy(from.join(&name).path(), to.join(&name).path())
+                .map_err(from.join(&name).failed("copy"))?;
         }
         self.remove(step).map(|()| to)
     }
@@ -194,14 +220,30 @@ fn retention_goes_by_step_and_spares_milestones_and_shelves() {
     let series = Series::new(root.path().into());
     for step in [9, 10, 50, 99, 100, 101] {
         series.staging(step).create_folder().unwrap();
-        series.commit(step, Manifest::default(), Retention::new(2, 50)).unwrap();
+        series
+            .commit(step, Manifest::default(), Retention::new(2, 50))
+            .unwrap();
         // Each checkpoint looks older than those before it.
         let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1000 - step);
-        std::fs::File::open(series.at(step).path()).unwrap().set_modified(time).unwrap();
+        std::fs::File::open(series.at(step).path())
+            .unwrap()
+            .set_modified(time)
+            .unwrap();
         if step == 10 {
-            assert!(series.set_aside(10, "damaged").unwrap().path().ends_with("damaged/step-00000010"));
+            assert!(
+                series
+                    .set_aside(10, "damaged")
+                    .unwrap()
+                    .path()
+                    .ends_with("damaged/step-00000010")
+            );
         }
     }
     assert_eq!(series.steps().unwrap(), [50, 100, 101]);
-    assert!(root.path().join("damaged/step-00000010").join(MANIFEST).exists());
+    assert!(
+        root.path()
+            .join("damaged/step-00000010")
+            .join(MANIFEST)
+            .exists()
+    );
 }

@@ -31,21 +31,47 @@ pub(crate) struct ShardFile {
 }
 
 impl ShardFile {
-    pub(crate) fn open(folder: &Location, record: &FileRecord, block_bytes: usize, buffers: &Buffers) -> Result<Self> {
+    pub(crate) fn open(
+        folder: &Location,
+        record: &FileRecord,
+        block_bytes: usize,
+        buffers: &Buffers,
+    ) -> Result<Self> {
         let mut file = ReadAhead::open(folder.join(&record.name), buffers)?;
         let path = &file.path();
         if file.len() != record.bytes {
-            return Err(Error::damaged(path, format!("it has {} bytes, not {}", file.len(), record.bytes)));
+            return Err(Error::damaged(
+                path,
+                format!("it has {} bytes, not {}", file.len(), record.bytes),
+            ));
         }
-        let Header { table, bytes: header } = Header::read(&mut file)?;
+        let Header {
+            table,
+            bytes: header,
+        } = Header::read(&mut file)?;
         let unexpected = || Error::damaged(path, "its header does not match the manifest");
 
         let (mut entries, mut blocks) = (HashMap::new(), 0);
-        for name in table.offset_keys().into_iter().filter(|name| name != CHECKSUMS) {
+        for name in table
+            .offset_keys()
+            .into_iter()
+            .filter(|name| name != CHECKSUMS)
+        {
             let info = table.info(&name).ok_or_else(unexpected)?;
-            let (dtype, (start, end)) = (Dtype::from_header(info.dtype).ok_or_else(unexpected)?, info.data_offsets);
+            let (dtype, (start, end)) = (
+                Dtype::from_header(info.dtype).ok_or_else(unexpected)?,
+                info.data_offsets,
+            );
             let (len, offset) = ((end - start) / dtype.size(), (header.len() + start) as u64);
-            entries.insert(name, StoredEntry { dtype, len, offset, first_block: blocks });
+            entries.insert(
+                name,
+                StoredEntry {
+                    dtype,
+                    len,
+                    offset,
+                    first_block: blocks,
+                },
+            );
             blocks += (end - start).div_ceil(block_bytes);
         }
         let (start, end) = table.info(CHECKSUMS).ok_or_else(unexpected)?.data_offsets;
@@ -57,7 +83,14 @@ impl ShardFile {
         if hex_checksum(&[header.as_slice(), &checksums].concat()) != record.digest {
             return Err(unexpected());
         }
-        Ok(Self { file, entries, checksums, block_bytes, block: Vec::new(), block_number: None })
+        Ok(Self {
+            file,
+            entries,
+            checksums,
+            block_bytes,
+            block: Vec::new(),
+            block_number: None,
+        })
     }
 
     pub(crate) fn entry(&self, name: &str) -> Option<StoredEntry> {
@@ -65,11 +98,19 @@ impl ShardFile {
     }
 
     /// Fills `out` with the entry's values from `start` on.
-    pub(crate) fn read(&mut self, entry: StoredEntry, mut start: usize, mut out: &mut [f32]) -> Result<()> {
+    pub(crate) fn read(
+        &mut self,
+        entry: StoredEntry,
+        mut start: usize,
+        mut out: &mut [f32],
+    ) -> Result<()> {
         let size = entry.dtype.size();
         let per_block = self.block_bytes / size;
         let byte_at = |value: usize| entry.offset + (value.min(entry.len) * size) as u64;
-        self.file.expect(byte_at((start + out.len()).next_multiple_of(per_block)), byte_at(entry.len));
+        self.file.expect(
+            byte_at((start + out.len()).next_multiple_of(per_block)),
+            byte_at(entry.len),
+        );
         while !out.is_empty() {
             let (index, skip) = (start / per_block, start % per_block);
             let block_len = per_block.min(entry.len - index * per_block);
@@ -84,7 +125,9 @@ impl ShardFile {
                     self.read_block(entry, index, &mut block)?;
                     (self.block, self.block_number) = (block, Some(entry.first_block + index));
                 }
-                entry.dtype.decode(&self.block[skip * size..][..now.len() * size], now);
+                entry
+                    .dtype
+                    .decode(&self.block[skip * size..][..now.len() * size], now);
             }
             start += now.len();
             out = rest;
@@ -96,7 +139,10 @@ impl ShardFile {
         let offset = entry.offset + (index * self.block_bytes) as u64;
         self.file.read_at(offset, bytes)?;
         if xxh3_64(bytes).to_le_bytes() != self.checksums[8 * (entry.first_block + index)..][..8] {
-            return Err(Error::damaged(&self.file.path(), format!("the block at byte {offset} fails its checksum")));
+            return Err(Error::damaged(
+                &self.file.path(),
+                format!("the block at byte {offset} fails its checksum"),
+            ));
         }
         Ok(())
     }

@@ -15,7 +15,11 @@ pub fn balanced(len: usize, count: usize, index: usize) -> Range<usize> {
 /// The index of the [`balanced`] range that holds `at`.
 pub(crate) fn balanced_index(len: usize, count: usize, at: usize) -> usize {
     let (short, in_long_ranges) = (len / count, (len % count) * (len / count + 1));
-    if at < in_long_ranges { at / (short + 1) } else { len % count + (at - in_long_ranges) / short }
+    if at < in_long_ranges {
+        at / (short + 1)
+    } else {
+        len % count + (at - in_long_ranges) / short
+    }
 }
 
 /// How a tensor is cut for writing.
@@ -38,24 +42,48 @@ pub struct SplitRule {
 impl SplitRule {
     /// One piece, written by `writer`.
     pub fn whole(writer: usize) -> Self {
-        Self { dim: 0, unit: 1, parts: 1, shares: 1, first_writer: writer, part_stride: 0, share_stride: 0 }
+        Self {
+            dim: 0,
+            unit: 1,
+            parts: 1,
+            shares: 1,
+            first_writer: writer,
+            part_stride: 0,
+            share_stride: 0,
+        }
     }
 
     /// Cuts dimension `dim` into `parts`, at multiples of `unit`, for writers `stride` apart.
     #[must_use]
     pub fn in_parts(self, dim: usize, unit: usize, parts: usize, stride: usize) -> Self {
-        Self { dim, unit, parts, part_stride: stride, ..self }
+        Self {
+            dim,
+            unit,
+            parts,
+            part_stride: stride,
+            ..self
+        }
     }
 
     /// Cuts each part's values into `shares`, for writers `stride` apart.
     #[must_use]
     pub fn in_shares(self, shares: usize, stride: usize) -> Self {
-        Self { shares, share_stride: stride, ..self }
+        Self {
+            shares,
+            share_stride: stride,
+            ..self
+        }
     }
 
     /// Whether the rule can cut `shape`, with no count so large that arithmetic on it could overflow.
     pub(crate) fn fits(&self, shape: &[usize]) -> bool {
-        let counts = [self.parts, self.shares, self.first_writer, self.part_stride, self.share_stride];
+        let counts = [
+            self.parts,
+            self.shares,
+            self.first_writer,
+            self.part_stride,
+            self.share_stride,
+        ];
         let cuts = |len: &usize| len.is_multiple_of(self.unit) && self.parts <= len / self.unit;
         counts.iter().all(|&count| count <= 1 << 20)
             && self.parts * self.shares <= 1 << 20
@@ -90,22 +118,35 @@ impl SplitRule {
     /// The writer and the range of the share that holds value `at` of a part with `len` values.
     pub(crate) fn share_at(&self, part: usize, len: usize, at: usize) -> (usize, Range<usize>) {
         let share = balanced_index(len, self.shares, at);
-        (self.first_writer + part * self.part_stride + share * self.share_stride, balanced(len, self.shares, share))
+        (
+            self.first_writer + part * self.part_stride + share * self.share_stride,
+            balanced(len, self.shares, share),
+        )
     }
 
     /// The pieces that `writer` writes, each with the number of its part.
-    pub(crate) fn pieces_of(self, shape: &[usize], writer: usize) -> impl Iterator<Item = (usize, Region)> {
+    pub(crate) fn pieces_of(
+        self,
+        shape: &[usize],
+        writer: usize,
+    ) -> impl Iterator<Item = (usize, Region)> {
         (0..self.parts).flat_map(move |part| {
             let shares = match writer.checked_sub(self.first_writer + part * self.part_stride) {
                 Some(0) if self.share_stride == 0 => 0..self.shares,
                 Some(rest) if self.share_stride > 0 && rest.is_multiple_of(self.share_stride) => {
-                    rest / self.share_stride..self.shares.min((rest / self.share_stride).saturating_add(1))
+                    rest / self.share_stride
+                        ..self
+                            .shares
+                            .min((rest / self.share_stride).saturating_add(1))
                 }
                 _ => 0..0,
             };
             shares.map(move |share| {
                 let whole = self.part(shape, part);
-                (part, whole.narrow(balanced(whole.len(), self.shares, share)))
+                (
+                    part,
+                    whole.narrow(balanced(whole.len(), self.shares, share)),
+                )
             })
         })
     }

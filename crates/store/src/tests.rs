@@ -16,21 +16,36 @@ mod harness;
 fn indices(shape: &[usize], region: &Region) -> Vec<f32> {
     let mut all = vec![0];
     for (len, range) in shape.iter().zip(region.ranges()) {
-        all = all.iter().flat_map(|outer| range.clone().map(move |at| outer * len + at)).collect();
+        all = all
+            .iter()
+            .flat_map(|outer| range.clone().map(move |at| outer * len + at))
+            .collect();
     }
-    all[region.window()].iter().map(|&index| index as f32).collect()
+    all[region.window()]
+        .iter()
+        .map(|&index| index as f32)
+        .collect()
 }
 
 /// Saves one tensor whose values are their own indices, with blocks, entries and files so small that all are many.
 fn save(folder: &Path, shape: &[usize], dtype: Dtype, split: SplitRule) {
     let (folder, mut manifest) = (&Location::from(folder), Manifest::default());
     (manifest.block_bytes, manifest.entry_values) = (16, 11);
-    manifest.tensors.insert("w".into(), TensorRecord::new(dtype, shape.to_vec(), split));
+    manifest
+        .tensors
+        .insert("w".into(), TensorRecord::new(dtype, shape.to_vec(), split));
     for writer in 0..16 {
-        let files = write_files::<Error>(folder, &manifest, writer, Budget::default(), 100, |_, region, out| {
-            out.copy_from_slice(&indices(shape, region));
-            Ok(())
-        });
+        let files = write_files::<Error>(
+            folder,
+            &manifest,
+            writer,
+            Budget::default(),
+            100,
+            |_, region, out| {
+                out.copy_from_slice(&indices(shape, region));
+                Ok(())
+            },
+        );
         manifest.files.extend(files.unwrap().files);
     }
     manifest.attach(folder, "note.txt", b"hello").unwrap();
@@ -49,13 +64,23 @@ fn read_all(folder: &Path) -> Result<Vec<f32>> {
 fn shape_and_region() -> impl Strategy<Value = (Vec<usize>, Region)> {
     let dim = (1..4usize, 0..7usize, 0..7usize).prop_map(|(half, a, b)| {
         let (a, b) = (a.min(2 * half), b.min(2 * half));
-        (2 * half, if a == b { 0..2 * half } else { a.min(b)..a.max(b) })
+        (
+            2 * half,
+            if a == b {
+                0..2 * half
+            } else {
+                a.min(b)..a.max(b)
+            },
+        )
     });
     (prop::collection::vec(dim, 1..4), 0..4usize, 0..4usize).prop_map(|(dims, skip, drop)| {
         let (shape, ranges): (Vec<_>, Vec<_>) = dims.into_iter().unzip();
         let region = Region::new(ranges);
         let start = region.len() * skip / 7;
-        (shape, region.narrow(start..region.len() - region.len() * drop / 7))
+        (
+            shape,
+            region.narrow(start..region.len() - region.len() * drop / 7),
+        )
     })
 }
 
@@ -104,7 +129,12 @@ proptest! {
 #[test]
 fn every_flipped_byte_truncation_and_missing_file_is_named() {
     let folder = tempfile::tempdir().unwrap();
-    save(folder.path(), &[4, 6], Dtype::F32, SplitRule::whole(0).in_parts(1, 1, 2, 1));
+    save(
+        folder.path(),
+        &[4, 6],
+        Dtype::F32,
+        SplitRule::whole(0).in_parts(1, 1, 2, 1),
+    );
     for entry in fs::read_dir(folder.path()).unwrap() {
         let path = entry.unwrap().path();
         let sound = fs::read(&path).unwrap();
@@ -112,7 +142,9 @@ fn every_flipped_byte_truncation_and_missing_file_is_named() {
         let assert_named = |what: &str| {
             for result in [read_all(folder.path()).map(drop), verify()] {
                 match result {
-                    Err(Error::Damaged { path: named, .. } | Error::Unsupported { path: named, .. }) => {
+                    Err(
+                        Error::Damaged { path: named, .. } | Error::Unsupported { path: named, .. },
+                    ) => {
                         assert_eq!(named, path)
                     }
                     other => panic!("{what} in {} gave {other:?}", path.display()),
@@ -137,21 +169,40 @@ fn every_flipped_byte_truncation_and_missing_file_is_named() {
 #[test]
 fn a_newer_version_is_refused_as_such() {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join(MANIFEST), r#"{"checksum":"","format":"ashloom-checkpoint","version":2}"#).unwrap();
-    assert!(read_all(folder.path()).unwrap_err().to_string().contains("upgrade Ashloom"));
+    fs::write(
+        folder.path().join(MANIFEST),
+        r#"{"checksum":"","format":"ashloom-checkpoint","version":2}"#,
+    )
+    .unwrap();
+    assert!(
+        read_all(folder.path())
+            .unwrap_err()
+            .to_string()
+            .contains("upgrade Ashloom")
+    );
 }
 
 #[test]
 fn an_index_cannot_lead_out_of_its_folder() {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("model.safetensors.index.json"), r#"{"weight_map": {"w": "../x"}}"#).unwrap();
-    let error = Published::open(folder.path(), Budget::default()).err().unwrap();
+    fs::write(
+        folder.path().join("model.safetensors.index.json"),
+        r#"{"weight_map": {"w": "../x"}}"#,
+    )
+    .unwrap();
+    let error = Published::open(folder.path(), Budget::default())
+        .err()
+        .unwrap();
     assert!(error.to_string().contains("leaves the folder"));
 }
 
 #[test]
 fn budgets_parse_and_print() {
-    for (text, printed) in [("64MiB", "64MiB"), (" 1.5 gib ", "1536MiB"), ("10MB", "10MB")] {
+    for (text, printed) in [
+        ("64MiB", "64MiB"),
+        (" 1.5 gib ", "1536MiB"),
+        ("10MB", "10MB"),
+    ] {
         assert_eq!(text.parse::<Budget>().unwrap().to_string(), printed);
     }
     for bad in ["64", "MiB", "-1GiB", "1KiB", "64 parsecs"] {
@@ -163,8 +214,14 @@ fn budgets_parse_and_print() {
 #[test]
 fn hostile_manifests_and_headers_never_panic_or_allocate_on_their_word() {
     let folder = tempfile::tempdir().unwrap();
-    save(folder.path(), &[2, 6], Dtype::F32, SplitRule::whole(0).in_parts(1, 3, 2, 0));
-    let sound = [MANIFEST, "shard-00000-000.safetensors"].map(|name| fs::read(folder.path().join(name)).unwrap());
+    save(
+        folder.path(),
+        &[2, 6],
+        Dtype::F32,
+        SplitRule::whole(0).in_parts(1, 3, 2, 0),
+    );
+    let sound = [MANIFEST, "shard-00000-000.safetensors"]
+        .map(|name| fs::read(folder.path().join(name)).unwrap());
     assert!(harness::exercise(&sound[0], &sound[1]));
 
     let words = [
@@ -207,26 +264,51 @@ fn hostile_manifests_and_headers_never_panic_or_allocate_on_their_word() {
 
 #[test]
 fn large_tensors_stream_through_small_buffers_in_any_order() {
-    let (folder, budget, shape) = (tempfile::tempdir().unwrap(), "4MiB".parse().unwrap(), [1000, 3001]);
+    let (folder, budget, shape) = (
+        tempfile::tempdir().unwrap(),
+        "4MiB".parse().unwrap(),
+        [1000, 3001],
+    );
     let (location, mut manifest) = (Location::from(folder.path()), Manifest::default());
     let source = |_: &str, region: &Region, out: &mut [f32]| {
-        region.window().zip(out).for_each(|(at, out)| *out = at as f32);
+        region
+            .window()
+            .zip(out)
+            .for_each(|(at, out)| *out = at as f32);
         Ok::<_, Error>(())
     };
-    manifest.tensors.insert("w".into(), TensorRecord::new(Dtype::F32, shape.into(), SplitRule::whole(0)));
+    manifest.tensors.insert(
+        "w".into(),
+        TensorRecord::new(Dtype::F32, shape.into(), SplitRule::whole(0)),
+    );
     let written = write_shard(&location, &manifest, 0, budget, source).unwrap();
     assert!(written.peak_memory < 2 << 20);
     manifest.files = written.files;
     manifest.clone().commit(&location).unwrap();
     assert!(matches!(manifest.commit(&location), Err(Error::Exists(_))));
-    write_published(&location, &[("w".into(), (Dtype::F32, shape.into()))].into(), 1 << 20, budget, source).unwrap();
+    write_published(
+        &location,
+        &[("w".into(), (Dtype::F32, shape.into()))].into(),
+        1 << 20,
+        budget,
+        source,
+    )
+    .unwrap();
 
-    let (mut checkpoint, mut published) =
-        (Checkpoint::open(location.clone(), budget).unwrap(), Published::open(location, budget).unwrap());
-    for ranges in [[0..1000, 0..3001], [500..1000, 7..9], [100..600, 1000..3001], [0..1, 0..1], [999..1000, 3000..3001]]
-    {
+    let (mut checkpoint, mut published) = (
+        Checkpoint::open(location.clone(), budget).unwrap(),
+        Published::open(location, budget).unwrap(),
+    );
+    for ranges in [
+        [0..1000, 0..3001],
+        [500..1000, 7..9],
+        [100..600, 1000..3001],
+        [0..1, 0..1],
+        [999..1000, 3000..3001],
+    ] {
         let region = Region::new(ranges);
-        let (mut from_checkpoint, mut from_published) = (vec![0.0; region.len()], vec![0.0; region.len()]);
+        let (mut from_checkpoint, mut from_published) =
+            (vec![0.0; region.len()], vec![0.0; region.len()]);
         checkpoint.read("w", &region, &mut from_checkpoint).unwrap();
         published.read("w", &region, &mut from_published).unwrap();
         assert!(from_checkpoint == indices(&shape, &region) && from_published == from_checkpoint);

@@ -64,26 +64,44 @@ pub(crate) fn write_files<E: From<Error>>(
         return Err(Error::Exists(folder.describe()).into());
     }
     // An object store would let a writer from an earlier attempt replace a file of the same name.
-    let tag = if folder.is_in_object_store() { format!("-{}", unique_tag()) } else { String::new() };
+    let tag = if folder.is_in_object_store() {
+        format!("-{}", unique_tag())
+    } else {
+        String::new()
+    };
     let (mut values, mut scratch, mut written) = (Vec::new(), Vec::new(), Written::default());
     let files = in_files(entries_of(manifest, writer), Entry::bytes, data_per_file);
     for (index, entries) in files.iter().enumerate() {
-        let blocks: usize = entries.iter().map(|entry| entry.bytes().div_ceil(manifest.block_bytes)).sum();
+        let blocks: usize = entries
+            .iter()
+            .map(|entry| entry.bytes().div_ceil(manifest.block_bytes))
+            .sum();
         let described = entries.iter().map(|entry| {
-            let (name, shape) = entry.tensor.entry(entry.name, entry.part, &entry.region.window());
+            let (name, shape) = entry
+                .tensor
+                .entry(entry.name, entry.part, &entry.region.window());
             (name, entry.tensor.dtype.in_header(), shape)
         });
-        let header =
-            Header::encode(described.chain([(CHECKSUMS.to_owned(), safetensors::Dtype::U8, vec![blocks, 8])]))?;
+        let header = Header::encode(described.chain([(
+            CHECKSUMS.to_owned(),
+            safetensors::Dtype::U8,
+            vec![blocks, 8],
+        )]))?;
 
         let name = format!("shard-{writer:05}-{index:03}{tag}.safetensors");
-        let bytes = (header.len() + entries.iter().map(Entry::bytes).sum::<usize>() + 8 * blocks) as u64;
-        let (mut file, mut checksums) =
-            (WriteBehind::create(folder.join(&name), bytes, budget)?, Vec::with_capacity(8 * blocks));
+        let bytes =
+            (header.len() + entries.iter().map(Entry::bytes).sum::<usize>() + 8 * blocks) as u64;
+        let (mut file, mut checksums) = (
+            WriteBehind::create(folder.join(&name), bytes, budget)?,
+            Vec::with_capacity(8 * blocks),
+        );
         file.write(&header)?;
         for entry in entries {
             let per_block = manifest.block_bytes / entry.tensor.dtype.size();
-            for window in entry.region.windows((budget.chunk() / size_of::<f32>()).max(per_block)) {
+            for window in entry
+                .region
+                .windows((budget.chunk() / size_of::<f32>()).max(per_block))
+            {
                 source(entry.name, &window, sized(&mut values, window.len()))?;
                 for block in values[..window.len()].chunks(per_block) {
                     let block = entry.tensor.dtype.encode(block, &mut scratch);
@@ -93,10 +111,18 @@ pub(crate) fn write_files<E: From<Error>>(
             }
         }
         file.write(&checksums)?;
-        let memory =
-            file.finish()? + size_of_val(values.as_slice()) + scratch.capacity() + header.len() + checksums.len();
+        let memory = file.finish()?
+            + size_of_val(values.as_slice())
+            + scratch.capacity()
+            + header.len()
+            + checksums.len();
         written.peak_memory = written.peak_memory.max(memory as u64);
-        written.files.push(FileRecord { name, writer, bytes, digest: hex_checksum(&[header, checksums].concat()) });
+        written.files.push(FileRecord {
+            name,
+            writer,
+            bytes,
+            digest: hex_checksum(&[header, checksums].concat()),
+        });
     }
     Ok(written)
 }
@@ -112,14 +138,28 @@ pub(crate) fn sized(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
 
 pub(crate) fn entries_of(manifest: &Manifest, writer: usize) -> impl Iterator<Item = Entry<'_>> {
     manifest.tensors.iter().flat_map(move |(name, tensor)| {
-        tensor.split.pieces_of(&tensor.shape, writer).flat_map(move |(part, piece)| {
-            piece.windows(manifest.entry_values).map(move |region| Entry { name, tensor, part, region })
-        })
+        tensor
+            .split
+            .pieces_of(&tensor.shape, writer)
+            .flat_map(move |(part, piece)| {
+                piece
+                    .windows(manifest.entry_values)
+                    .map(move |region| Entry {
+                        name,
+                        tensor,
+                        part,
+                        region,
+                    })
+            })
     })
 }
 
 /// Groups consecutive items into files of at most `limit` bytes. A larger item gets a file to itself.
-pub(crate) fn in_files<T>(items: impl Iterator<Item = T>, bytes_of: impl Fn(&T) -> usize, limit: u64) -> Vec<Vec<T>> {
+pub(crate) fn in_files<T>(
+    items: impl Iterator<Item = T>,
+    bytes_of: impl Fn(&T) -> usize,
+    limit: u64,
+) -> Vec<Vec<T>> {
     let (mut files, mut used) = (Vec::<Vec<T>>::new(), 0);
     for item in items {
         used += bytes_of(&item) as u64;

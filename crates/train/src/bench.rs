@@ -68,10 +68,20 @@ impl Steps<'_> {
         engine.forward_backward(self.done, &self.micro_batches)?;
         let norm = engine.gradient_norm()?;
         if !norm.is_finite() {
-            return Err(Error::Diverged(format!("the gradient of step {} is not finite; lower optim.lr", self.done)));
+            return Err(Error::Diverged(format!(
+                "the gradient of step {} is not finite; lower optim.lr",
+                self.done
+            )));
         }
         let clip = self.config.optim.clip;
-        engine.update(self.config.optim.lr, if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 })?;
+        engine.update(
+            self.config.optim.lr,
+            if clip > 0.0 {
+                (clip / (norm + 1e-6)).min(1.0)
+            } else {
+                1.0
+            },
+        )?;
         // A GPU is still at work on the update, but the next step waits for it, so each time holds exactly one.
         Ok(started.elapsed().as_secs_f64())
     }
@@ -80,20 +90,31 @@ impl Steps<'_> {
 /// Times `config.run.steps` steps of `source` under `config`. Other processes than the first return `None`.
 ///
 /// `peak_flops` is one rank's, for a device that has no known data sheet.
-pub fn bench(source: &ModelSource, config: &RunConfig, peak_flops: Option<f64>) -> Result<Option<Report>> {
+pub fn bench(
+    source: &ModelSource,
+    config: &RunConfig,
+    peak_flops: Option<f64>,
+) -> Result<Option<Report>> {
     let mut config = config.clone();
     let (job, _) = config.join_job()?;
     bench_in(job, source, &config, peak_flops).inspect_err(|_| job.fail())
 }
 
-fn bench_in(job: &Job, source: &ModelSource, config: &RunConfig, peak_flops: Option<f64>) -> Result<Option<Report>> {
+fn bench_in(
+    job: &Job,
+    source: &ModelSource,
+    config: &RunConfig,
+    peak_flops: Option<f64>,
+) -> Result<Option<Report>> {
     let source = source.configured(config)?;
     let model = source.model();
     let micro_batch = config.check_shape(model)?;
     config.check_training()?;
     let training = optim::assign(model, &config.optim, &Default::default())?;
     memory::check_training(job, &source, config, &training, micro_batch)?;
-    let mut builder = source.engine(config).training(|param| training[param.index()].clone());
+    let mut builder = source
+        .engine(config)
+        .training(|param| training[param.index()].clone());
     if config.run.graphs {
         builder = builder.graphs();
     }
@@ -102,24 +123,39 @@ fn bench_in(job: &Job, source: &ModelSource, config: &RunConfig, peak_flops: Opt
     let seq_len = config.seq_len(model);
     let random_sample = |row: usize| {
         let key = Key::new(config.run.seed).named("bench").at(row as u64);
-        let tokens: Vec<_> =
-            (0..=seq_len as u64).map(|at| (key.at(at).bits() % model.vocab_size() as u64) as u32).collect();
+        let tokens: Vec<_> = (0..=seq_len as u64)
+            .map(|at| (key.at(at).bits() % model.vocab_size() as u64) as u32)
+            .collect();
         Ok::<_, Error>(Sample::next_token(&tokens))
     };
     let mut reports = launch(config.parallel.ranks(), config.run.threads, |world| {
         let mut engine = builder.build(world)?;
         let micro_batches = engine.micro_batches(config.run.batch, micro_batch, random_sample)?;
-        measure(&mut engine, Steps { config, micro_batches, done: 0 }, peak_flops)
+        measure(
+            &mut engine,
+            Steps {
+                config,
+                micro_batches,
+                done: 0,
+            },
+            peak_flops,
+        )
     })?;
     Ok(reports.swap_remove(0))
 }
 
-fn measure(engine: &mut Engine, mut steps: Steps, given_peak: Option<f64>) -> Result<Option<Report>> {
+fn measure(
+    engine: &mut Engine,
+    mut steps: Steps,
+    given_peak: Option<f64>,
+) -> Result<Option<Report>> {
     let run = &steps.config.run;
     for _ in 0..WARM_UP_STEPS {
         steps.take(engine)?;
     }
-    let mut seconds = (0..run.steps).map(|_| steps.take(engine)).collect::<Result<Vec<_>>>()?;
+    let mut seconds = (0..run.steps)
+        .map(|_| steps.take(engine))
+        .collect::<Result<Vec<_>>>()?;
     seconds.sort_by(f64::total_cmp);
     let step_seconds = seconds[seconds.len() / 2];
 
@@ -135,13 +171,22 @@ fn measure(engine: &mut Engine, mut steps: Steps, given_peak: Option<f64>) -> Re
         steps.take(engine).map(|_| None)?
     };
     let host_reads_per_step = host::device_reads() - reads_before;
-    let peak_memory = profile.as_ref().map(|profile| profile.peak_bytes).or_else(peak_of_process);
+    let peak_memory = profile
+        .as_ref()
+        .map(|profile| profile.peak_bytes)
+        .or_else(peak_of_process);
 
     // All ranks take part, since those that share a device share its speed too.
-    let (peak_flops, peak_source) = match (given_peak, data_sheet_peak(engine.device_name(), run.precision)) {
+    let (peak_flops, peak_source) = match (
+        given_peak,
+        data_sheet_peak(engine.device_name(), run.precision),
+    ) {
         (Some(given), _) => (given, "as given"),
         (None, Some(known)) => (known, "from the data sheet"),
-        (None, None) => (engine.product_speed()?, "measured on a large matrix product"),
+        (None, None) => (
+            engine.product_speed()?,
+            "measured on a large matrix product",
+        ),
     };
     if engine.rank() != 0 {
         return Ok(None);
@@ -168,38 +213,83 @@ fn measure(engine: &mut Engine, mut steps: Steps, given_peak: Option<f64>) -> Re
 }
 
 fn data_sheet_peak(device: &str, precision: Precision) -> Option<f64> {
-    let (_, bf16, f32) = DATA_SHEETS.into_iter().find(|(name, ..)| device.contains(&format!("NVIDIA {name}")))?;
-    Some(1e12 * if precision == Precision::Bf16 { bf16 } else { f32 })
+    let (_, bf16, f32) = DATA_SHEETS
+        .into_iter()
+        .find(|(name, ..)| device.contains(&format!("NVIDIA {name}")))?;
+    Some(
+        1e12 * if precision == Precision::Bf16 {
+            bf16
+        } else {
+            f32
+        },
+    )
 }
 
 /// The peak resident memory of this process, on Linux.
 fn peak_of_process() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?
+        .trim()
+        .strip_suffix(" kB")?;
     Some(kib.parse::<u64>().ok()? << 10)
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "device         {}", self.device)?;
-        writeln!(f, "tokens/s       {:.0}, at {:.1} ms a step", self.tokens_per_second, 1e3 * self.step_seconds)?;
+        writeln!(
+            f,
+            "tokens/s       {:.0}, at {:.1} ms a step",
+            self.tokens_per_second,
+            1e3 * self.step_seconds
+        )?;
         let peak_tflops = self.peak_flops / 1e12;
-        writeln!(f, "mfu            {:.1}% of {peak_tflops:.4} TFLOP/s, {}", 100.0 * self.mfu, self.peak_source)?;
+        writeln!(
+            f,
+            "mfu            {:.1}% of {peak_tflops:.4} TFLOP/s, {}",
+            100.0 * self.mfu,
+            self.peak_source
+        )?;
         if let Some(peak) = self.peak_memory {
             writeln!(f, "peak memory    {}", BinaryBytes(peak))?;
         }
-        let Some(reserved) = self.reserved_memory else { return Ok(()) };
+        let Some(reserved) = self.reserved_memory else {
+            return Ok(());
+        };
         writeln!(f, "reserved       {}", BinaryBytes(reserved))?;
         writeln!(f, "launches       {} a step", self.launches_per_step)?;
         writeln!(f, "host reads     {} a step", self.host_reads_per_step)?;
         let names: Vec<_> = self.fast_paths.iter().map(|path| path.name()).collect();
-        writeln!(f, "fast paths     {}", if names.is_empty() { "none".into() } else { names.join(" ") })?;
+        writeln!(
+            f,
+            "fast paths     {}",
+            if names.is_empty() {
+                "none".into()
+            } else {
+                names.join(" ")
+            }
+        )?;
 
         let total: f64 = self.kernels.iter().map(|kernel| kernel.seconds).sum();
-        writeln!(f, "\n{:<28} {:>8} {:>10} {:>7}", "kernel", "launches", "ms", "share")?;
-        for KernelTime { name, launches, seconds } in &self.kernels {
+        writeln!(
+            f,
+            "\n{:<28} {:>8} {:>10} {:>7}",
+            "kernel", "launches", "ms", "share"
+        )?;
+        for KernelTime {
+            name,
+            launches,
+            seconds,
+        } in &self.kernels
+        {
             let share = 100.0 * seconds / total.max(f64::MIN_POSITIVE);
-            writeln!(f, "{name:<28} {launches:>8} {:>10.2} {share:>6.1}%", 1e3 * seconds)?;
+            writeln!(
+                f,
+                "{name:<28} {launches:>8} {:>10.2} {share:>6.1}%",
+                1e3 * seconds
+            )?;
         }
         Ok(())
     }

@@ -41,11 +41,15 @@ impl Error {
         use ashloom_core::Error as Model;
         use ashloom_parallel::Error as Engine;
         match self.cause() {
-            Self::Input(_) | Self::Engine(Engine::Layout(_) | Engine::Device(_) | Engine::Weights(_)) => true,
-            Self::Engine(Engine::Model(error)) => matches!(error, Model::Config(_) | Model::Data(_)),
-            Self::Engine(Engine::Store(error)) => {
-                !matches!(error, ashloom_store::Error::Io { .. } | ashloom_store::Error::TakenOver(_))
+            Self::Input(_)
+            | Self::Engine(Engine::Layout(_) | Engine::Device(_) | Engine::Weights(_)) => true,
+            Self::Engine(Engine::Model(error)) => {
+                matches!(error, Model::Config(_) | Model::Data(_))
             }
+            Self::Engine(Engine::Store(error)) => !matches!(
+                error,
+                ashloom_store::Error::Io { .. } | ashloom_store::Error::TakenOver(_)
+            ),
             _ => false,
         }
     }
@@ -53,13 +57,20 @@ impl Error {
     /// The damaged file, if that is the cause.
     pub(crate) fn damaged_file(&self) -> Option<&Path> {
         match self.cause() {
-            Self::Engine(ashloom_parallel::Error::Store(ashloom_store::Error::Damaged { path, .. })) => Some(path),
+            Self::Engine(ashloom_parallel::Error::Store(ashloom_store::Error::Damaged {
+                path,
+                ..
+            })) => Some(path),
             _ => None,
         }
     }
 
     fn cause(&self) -> &Self {
-        if let Self::Rank { error, .. } = self { error } else { self }
+        if let Self::Rank { error, .. } = self {
+            error
+        } else {
+            self
+        }
     }
 
     /// For `map_err`: the system refused `action` on a file of the run's own.
@@ -72,7 +83,10 @@ impl Error {
         move |error| {
             Self::Input(match error.kind() {
                 ErrorKind::NotFound => format!("{} does not exist; check the path", path.display()),
-                _ => format!("cannot read {}: {error}; check the path and its permissions", path.display()),
+                _ => format!(
+                    "cannot read {}: {error}; check the path and its permissions",
+                    path.display()
+                ),
             })
         }
     }
@@ -93,7 +107,10 @@ impl From<ashloom_store::Error> for Error {
 impl<E: Into<Error>> From<RankFailure<E>> for Error {
     fn from(failure: RankFailure<E>) -> Self {
         match failure.rank {
-            Some(rank) => Self::Rank { rank, error: Box::new(failure.error.into()) },
+            Some(rank) => Self::Rank {
+                rank,
+                error: Box::new(failure.error.into()),
+            },
             None => failure.error.into(),
         }
     }
@@ -102,9 +119,14 @@ impl<E: Into<Error>> From<RankFailure<E>> for Error {
 /// What to write in place of `wrong`: the nearest of `known` if one is near, or else all of them.
 pub(crate) fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
-    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(wrong, name), name)).min();
+    let nearest = known
+        .iter()
+        .map(|name| (strsim::damerau_levenshtein(wrong, name), name))
+        .min();
     match nearest {
-        Some((distance, name)) if distance <= 1 + wrong.len() / 5 => format!("did you mean `{name}`?"),
+        Some((distance, name)) if distance <= 1 + wrong.len() / 5 => {
+            format!("did you mean `{name}`?")
+        }
         _ => format!("use one of: {}", known.join(", ")),
     }
 }

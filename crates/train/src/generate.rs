@@ -28,7 +28,14 @@ pub struct Sampling {
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { max_tokens: 200, temperature: 1.0, top_k: None, top_p: 1.0, seed: 0, chat: false }
+        Self {
+            max_tokens: 200,
+            temperature: 1.0,
+            top_k: None,
+            top_p: 1.0,
+            seed: 0,
+            chat: false,
+        }
     }
 }
 
@@ -47,9 +54,17 @@ impl Sampling {
 
     /// `draw` is uniform in `[0, 1)`.
     fn choose(&self, logits: &[f32], draw: f64) -> u32 {
-        let mut ranked: Vec<(f64, u32)> = logits.iter().map(|&logit| f64::from(logit)).zip(0..).collect();
+        let mut ranked: Vec<(f64, u32)> = logits
+            .iter()
+            .map(|&logit| f64::from(logit))
+            .zip(0..)
+            .collect();
         let likelier = |a: &(f64, u32), b: &(f64, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let keep = if self.temperature == 0.0 { 1 } else { self.top_k.unwrap_or(usize::MAX).min(ranked.len()) };
+        let keep = if self.temperature == 0.0 {
+            1
+        } else {
+            self.top_k.unwrap_or(usize::MAX).min(ranked.len())
+        };
         ranked.select_nth_unstable_by(keep - 1, likelier);
         ranked.truncate(keep);
         ranked.sort_unstable_by(likelier);
@@ -68,7 +83,9 @@ impl Sampling {
 
 /// The continuation of `prompt`, up to one of the model's stop tokens.
 pub fn generate(source: &ModelSource, prompt: &str, sampling: &Sampling) -> Result<String> {
-    generate_with(source, &RunConfig::default(), prompt, sampling, |_| ControlFlow::Continue(()))
+    generate_with(source, &RunConfig::default(), prompt, sampling, |_| {
+        ControlFlow::Continue(())
+    })
 }
 
 /// [`generate`] with the model, tokenizer and machine settings of `config`, on one rank.
@@ -97,24 +114,42 @@ pub fn generate_with(
     };
     if prompt.is_empty() {
         // Start as after the end of a document, or of a line.
-        prompt = stop_tokens.first().map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
+        prompt = stop_tokens
+            .first()
+            .map_or_else(|| tokenizer.encode("\n"), |&token| Ok(vec![token]))?;
     }
     memory::check_weights(source.model(), config, 1.0)?;
-    let (builder, on_text, known) = (source.engine(config), Mutex::new(on_text), tokenizer.vocab_size()?.max(1));
+    let (builder, on_text, known) = (
+        source.engine(config),
+        Mutex::new(on_text),
+        tokenizer.vocab_size()?.max(1),
+    );
 
     let mut texts = launch_threads(1, config.run.threads, |world| {
-        let (engine, mut on_text) = (builder.build(world)?, on_text.lock().unwrap_or_else(PoisonError::into_inner));
-        let (mut generation, mut stream) =
-            (engine.generation(source.context_len), TextStream::after(&tokenizer, &prompt));
+        let (engine, mut on_text) = (
+            builder.build(world)?,
+            on_text.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        let (mut generation, mut stream) = (
+            engine.generation(source.context_len),
+            TextStream::after(&tokenizer, &prompt),
+        );
         let (mut unread, mut text) = (prompt.clone(), String::new());
         for index in 0..sampling.max_tokens {
             let logits = generation.extend(&unread)?;
             if logits.iter().any(|logit| logit.is_nan()) {
-                return Err(Error::Diverged("the model's logits are not finite; use an earlier checkpoint".into()));
+                return Err(Error::Diverged(
+                    "the model's logits are not finite; use an earlier checkpoint".into(),
+                ));
             }
             // A vocabulary may be padded with ids that have no text.
-            let token =
-                sampling.choose(&logits[..known], Key::new(sampling.seed).named("sample").at(index as u64).uniform());
+            let token = sampling.choose(
+                &logits[..known],
+                Key::new(sampling.seed)
+                    .named("sample")
+                    .at(index as u64)
+                    .uniform(),
+            );
             if stop_tokens.contains(&token) {
                 break;
             }
@@ -144,13 +179,22 @@ impl<'a> TextStream<'a> {
 
     fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
         let tokens = prompt[prompt.len().saturating_sub(Self::MOST_HELD)..].to_vec();
-        Self { tokenizer, given: tokens.len(), tokens }
+        Self {
+            tokenizer,
+            given: tokens.len(),
+            tokens,
+        }
     }
 
     fn push(&mut self, token: u32) -> Result<String> {
         self.tokens.push(token);
-        let (old, new) = (self.tokenizer.decode(&self.tokens[..self.given])?, self.tokenizer.decode(&self.tokens)?);
-        if new.ends_with(char::REPLACEMENT_CHARACTER) && self.tokens.len() - self.given < Self::MOST_HELD {
+        let (old, new) = (
+            self.tokenizer.decode(&self.tokens[..self.given])?,
+            self.tokenizer.decode(&self.tokens)?,
+        );
+        if new.ends_with(char::REPLACEMENT_CHARACTER)
+            && self.tokens.len() - self.given < Self::MOST_HELD
+        {
             return Ok(String::new());
         }
         let piece = match new.strip_prefix(&old) {
@@ -171,7 +215,8 @@ mod tests {
     fn draws_follow_the_tempered_and_truncated_distribution() {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let counts = |sampling: Sampling| {
-            let draws = (0..1000).map(|draw| sampling.choose(&logits, (f64::from(draw) + 0.5) / 1000.0));
+            let draws =
+                (0..1000).map(|draw| sampling.choose(&logits, (f64::from(draw) + 0.5) / 1000.0));
             draws.fold([0; 4], |mut counts, token| {
                 counts[token as usize] += 1;
                 counts
@@ -179,18 +224,46 @@ mod tests {
         };
         let usual = Sampling::default;
         assert_eq!(counts(usual()), [100, 400, 200, 300]);
-        assert_eq!(counts(Sampling { temperature: 0.0, ..usual() }), [0, 1000, 0, 0]);
-        assert_eq!(counts(Sampling { temperature: 0.5, ..usual() }), [33, 533, 134, 300]);
-        assert_eq!(counts(Sampling { top_k: Some(2), ..usual() }), [0, 571, 0, 429]);
-        assert_eq!(counts(Sampling { top_p: 0.8, ..usual() }), [0, 444, 222, 334]);
+        assert_eq!(
+            counts(Sampling {
+                temperature: 0.0,
+                ..usual()
+            }),
+            [0, 1000, 0, 0]
+        );
+        assert_eq!(
+            counts(Sampling {
+                temperature: 0.5,
+                ..usual()
+            }),
+            [33, 533, 134, 300]
+        );
+        assert_eq!(
+            counts(Sampling {
+                top_k: Some(2),
+                ..usual()
+            }),
+            [0, 571, 0, 429]
+        );
+        assert_eq!(
+            counts(Sampling {
+                top_p: 0.8,
+                ..usual()
+            }),
+            [0, 444, 222, 334]
+        );
     }
 
     #[test]
     fn streamed_pieces_never_split_a_character() {
         let tokenizer = Tokenizer::bytes();
         let mut stream = TextStream::after(&tokenizer, &tokenizer.encode("日本語").unwrap());
-        let pieces: Vec<_> =
-            tokenizer.encode("é🦀a").unwrap().into_iter().map(|token| stream.push(token).unwrap()).collect();
+        let pieces: Vec<_> = tokenizer
+            .encode("é🦀a")
+            .unwrap()
+            .into_iter()
+            .map(|token| stream.push(token).unwrap())
+            .collect();
         assert_eq!(pieces, ["", "é", "", "", "", "🦀", "a"]);
     }
 }

@@ -60,7 +60,10 @@ pub fn plan(source: &ModelSource, config: &RunConfig, ranks: usize, memory: u64)
     layouts.retain(|(_, _, estimate)| peak(estimate).total + PROCESS_BYTES <= memory);
     let mut seen = BTreeMap::new();
     layouts.retain(|(layout, ..)| seen.insert((layout.dp, layout.tp), ()).is_none());
-    let layouts = layouts.into_iter().map(|found| search.candidate(found)).collect();
+    let layouts = layouts
+        .into_iter()
+        .map(|found| search.candidate(found))
+        .collect();
     Ok(Plan {
         parameters: source.model().param_count(),
         batch: config.run.batch,
@@ -70,7 +73,11 @@ pub fn plan(source: &ModelSource, config: &RunConfig, ranks: usize, memory: u64)
 }
 
 /// The layout of `ranks` ranks that needs the least memory, or `None` if they cannot divide the model and the batch.
-pub fn leanest(source: &ModelSource, config: &RunConfig, ranks: usize) -> Result<Option<Candidate>> {
+pub fn leanest(
+    source: &ModelSource,
+    config: &RunConfig,
+    ranks: usize,
+) -> Result<Option<Candidate>> {
     let (source, training) = prepared(source, config, ranks)?;
     let mut search = Search::new(&source, config, &training);
     Ok(search
@@ -80,9 +87,15 @@ pub fn leanest(source: &ModelSource, config: &RunConfig, ranks: usize) -> Result
         .map(|found| search.candidate(found)))
 }
 
-fn prepared(source: &ModelSource, config: &RunConfig, ranks: usize) -> Result<(ModelSource, Vec<Option<Training>>)> {
+fn prepared(
+    source: &ModelSource,
+    config: &RunConfig,
+    ranks: usize,
+) -> Result<(ModelSource, Vec<Option<Training>>)> {
     if !(1..=1 << 20).contains(&ranks) || !(1..=1 << 28).contains(&config.run.batch) {
-        return Err(Error::Input("--ranks must be 1 to 2^20, and --batch 1 to 2^28; change them".into()));
+        return Err(Error::Input(
+            "--ranks must be 1 to 2^20, and --batch 1 to 2^28; change them".into(),
+        ));
     }
     let source = source.configured(config)?;
     config.check_seq_len(source.model())?;
@@ -91,7 +104,12 @@ fn prepared(source: &ModelSource, config: &RunConfig, ranks: usize) -> Result<(M
 }
 
 fn peak(estimate: &Estimate) -> Memory {
-    estimate.stages.iter().copied().max_by_key(|memory| memory.total).unwrap_or_default()
+    estimate
+        .stages
+        .iter()
+        .copied()
+        .max_by_key(|memory| memory.total)
+        .unwrap_or_default()
 }
 
 /// A layout, its micro-batch size and its estimate.
@@ -104,7 +122,11 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub(crate) fn new(source: &'a ModelSource, config: &'a RunConfig, training: &'a [Option<Training>]) -> Self {
+    pub(crate) fn new(
+        source: &'a ModelSource,
+        config: &'a RunConfig,
+        training: &'a [Option<Training>],
+    ) -> Self {
         let (model, run) = (&**source.model(), &config.run);
         let work = Workload {
             model,
@@ -116,39 +138,57 @@ impl<'a> Search<'a> {
             has_graphs: run.graphs,
             budget: config.checkpoint.memory_budget.bytes(),
         };
-        Self { source, config, estimator: Estimator::new(work) }
+        Self {
+            source,
+            config,
+            estimator: Estimator::new(work),
+        }
     }
 
     /// Every way to run on `ranks` ranks, fastest first.
     pub(crate) fn all(&mut self, ranks: usize) -> Vec<Found> {
         let (model, run, mut found) = (self.source.model(), &self.config.run, Vec::new());
-        let (seq_len, divisors) =
-            (self.config.seq_len(model), |number: usize| (1..=number).filter(move |&d| number.is_multiple_of(d)));
-        let shapes = divisors(ranks).flat_map(|tp| divisors(ranks / tp).map(move |pp| (ranks / tp / pp, tp, pp)));
+        let (seq_len, divisors) = (self.config.seq_len(model), |number: usize| {
+            (1..=number).filter(move |&d| number.is_multiple_of(d))
+        });
+        let shapes = divisors(ranks)
+            .flat_map(|tp| divisors(ranks / tp).map(move |pp| (ranks / tp / pp, tp, pp)));
         for (dp, tp, pp) in shapes.filter(|&(dp, tp, pp)| {
             run.batch.is_multiple_of(dp) && pp <= model.block_count() && !(run.graphs && tp > 1)
         }) {
-            let schedules = [ScheduleKind::OneFOneB, ScheduleKind::Interleaved, ScheduleKind::ZeroBubble];
-            for &schedule in &schedules[..if pp == 1 { 1 } else { 3 - usize::from(run.graphs) }] {
+            let schedules = [
+                ScheduleKind::OneFOneB,
+                ScheduleKind::Interleaved,
+                ScheduleKind::ZeroBubble,
+            ];
+            for &schedule in &schedules[..if pp == 1 {
+                1
+            } else {
+                3 - usize::from(run.graphs)
+            }] {
                 let mut layout = Layout::new(dp, tp, pp);
-                (layout.schedule, layout.sequence_parallel) = (schedule, tp > 1 && seq_len.is_multiple_of(tp));
-                layout.split_axes.clone_from(&self.config.parallel.split_axes);
-                let Ok(usual) =
-                    layout.check(model).and_then(|()| layout.micro_batch_size(run.batch, seq_len, run.micro_batch))
+                (layout.schedule, layout.sequence_parallel) =
+                    (schedule, tp > 1 && seq_len.is_multiple_of(tp));
+                layout
+                    .split_axes
+                    .clone_from(&self.config.parallel.split_axes);
+                let Ok(usual) = layout
+                    .check(model)
+                    .and_then(|()| layout.micro_batch_size(run.batch, seq_len, run.micro_batch))
                 else {
                     continue;
                 };
-                let sizes = [Some(usual), (usual > 1 && run.micro_batch.is_none()).then_some(1)];
+                let sizes = [
+                    Some(usual),
+                    (usual > 1 && run.micro_batch.is_none()).then_some(1),
+                ];
                 for (zero, recompute) in (0..if dp == 1 { 1 } else { 4 - u8::from(run.graphs) })
                     .flat_map(|zero| [(zero, false), (zero, true)])
                 {
                     (layout.zero, layout.recompute) = (zero, recompute);
-                    found.extend(
-                        sizes
-                            .iter()
-                            .flatten()
-                            .filter_map(|&size| Some((layout.clone(), size, self.estimator.of(&layout, size).ok()?))),
-                    );
+                    found.extend(sizes.iter().flatten().filter_map(|&size| {
+                        Some((layout.clone(), size, self.estimator.of(&layout, size).ok()?))
+                    }));
                 }
             }
         }
@@ -164,7 +204,10 @@ impl<'a> Search<'a> {
             (layout.sequence_parallel, " --sequence-parallel".into()),
             (layout.recompute, " --recompute".into()),
         ];
-        let options: String = options.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
+        let options: String = options
+            .into_iter()
+            .filter_map(|(is_on, flag)| is_on.then_some(flag))
+            .collect();
         let mut memory = peak(&estimate);
         memory.total += PROCESS_BYTES;
         Candidate {
@@ -185,14 +228,38 @@ impl<'a> Search<'a> {
 impl fmt::Display for Plan {
     /// A table of the ten best layouts.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} parameters, with --batch {} --seq-len {}", self.parameters, self.batch, self.seq_len)?;
-        let Some(best) = self.layouts.first() else { return writeln!(f, ": no layout fits") };
-        writeln!(f, "; a checkpoint takes {}. For each rank:\n", BinaryBytes(best.checkpoint_bytes))?;
-        ["memory", "weights", "gradients", "optimizer", "activations", "sent/step"]
-            .iter()
-            .try_for_each(|title| write!(f, "{title:>11} "))?;
+        write!(
+            f,
+            "{} parameters, with --batch {} --seq-len {}",
+            self.parameters, self.batch, self.seq_len
+        )?;
+        let Some(best) = self.layouts.first() else {
+            return writeln!(f, ": no layout fits");
+        };
+        writeln!(
+            f,
+            "; a checkpoint takes {}. For each rank:\n",
+            BinaryBytes(best.checkpoint_bytes)
+        )?;
+        [
+            "memory",
+            "weights",
+            "gradients",
+            "optimizer",
+            "activations",
+            "sent/step",
+        ]
+        .iter()
+        .try_for_each(|title| write!(f, "{title:>11} "))?;
         writeln!(f, " idle  flags")?;
-        for Candidate { memory, communication_bytes, pipeline_idle, flags, .. } in self.layouts.iter().take(10) {
+        for Candidate {
+            memory,
+            communication_bytes,
+            pipeline_idle,
+            flags,
+            ..
+        } in self.layouts.iter().take(10)
+        {
             let sizes = [
                 memory.total,
                 memory.weights,
@@ -201,7 +268,9 @@ impl fmt::Display for Plan {
                 memory.activations,
                 *communication_bytes,
             ];
-            sizes.iter().try_for_each(|&bytes| write!(f, "{:>11} ", BinaryBytes(bytes).to_string()))?;
+            sizes
+                .iter()
+                .try_for_each(|&bytes| write!(f, "{:>11} ", BinaryBytes(bytes).to_string()))?;
             writeln!(f, "{:>4.0}%  {flags}", 100.0 * pipeline_idle)?;
         }
         Ok(())

@@ -60,31 +60,38 @@ impl Registry {
         if path.exists() && !path.is_dir() {
             return self.source_of(parse_config(&text::read_settings(path)?, model)?, model);
         }
-        Err(Error::Input(if path.exists() || location.is_in_object_store() {
-            format!(
-                "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished checkpoint; \
+        Err(Error::Input(
+            if path.exists() || location.is_in_object_store() {
+                format!(
+                    "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished checkpoint; \
                  give a Hugging Face folder, a checkpoint, or the folder of a run that has saved one"
-            )
-        } else if model.contains('/') {
-            let on_hub = HubName::parse(model).map(|_| format!(", or for a model on the hub write {model}@main"));
-            format!(
-                "the model `{model}` is neither a path that exists nor a preset; check the path{}",
-                on_hub.unwrap_or_default()
-            )
-        } else {
-            let presets = suggest(model, self.presets.keys().map(String::as_str));
-            format!("the model `{model}` is neither a path that exists nor a preset; {presets}")
-        }))
+                )
+            } else if model.contains('/') {
+                let on_hub = HubName::parse(model)
+                    .map(|_| format!(", or for a model on the hub write {model}@main"));
+                format!(
+                    "the model `{model}` is neither a path that exists nor a preset; check the path{}",
+                    on_hub.unwrap_or_default()
+                )
+            } else {
+                let presets = suggest(model, self.presets.keys().map(String::as_str));
+                format!("the model `{model}` is neither a path that exists nor a preset; {presets}")
+            },
+        ))
     }
 
     /// [`Registry::resolve`] for a model whose weights are not needed. Of one on the hub, only the configuration is
     /// downloaded.
     pub fn resolve_architecture(&self, model: &str) -> Result<ModelSource> {
-        let Some(name) = HubName::unless_local(model).filter(|_| !self.presets.contains_key(model)) else {
+        let Some(name) = HubName::unless_local(model).filter(|_| !self.presets.contains_key(model))
+        else {
             return self.resolve(model);
         };
         self.source_of(
-            parse_config(&text::read_settings(&name.fetch(Wanted::Config)?.folder.join(CONFIG_FILE))?, model)?,
+            parse_config(
+                &text::read_settings(&name.fetch(Wanted::Config)?.folder.join(CONFIG_FILE))?,
+                model,
+            )?,
             model,
         )
     }
@@ -110,9 +117,15 @@ impl Registry {
         let problem = match config.get("model_type").and_then(Value::as_str) {
             Some(name) => match self.types.get(name) {
                 Some(&build) => return ModelSource::new(config, build, origin),
-                None => format!("the model type `{name}` is not implemented; {}", suggest(name, known())),
+                None => format!(
+                    "the model type `{name}` is not implemented; {}",
+                    suggest(name, known())
+                ),
             },
-            None => format!("there is no `model_type`; add one of: {}", known().collect::<Vec<_>>().join(", ")),
+            None => format!(
+                "there is no `model_type`; add one of: {}",
+                known().collect::<Vec<_>>().join(", ")
+            ),
         };
         Err(Error::Input(format!("{origin}: {problem}")))
     }

@@ -27,11 +27,20 @@ pub(crate) struct TextReader {
 impl TextReader {
     /// Also undoes gzip and zstd, which it knows by their first bytes.
     pub(crate) fn of_corpus(bytes: impl Read + Send + 'static, path: &Path) -> Result<Self> {
-        Ok(Self::new(decompressed(bytes).map_err(Error::unreadable(path))?, path.display().to_string()))
+        Ok(Self::new(
+            decompressed(bytes).map_err(Error::unreadable(path))?,
+            path.display().to_string(),
+        ))
     }
 
     fn new(bytes: Bytes, origin: String) -> Self {
-        Self { bytes, decoder: UTF_8.new_decoder(), origin, line: 1, holds_return: false }
+        Self {
+            bytes,
+            decoder: UTF_8.new_decoder(),
+            origin,
+            line: 1,
+            holds_return: false,
+        }
     }
 
     /// Appends the next chunk to `text`, or returns false at the end.
@@ -54,24 +63,39 @@ impl TextReader {
             *text += &chunk;
             return Ok(!chunk.is_empty());
         }
-        let (result, read) = self.decoder.decode_to_string_without_replacement(bytes, &mut chunk, false);
+        let (result, read) = self
+            .decoder
+            .decode_to_string_without_replacement(bytes, &mut chunk, false);
         self.bytes.consume(read);
         let zero = chunk.find('\0');
-        self.line += chunk[..zero.unwrap_or(chunk.len())].bytes().filter(|&byte| byte == b'\n').count();
+        self.line += chunk[..zero.unwrap_or(chunk.len())]
+            .bytes()
+            .filter(|&byte| byte == b'\n')
+            .count();
         let problem = match (zero, result) {
-            (Some(_), _) => "has a zero byte, so it is binary or UTF-16 without a byte-order mark".into(),
-            (_, DecoderResult::Malformed(..)) => format!("is not valid {}", self.decoder.encoding().name()),
+            (Some(_), _) => {
+                "has a zero byte, so it is binary or UTF-16 without a byte-order mark".into()
+            }
+            (_, DecoderResult::Malformed(..)) => {
+                format!("is not valid {}", self.decoder.encoding().name())
+            }
             _ => {
                 self.holds_return = chunk.ends_with('\r');
                 text.extend(
                     chunk[..chunk.len() - usize::from(self.holds_return)]
                         .split_inclusive("\r\n")
-                        .flat_map(|line| line.strip_suffix("\r\n").map_or([line, ""], |line| [line, "\n"])),
+                        .flat_map(|line| {
+                            line.strip_suffix("\r\n")
+                                .map_or([line, ""], |line| [line, "\n"])
+                        }),
                 );
                 return Ok(true);
             }
         };
-        Err(Error::Input(format!("{}, line {}, {problem}; save it as UTF-8 text", self.origin, self.line)))
+        Err(Error::Input(format!(
+            "{}, line {}, {problem}; save it as UTF-8 text",
+            self.origin, self.line
+        )))
     }
 }
 
@@ -80,7 +104,10 @@ fn decompressed(mut bytes: impl Read + Send + 'static) -> std::io::Result<Bytes>
     bytes.by_ref().take(4).read_to_end(&mut start)?;
     let all = BufReader::with_capacity(CHUNK, Cursor::new(start.clone()).chain(bytes));
     Ok(match start[..] {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(CHUNK, flate2::bufread::MultiGzDecoder::new(all))),
+        [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(
+            CHUNK,
+            flate2::bufread::MultiGzDecoder::new(all),
+        )),
         // The second is a skippable frame, with which parallel compressors begin.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
             let mut decoder = zstd::Decoder::with_buffer(all)?;
@@ -95,7 +122,9 @@ fn decompressed(mut bytes: impl Read + Send + 'static) -> std::io::Result<Bytes>
 /// Whether a file, once decompressed, starts like binary data: with control bytes, and no mark that makes it UTF-16.
 pub(crate) fn is_binary(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
-    let bytes = File::open(path).and_then(decompressed).map_err(Error::unreadable(path))?;
+    let bytes = File::open(path)
+        .and_then(decompressed)
+        .map_err(Error::unreadable(path))?;
     // Damage to a compressed file is reported when it is read.
     let _ = bytes.take(8192).read_to_end(&mut start);
     let is_utf8 = !std::str::from_utf8(&start).is_err_and(|error| error.error_len().is_some());
@@ -109,14 +138,21 @@ pub(crate) fn read_settings(path: &Path) -> Result<String> {
 
 /// A whole file's text. One of more than `limit` bytes is refused with `remedy`.
 pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
-    let too_large =
-        || Error::Input(format!("{} is larger than the limit of {} MiB; {remedy}", path.display(), limit >> 20));
+    let too_large = || {
+        Error::Input(format!(
+            "{} is larger than the limit of {} MiB; {remedy}",
+            path.display(),
+            limit >> 20
+        ))
+    };
     if path.metadata().map_err(Error::unreadable(path))?.len() > limit {
         return Err(too_large());
     }
     // A pipe has no length to check beforehand.
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)).map_err(Error::unreadable(path))?;
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(Error::unreadable(path))?;
     if bytes.len() as u64 > limit {
         return Err(too_large());
     }
@@ -125,7 +161,10 @@ pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
 
 /// What [`read`] makes of a file's bytes.
 pub(crate) fn decode(bytes: Vec<u8>, origin: &str) -> Result<String> {
-    let (mut reader, mut text) = (TextReader::new(Box::new(Cursor::new(bytes)), origin.to_owned()), String::new());
+    let (mut reader, mut text) = (
+        TextReader::new(Box::new(Cursor::new(bytes)), origin.to_owned()),
+        String::new(),
+    );
     while reader.read_into(&mut text)? {}
     Ok(text)
 }
@@ -143,10 +182,17 @@ mod tests {
     #[test]
     fn marks_line_ends_and_utf16_give_the_clean_text() {
         let units = || "\u{feff}é 🦀\r\nb".encode_utf16();
-        let (little, big): (Vec<u8>, Vec<u8>) =
-            (units().flat_map(u16::to_le_bytes).collect(), units().flat_map(u16::to_be_bytes).collect());
-        for bytes in ["é 🦀\nb".as_bytes(), "\u{feff}é 🦀\r\nb".as_bytes(), &little, &big, &"é 🦀\nbé".as_bytes()[..10]]
-        {
+        let (little, big): (Vec<u8>, Vec<u8>) = (
+            units().flat_map(u16::to_le_bytes).collect(),
+            units().flat_map(u16::to_be_bytes).collect(),
+        );
+        for bytes in [
+            "é 🦀\nb".as_bytes(),
+            "\u{feff}é 🦀\r\nb".as_bytes(),
+            &little,
+            &big,
+            &"é 🦀\nbé".as_bytes()[..10],
+        ] {
             assert_eq!(read_bytes(bytes).unwrap(), "é 🦀\nb");
         }
     }
@@ -155,13 +201,26 @@ mod tests {
     fn a_line_end_or_character_may_straddle_two_reads() {
         for padding in CHUNK - 5..=CHUNK {
             let start = "a".repeat(padding);
-            assert_eq!(read_bytes(format!("{start}\r\n🦀\r").as_bytes()).unwrap(), format!("{start}\n🦀\r"));
+            assert_eq!(
+                read_bytes(format!("{start}\r\n🦀\r").as_bytes()).unwrap(),
+                format!("{start}\n🦀\r")
+            );
         }
     }
 
     #[test]
     fn other_encodings_are_refused_by_line() {
-        assert!(read_bytes(b"a\nb\ncaf\xe9 au lait").unwrap_err().to_string().contains("line 3, is not valid UTF-8"));
-        assert!(read_bytes(b"a\0b\0").unwrap_err().to_string().contains("line 1, has a zero byte"));
+        assert!(
+            read_bytes(b"a\nb\ncaf\xe9 au lait")
+                .unwrap_err()
+                .to_string()
+                .contains("line 3, is not valid UTF-8")
+        );
+        assert!(
+            read_bytes(b"a\0b\0")
+                .unwrap_err()
+                .to_string()
+                .contains("line 1, has a zero byte")
+        );
     }
 }

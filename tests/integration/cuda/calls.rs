@@ -23,7 +23,11 @@ pub struct Matrix {
 
 impl Matrix {
     fn shape(&self) -> [u64; 2] {
-        if self.transposed { [self.columns, self.rows] } else { [self.rows, self.columns] }
+        if self.transposed {
+            [self.columns, self.rows]
+        } else {
+            [self.rows, self.columns]
+        }
     }
 
     fn bytes(&self) -> Range<u64> {
@@ -129,22 +133,55 @@ impl Call {
     /// The stream of work for a device, and the memory that the work uses. Of a kernel's buffers only the start is known.
     fn work(&self) -> Option<(u64, Vec<Access>)> {
         let (stream, mut accesses) = match self {
-            &Self::Copy { stream, from, to, bytes } => {
-                (stream, vec![(from..from + bytes, false), (to..to + bytes, true)])
-            }
-            Self::Launch { stream, pointers, .. } => {
-                (*stream, pointers.iter().map(|&(address, writes)| (address..address + 1, writes)).collect())
-            }
+            &Self::Copy {
+                stream,
+                from,
+                to,
+                bytes,
+            } => (
+                stream,
+                vec![(from..from + bytes, false), (to..to + bytes, true)],
+            ),
+            Self::Launch {
+                stream, pointers, ..
+            } => (
+                *stream,
+                pointers
+                    .iter()
+                    .map(|&(address, writes)| (address..address + 1, writes))
+                    .collect(),
+            ),
             Self::Matmul(call) => {
                 let [workspace, bytes] = call.workspace;
                 let operands = [(call.a.bytes(), false), (call.b.bytes(), false)];
-                (call.stream, [operands, [(call.d.bytes(), true), (workspace..workspace + bytes, true)]].concat())
+                (
+                    call.stream,
+                    [
+                        operands,
+                        [(call.d.bytes(), true), (workspace..workspace + bytes, true)],
+                    ]
+                    .concat(),
+                )
             }
             Self::Nccl(call) => {
                 let share = call.count * call.value_bytes;
-                let input = if call.operation == Operation::ReduceScatter { call.ranks * share } else { share };
-                let output = if call.operation == Operation::AllGather { call.ranks * share } else { share };
-                (call.stream, vec![(call.input..call.input + input, false), (call.output..call.output + output, true)])
+                let input = if call.operation == Operation::ReduceScatter {
+                    call.ranks * share
+                } else {
+                    share
+                };
+                let output = if call.operation == Operation::AllGather {
+                    call.ranks * share
+                } else {
+                    share
+                };
+                (
+                    call.stream,
+                    vec![
+                        (call.input..call.input + input, false),
+                        (call.output..call.output + output, true),
+                    ],
+                )
             }
             _ => return None,
         };
@@ -171,15 +208,25 @@ pub fn check_bounds(calls: &[Call]) -> Result<(), String> {
     let mut allocations = BTreeMap::new();
     for call in calls {
         match *call {
-            Call::Allocate { device, address, bytes } => drop(allocations.insert(address, (address + bytes, device))),
+            Call::Allocate {
+                device,
+                address,
+                bytes,
+            } => drop(allocations.insert(address, (address + bytes, device))),
             Call::Free { address } => drop(allocations.remove(&address)),
             _ => {}
         }
-        let Some((stream, accesses)) = call.work() else { continue };
+        let Some((stream, accesses)) = call.work() else {
+            continue;
+        };
         for (range, _) in accesses {
             match allocations.range(..=range.start).next_back() {
                 Some((_, &(end, device))) if range.end <= end && device == devices[&stream] => {}
-                _ => return Err(format!("{range:?} is not memory of the device, in {call:?}")),
+                _ => {
+                    return Err(format!(
+                        "{range:?} is not memory of the device, in {call:?}"
+                    ));
+                }
             }
         }
     }
@@ -193,17 +240,37 @@ pub fn check_layouts(calls: &[Call]) -> Result<(), String> {
         let Matmul { a, b, c, d, .. } = &**call;
         let [rows, depth] = a.shape();
         let rules = [
-            (b.shape()[0] == depth && d.shape() == [rows, b.shape()[1]], "the shapes do not agree"),
-            (a.dtype == b.dtype && [a.dtype, F32].contains(&d.dtype), "cuBLASLt has no product of these types"),
-            ([a, b, d].iter().all(|matrix| matrix.leading >= matrix.rows), "columns overlap"),
-            ([a, b, d].iter().all(|matrix| matrix.address.is_multiple_of(256)), "a matrix is not aligned"),
-            (!overlap(&d.bytes(), &a.bytes()) && !overlap(&d.bytes(), &b.bytes()), "the result overwrites an operand"),
+            (
+                b.shape()[0] == depth && d.shape() == [rows, b.shape()[1]],
+                "the shapes do not agree",
+            ),
+            (
+                a.dtype == b.dtype && [a.dtype, F32].contains(&d.dtype),
+                "cuBLASLt has no product of these types",
+            ),
+            (
+                [a, b, d].iter().all(|matrix| matrix.leading >= matrix.rows),
+                "columns overlap",
+            ),
+            (
+                [a, b, d]
+                    .iter()
+                    .all(|matrix| matrix.address.is_multiple_of(256)),
+                "a matrix is not aligned",
+            ),
+            (
+                !overlap(&d.bytes(), &a.bytes()) && !overlap(&d.bytes(), &b.bytes()),
+                "the result overwrites an operand",
+            ),
             (
                 c == d && call.alpha == 1.0 && [0.0, 1.0].contains(&call.beta),
                 "it is neither a product nor a sum in place",
             ),
             // These are CUBLAS_COMPUTE_32F and CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE.
-            (call.compute_type == 68 && call.reduction_schemes == 2, "it may round or reorder its sums"),
+            (
+                call.compute_type == 68 && call.reduction_schemes == 2,
+                "it may round or reorder its sums",
+            ),
         ];
         if let Some((_, broken)) = rules.iter().find(|(holds, _)| !holds) {
             return Err(format!("{broken}, in {call:?}"));
@@ -250,23 +317,40 @@ pub fn schedule(calls: &[Call]) -> Vec<Scheduled<'_>> {
     for call in calls {
         match *call {
             Call::Record { stream, event } => {
-                events.insert(event, (devices[&stream], streams.entry(stream).or_default().clone()));
+                events.insert(
+                    event,
+                    (devices[&stream], streams.entry(stream).or_default().clone()),
+                );
             }
-            Call::StreamWaits { stream, event } => merge(streams.entry(stream).or_default(), &events[&event].1),
-            Call::HostWaitsForEvent { event } => {
-                merge(seen_by_host.entry(events[&event].0).or_default(), &events[&event].1)
+            Call::StreamWaits { stream, event } => {
+                merge(streams.entry(stream).or_default(), &events[&event].1)
             }
+            Call::HostWaitsForEvent { event } => merge(
+                seen_by_host.entry(events[&event].0).or_default(),
+                &events[&event].1,
+            ),
             Call::HostWaitsForStream { stream } => {
-                merge(seen_by_host.entry(devices[&stream]).or_default(), streams.entry(stream).or_default());
+                merge(
+                    seen_by_host.entry(devices[&stream]).or_default(),
+                    streams.entry(stream).or_default(),
+                );
             }
             _ => {}
         }
-        let Some((stream, accesses)) = call.work() else { continue };
+        let Some((stream, accesses)) = call.work() else {
+            continue;
+        };
         let device = devices[&stream];
         let clock = streams.entry(stream).or_default();
         merge(clock, seen_by_host.entry(device).or_default());
         *clock.entry(stream).or_default() += 1;
-        scheduled.push(Scheduled { call, device, stream, clock: clock.clone(), accesses });
+        scheduled.push(Scheduled {
+            call,
+            device,
+            stream,
+            clock: clock.clone(),
+            accesses,
+        });
     }
     scheduled
 }
@@ -276,11 +360,16 @@ pub fn check_streams(calls: &[Call]) -> Result<(), String> {
     let scheduled = schedule(calls);
     let mut by_stream = HashMap::<u64, Vec<&Scheduled>>::new();
     for later in &scheduled {
-        let unfinished =
-            by_stream.values().flat_map(|work| work.iter().rev().take_while(|earlier| later.may_overlap(earlier)));
+        let unfinished = by_stream.values().flat_map(|work| {
+            work.iter()
+                .rev()
+                .take_while(|earlier| later.may_overlap(earlier))
+        });
         for earlier in unfinished {
             let conflicts = |(range, writes): &Access| {
-                earlier.accesses.iter().any(|(other, other_writes)| (*writes || *other_writes) && overlap(range, other))
+                earlier.accesses.iter().any(|(other, other_writes)| {
+                    (*writes || *other_writes) && overlap(range, other)
+                })
             };
             if later.accesses.iter().any(conflicts) {
                 return Err(format!("{:?} races with {:?}", later.call, earlier.call));
@@ -297,7 +386,10 @@ pub fn check_order(calls: &[Call]) -> Result<(), String> {
     let mut queues = BTreeMap::<usize, VecDeque<&Nccl>>::new();
     for call in calls {
         if let Call::Nccl(call) = call {
-            queues.entry(devices[&call.stream]).or_default().push_back(call);
+            queues
+                .entry(devices[&call.stream])
+                .or_default()
+                .push_back(call);
         }
     }
     // What all parties to a call agree on, and how many they are.
@@ -307,7 +399,10 @@ pub fn check_order(calls: &[Call]) -> Result<(), String> {
             Operation::Receive => (Operation::Send, Some([call.peer, call.rank]), 2),
             collective => (collective, None, call.ranks as usize),
         };
-        ((call.comm, operation, pair, call.count, call.value_bytes), parties)
+        (
+            (call.comm, operation, pair, call.count, call.value_bytes),
+            parties,
+        )
     };
     loop {
         let mut waiting = HashMap::<_, Vec<usize>>::new();
@@ -319,8 +414,13 @@ pub fn check_order(calls: &[Call]) -> Result<(), String> {
         if waiting.is_empty() {
             return Ok(());
         }
-        let Some((_, met)) = waiting.iter().find(|((_, parties), arrived)| arrived.len() == *parties) else {
-            return Err(format!("no NCCL call can finish; the devices wait at {waiting:?}"));
+        let Some((_, met)) = waiting
+            .iter()
+            .find(|((_, parties), arrived)| arrived.len() == *parties)
+        else {
+            return Err(format!(
+                "no NCCL call can finish; the devices wait at {waiting:?}"
+            ));
         };
         for device in met {
             queues.entry(*device).or_default().pop_front();

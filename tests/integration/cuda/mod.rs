@@ -28,7 +28,9 @@ const NCCL: &str = "libnccl.so.2";
 const ALL: [&str; 4] = [DRIVER, NVRTC, CUBLASLT, NCCL];
 
 fn cuda_path() -> PathBuf {
-    std::env::var_os("CUDA_PATH").expect("these tests need CUDA_PATH").into()
+    std::env::var_os("CUDA_PATH")
+        .expect("these tests need CUDA_PATH")
+        .into()
 }
 
 /// A workspace whose commands find the stand-in under each of these names.
@@ -36,13 +38,19 @@ fn with_stand_ins(libraries: &[&str]) -> Workspace {
     let mut workspace = Workspace::new();
     workspace.write("stand_ins.c", include_str!("stand_ins.c"));
     let include = cuda_path().join("include");
-    let flags = format!("-shared -fPIC -Wall -Werror -I {} -o stand_ins.so stand_ins.c", include.display());
+    let flags = format!(
+        "-shared -fPIC -Wall -Werror -I {} -o stand_ins.so stand_ins.c",
+        include.display()
+    );
     assert!(workspace.program("cc", &flags).status().unwrap().success());
     for name in libraries {
         std::os::unix::fs::symlink("stand_ins.so", workspace.path(name)).unwrap();
     }
     let folder = workspace.path("").display().to_string();
-    workspace.1.extend([("LD_LIBRARY_PATH", folder.clone()), ("STAND_IN_FOLDER", folder)]);
+    workspace.1.extend([
+        ("LD_LIBRARY_PATH", folder.clone()),
+        ("STAND_IN_FOLDER", folder),
+    ]);
     workspace
 }
 
@@ -55,18 +63,31 @@ fn is_child() -> bool {
 fn calls_of_child(workspace: &Workspace) -> Vec<Call> {
     let test = std::thread::current().name().unwrap().to_owned();
     let program = std::env::current_exe().unwrap();
-    let output = workspace.program(program.to_str().unwrap(), &format!("--exact {test} --ignored")).output().unwrap();
+    let output = workspace
+        .program(
+            program.to_str().unwrap(),
+            &format!("--exact {test} --ignored"),
+        )
+        .output()
+        .unwrap();
     assert!(
         output.status.success(),
         "{}{}",
         String::from_utf8_lossy(&output.stdout),
         String::from_utf8_lossy(&output.stderr)
     );
-    workspace.read("calls.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    workspace
+        .read("calls.jsonl")
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 fn on_stand_in(config: &impl Architecture, layout: &Layout, precision: Precision) -> EngineBuilder {
-    adamw_engine(&built(config), layout).device("cuda".parse().unwrap()).precision(precision).untested()
+    adamw_engine(&built(config), layout)
+        .device("cuda".parse().unwrap())
+        .precision(precision)
+        .untested()
 }
 
 /// Steps of eight sequences, in micro-batches of two.
@@ -74,7 +95,8 @@ fn take_steps(builder: &EngineBuilder, ranks: usize, steps: u64) -> Result<(), S
     let result = launch(ranks, Some(1), |world| {
         let mut engine = builder.build(world)?;
         for step in 1..=steps {
-            let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(random_sample(row as u64, 16)))?;
+            let micro_batches =
+                engine.micro_batches(8, 2, |row| Ok::<_, Error>(random_sample(row as u64, 16)))?;
             engine.forward_backward(step, &micro_batches)?;
             engine.gradient_norm()?;
             engine.update(0.01, 1.0)?;
@@ -85,7 +107,12 @@ fn take_steps(builder: &EngineBuilder, ranks: usize, steps: u64) -> Result<(), S
 }
 
 fn assert_rules_hold(calls: &[Call]) {
-    for check in [calls::check_bounds, calls::check_layouts, calls::check_streams, calls::check_order] {
+    for check in [
+        calls::check_bounds,
+        calls::check_layouts,
+        calls::check_streams,
+        calls::check_order,
+    ] {
         check(calls).unwrap();
     }
 }
@@ -93,13 +120,28 @@ fn assert_rules_hold(calls: &[Call]) {
 /// The names of the `#[cube(launch)]` functions in the Rust files under `folder`.
 fn kernels_in(folder: &Path) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         if path.is_dir() {
             names.extend(kernels_in(&path));
             continue;
         }
-        for item in fs::read_to_string(path).unwrap().split("\n#[cube(launch)]\n").skip(1) {
-            names.insert(item.split_once("fn ").unwrap().1.split(['<', '(']).next().unwrap().to_owned());
+        for item in fs::read_to_string(path)
+            .unwrap()
+            .split("\n#[cube(launch)]\n")
+            .skip(1)
+        {
+            names.insert(
+                item.split_once("fn ")
+                    .unwrap()
+                    .1
+                    .split(['<', '('])
+                    .next()
+                    .unwrap()
+                    .to_owned(),
+            );
         }
     }
     names
@@ -112,12 +154,25 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
         // One block of Llama 3.2 1B, Llama 3 8B and GPT-2 124M, with thin MLPs and vocabularies, which change no kernel.
         let llama = |width, heads, dropout| {
             llama(1, |config| {
-                (config.hidden_size, config.num_attention_heads, config.num_key_value_heads) = (width, heads, Some(8));
-                (config.intermediate_size, config.vocab_size, config.attention_dropout) = (64, 4096, dropout);
+                (
+                    config.hidden_size,
+                    config.num_attention_heads,
+                    config.num_key_value_heads,
+                ) = (width, heads, Some(8));
+                (
+                    config.intermediate_size,
+                    config.vocab_size,
+                    config.attention_dropout,
+                ) = (64, 4096, dropout);
             })
         };
         let gpt = gpt(1, |config| {
-            (config.n_embd, config.n_head, config.n_inner, config.vocab_size) = (768, 12, Some(64), 4097);
+            (
+                config.n_embd,
+                config.n_head,
+                config.n_inner,
+                config.vocab_size,
+            ) = (768, 12, Some(64), 4097);
             (config.resid_pdrop, config.attn_pdrop) = (0.1, 0.1);
         });
         let one_rank = Layout::default();
@@ -125,46 +180,81 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
             on_stand_in(&llama(2048, 32, 0.0), &one_rank, Precision::Bf16),
             on_stand_in(&llama(4096, 32, 0.1), &one_rank, Precision::Bf16),
             on_stand_in(&gpt, &one_rank, Precision::Bf16),
-            on_stand_in(&llama(2048, 16, 0.0), &one_rank, Precision::F32).disable(FastPath::Cublaslt),
+            on_stand_in(&llama(2048, 16, 0.0), &one_rank, Precision::F32)
+                .disable(FastPath::Cublaslt),
         ] {
             take_steps(&builder, 1, 1).unwrap();
         }
         return;
     }
     let mut workspace = with_stand_ins(&[DRIVER, CUBLASLT]);
-    let libraries = format!("{}:{}", workspace.path("").display(), cuda_path().join("lib").display());
+    let libraries = format!(
+        "{}:{}",
+        workspace.path("").display(),
+        cuda_path().join("lib").display()
+    );
     workspace.1.push(("LD_LIBRARY_PATH", libraries));
     let calls = calls_of_child(&workspace);
     assert_rules_hold(&calls);
 
     let launched: BTreeSet<_> = calls
         .iter()
-        .filter_map(|call| if let Call::Launch { kernel, .. } = call { Some(kernel) } else { None })
+        .filter_map(|call| {
+            if let Call::Launch { kernel, .. } = call {
+                Some(kernel)
+            } else {
+                None
+            }
+        })
         .collect();
-    let kernels = kernels_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/core/src/kernels/gpu"));
+    let kernels =
+        kernels_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/core/src/kernels/gpu"));
     assert!(kernels.contains("attention_forward"), "{kernels:?}");
     for name in kernels {
-        assert!(launched.iter().any(|kernel| kernel.starts_with(&name)), "`{name}` is not among {launched:?}");
+        assert!(
+            launched.iter().any(|kernel| kernel.starts_with(&name)),
+            "`{name}` is not among {launched:?}"
+        );
     }
 
     let mut uses_tensor_cores = 0;
-    for file in workspace.list("").into_iter().filter(|name| name.ends_with(".ptx")) {
+    for file in workspace
+        .list("")
+        .into_iter()
+        .filter(|name| name.ends_with(".ptx"))
+    {
         let ptx = workspace.read(&file);
-        assert!(ptx.contains(".target sm_90a") && !ptx.contains("atom."), "{file} has another target, or atomics");
+        assert!(
+            ptx.contains(".target sm_90a") && !ptx.contains("atom."),
+            "{file} has another target, or atomics"
+        );
         uses_tensor_cores += usize::from(ptx.contains("wmma.mma.sync"));
         let mut ptxas = Command::new(cuda_path().join("bin/ptxas"));
-        let output = ptxas.args(["-arch=sm_90a", "-v", "-o", "/dev/null"]).arg(workspace.path(&file)).output().unwrap();
+        let output = ptxas
+            .args(["-arch=sm_90a", "-v", "-o", "/dev/null"])
+            .arg(workspace.path(&file))
+            .output()
+            .unwrap();
         let report = String::from_utf8_lossy(&output.stderr);
         println!("{report}");
-        assert!(output.status.success() && report.contains(" 0 bytes spill stores, 0 bytes spill loads"), "{report}");
+        assert!(
+            output.status.success()
+                && report.contains(" 0 bytes spill stores, 0 bytes spill loads"),
+            "{report}"
+        );
     }
     // Attention's three kernels, for each of the three models in bf16.
     assert_eq!(uses_tensor_cores, 9);
 
     for call in &calls {
         let Call::Matmul(call) = call else { continue };
-        let rows_are_aligned = [&call.a, &call.b, &call.d].iter().all(|matrix| matrix.leading.is_multiple_of(8));
-        assert!(call.a.dtype == BF16 && rows_are_aligned, "this would not run on tensor cores at full speed: {call:?}");
+        let rows_are_aligned = [&call.a, &call.b, &call.d]
+            .iter()
+            .all(|matrix| matrix.leading.is_multiple_of(8));
+        assert!(
+            call.a.dtype == BF16 && rows_are_aligned,
+            "this would not run on tensor cores at full speed: {call:?}"
+        );
     }
 }
 
@@ -174,7 +264,9 @@ fn overlaps_a_product(calls: &[Call], operation: Operation) -> bool {
     scheduled.iter().enumerate().any(|(at, nccl)| {
         let is_product = |later: &calls::Scheduled| matches!(later.call, Call::Matmul(_));
         matches!(nccl.call, Call::Nccl(call) if call.operation == operation)
-            && scheduled[at..].iter().any(|later| is_product(later) && later.may_overlap(nccl))
+            && scheduled[at..]
+                .iter()
+                .any(|later| is_product(later) && later.may_overlap(nccl))
     })
 }
 
@@ -182,7 +274,9 @@ fn overlaps_a_product(calls: &[Call], operation: Operation) -> bool {
 #[ignore = "needs CUDA's headers and no GPU"]
 fn steps_on_eight_ranks_keep_the_rules_of_streams_layouts_bounds_and_order() {
     const STEPS: u64 = 3;
-    let layout = layout(2, 2, 2, |layout| (layout.zero, layout.sequence_parallel) = (3, true));
+    let layout = layout(2, 2, 2, |layout| {
+        (layout.zero, layout.sequence_parallel) = (3, true)
+    });
     if is_child() {
         // The table is large enough to be a bucket of its own.
         let model = llama(4, |config| config.vocab_size = 140_000);
@@ -190,7 +284,10 @@ fn steps_on_eight_ranks_keep_the_rules_of_streams_layouts_bounds_and_order() {
     }
     let calls = calls_of_child(&with_stand_ins(&ALL));
     assert_rules_hold(&calls);
-    assert!(overlaps_a_product(&calls, Operation::AllGather) && overlaps_a_product(&calls, Operation::ReduceScatter));
+    assert!(
+        overlaps_a_product(&calls, Operation::AllGather)
+            && overlaps_a_product(&calls, Operation::ReduceScatter)
+    );
 
     let has_nccl = |operation, value_bytes| {
         calls.iter().any(
@@ -198,25 +295,68 @@ fn steps_on_eight_ranks_keep_the_rules_of_streams_layouts_bounds_and_order() {
         )
     };
     assert!(has_nccl(Operation::AllReduce, 4) && has_nccl(Operation::Send, 4));
-    assert!(has_nccl(Operation::AllGather, 2), "weights are not gathered in bf16");
-    assert!(!has_nccl(Operation::ReduceScatter, 2) && !has_nccl(Operation::AllReduce, 2), "a sum is not in f32");
-    assert!(calls.iter().any(|call| matches!(call, Call::Matmul(call) if call.beta == 1.0 && call.d.dtype == F32)));
-    let host_reads = calls.iter().filter(|call| matches!(call, Call::Copy { to: 0, .. })).count();
+    assert!(
+        has_nccl(Operation::AllGather, 2),
+        "weights are not gathered in bf16"
+    );
+    assert!(
+        !has_nccl(Operation::ReduceScatter, 2) && !has_nccl(Operation::AllReduce, 2),
+        "a sum is not in f32"
+    );
+    assert!(
+        calls.iter().any(
+            |call| matches!(call, Call::Matmul(call) if call.beta == 1.0 && call.d.dtype == F32)
+        )
+    );
+    let host_reads = calls
+        .iter()
+        .filter(|call| matches!(call, Call::Copy { to: 0, .. }))
+        .count();
     // Steps 1 and 2 also test each of a stage's two blocks under sequence parallelism, with two reads.
     assert_eq!(host_reads as u64, 8 * (STEPS + 2 * 2 * 2));
-    let connected = calls.iter().filter_map(|call| if let Call::Connect { comm } = call { Some(comm) } else { None });
-    let aborted = calls.iter().filter_map(|call| if let Call::Abort { comm } = call { Some(comm) } else { None });
-    assert_eq!(connected.collect::<BTreeSet<_>>(), aborted.collect(), "a communicator was not freed");
+    let connected = calls.iter().filter_map(|call| {
+        if let Call::Connect { comm } = call {
+            Some(comm)
+        } else {
+            None
+        }
+    });
+    let aborted = calls.iter().filter_map(|call| {
+        if let Call::Abort { comm } = call {
+            Some(comm)
+        } else {
+            None
+        }
+    });
+    assert_eq!(
+        connected.collect::<BTreeSet<_>>(),
+        aborted.collect(),
+        "a communicator was not freed"
+    );
 
     // The checks notice what they are there for.
     let without = |is_left_out: fn(&Call) -> bool| -> Vec<_> {
-        calls.iter().filter(|call| !is_left_out(call)).cloned().collect()
+        calls
+            .iter()
+            .filter(|call| !is_left_out(call))
+            .cloned()
+            .collect()
     };
-    assert!(calls::check_streams(&without(|call| matches!(call, Call::StreamWaits { .. }))).is_err());
-    assert!(calls::check_bounds(&without(|call| matches!(call, Call::Allocate { device: 3, .. }))).is_err());
     assert!(
-        calls::check_order(&without(|call| matches!(call, Call::Nccl(call) if call.operation == Operation::Send)))
-            .is_err()
+        calls::check_streams(&without(|call| matches!(call, Call::StreamWaits { .. }))).is_err()
+    );
+    assert!(
+        calls::check_bounds(&without(|call| matches!(
+            call,
+            Call::Allocate { device: 3, .. }
+        )))
+        .is_err()
+    );
+    assert!(
+        calls::check_order(&without(
+            |call| matches!(call, Call::Nccl(call) if call.operation == Operation::Send)
+        ))
+        .is_err()
     );
 }
 
@@ -227,12 +367,19 @@ fn replicas_and_every_schedule_keep_those_rules_too() {
         let with_schedule = |schedule| layout(1, 1, 2, |layout| layout.schedule = schedule);
         for layout in [
             Layout::new(2, 1, 1),
-            layout(4, 1, 1, |layout| (layout.zero, layout.shard_group) = (1, Some(2))),
+            layout(4, 1, 1, |layout| {
+                (layout.zero, layout.shard_group) = (1, Some(2))
+            }),
             with_schedule(ScheduleKind::Gpipe),
             with_schedule(ScheduleKind::Interleaved),
             with_schedule(ScheduleKind::ZeroBubble),
         ] {
-            take_steps(&on_stand_in(&gpt(4, |_| ()), &layout, Precision::F32), layout.ranks(), 1).unwrap();
+            take_steps(
+                &on_stand_in(&gpt(4, |_| ()), &layout, Precision::F32),
+                layout.ranks(),
+                1,
+            )
+            .unwrap();
         }
         return;
     }
@@ -248,11 +395,18 @@ fn the_watchdog_ends_a_call_that_hangs_though_aborting_hangs_too() {
         Job::current().unwrap().set_deadline(Duration::from_secs(1));
         let builder = on_stand_in(&llama(1, |_| ()), &Layout::new(2, 1, 1), Precision::F32);
         let error = take_steps(&builder, 2, 1).unwrap_err();
-        return assert!(error.contains("NCCL did not finish `all-reduce` within 1s"), "{error}");
+        return assert!(
+            error.contains("NCCL did not finish `all-reduce` within 1s"),
+            "{error}"
+        );
     }
     let mut workspace = with_stand_ins(&ALL);
     workspace.1.push(("STAND_IN_HANG", "1".into()));
-    assert!(calls_of_child(&workspace).iter().any(|call| matches!(call, Call::Abort { .. })));
+    assert!(
+        calls_of_child(&workspace)
+            .iter()
+            .any(|call| matches!(call, Call::Abort { .. }))
+    );
 }
 
 #[test]
@@ -267,7 +421,10 @@ fn ranks_that_make_different_nccl_calls_are_told_before_they_wait() {
             engine.forward_backward(1, &micro_batches)
         });
         let error = failure.unwrap_err().to_string();
-        return assert!(error.contains("made different NCCL calls in the group `world/tensor"), "{error}");
+        return assert!(
+            error.contains("made different NCCL calls in the group `world/tensor"),
+            "{error}"
+        );
     }
     assert!(calls::check_order(&calls_of_child(&with_stand_ins(&ALL))).is_err());
 }
@@ -277,11 +434,22 @@ fn ranks_that_make_different_nccl_calls_are_told_before_they_wait() {
 #[ignore = "needs CUDA's headers and no GPU"]
 fn a_fast_path_that_gives_wrong_values_is_named_and_not_used() {
     let workspace = with_stand_ins(&ALL);
-    let (report, log) = workspace.expect(0, "bench --model model.json --device cuda --seq-len 8 --steps 1 --json");
+    let (report, log) = workspace.expect(
+        0,
+        "bench --model model.json --device cuda --seq-len 8 --steps 1 --json",
+    );
     for path in ["cublaslt", "matmul", "attention", "norm", "loss", "adamw"] {
-        assert!(log.contains(&format!("warning: on rank 0, the fast path `{path}` failed its self-test")), "{log}");
+        assert!(
+            log.contains(&format!(
+                "warning: on rank 0, the fast path `{path}` failed its self-test"
+            )),
+            "{log}"
+        );
     }
-    assert!(report.contains(r#""fast_paths":[]"#) && !report.contains("cuBLASLt"), "{report}");
+    assert!(
+        report.contains(r#""fast_paths":[]"#) && !report.contains("cuBLASLt"),
+        "{report}"
+    );
     let (_, log) = workspace.expect(1, "doctor --device cuda");
     assert!(log.contains("multiplies wrongly"), "{log}");
 }
@@ -290,14 +458,27 @@ fn a_fast_path_that_gives_wrong_values_is_named_and_not_used() {
 #[ignore = "needs CUDA's headers and no GPU"]
 fn what_is_missing_is_named_with_what_to_install() {
     let train = "train --model model.json --data text.txt --out run --steps 1 --seq-len 8 --device cuda --dp 2";
-    let without = |missing: &str| with_stand_ins(&ALL.into_iter().filter(|&name| name != missing).collect::<Vec<_>>());
-    without(DRIVER).assert_refused(train, "NVIDIA's driver (libcuda.so.1) is not found; install it");
+    let without = |missing: &str| {
+        with_stand_ins(
+            &ALL.into_iter()
+                .filter(|&name| name != missing)
+                .collect::<Vec<_>>(),
+        )
+    };
+    without(DRIVER).assert_refused(
+        train,
+        "NVIDIA's driver (libcuda.so.1) is not found; install it",
+    );
     without(NVRTC).assert_refused(train, "the Python package nvidia-cuda-nvrtc");
     without(NCCL).assert_refused(train, "the Python package nvidia-nccl-cu13");
-    without(CUBLASLT)
-        .assert_refused(&format!("{train} --set run.disabled_fast_paths=nccl"), "the Python package nvidia-cublas");
+    without(CUBLASLT).assert_refused(
+        &format!("{train} --set run.disabled_fast_paths=nccl"),
+        "the Python package nvidia-cublas",
+    );
 
     let mut workspace = with_stand_ins(&ALL);
-    workspace.1.push(("CUDA_PATH", workspace.path("").display().to_string()));
+    workspace
+        .1
+        .push(("CUDA_PATH", workspace.path("").display().to_string()));
     workspace.assert_refused(train, "CUDA's header cuda_runtime.h is not in");
 }

@@ -30,7 +30,10 @@ impl KvCache {
     /// Appends new keys and values, and returns them all.
     pub(crate) fn extend(&mut self, site: Site, [k, v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
         let all = match self.entries.remove(&site) {
-            Some([old_k, old_v]) => [Tensor::cat(vec![old_k, k], 1), Tensor::cat(vec![old_v, v], 1)],
+            Some([old_k, old_v]) => [
+                Tensor::cat(vec![old_k, k], 1),
+                Tensor::cat(vec![old_v, v], 1),
+            ],
             None => [k, v],
         };
         self.entries.insert(site, all.clone());

@@ -45,7 +45,13 @@ pub struct InputCache {
 
 impl InputCache {
     /// `name` must tell apart all recipes, and the values that they capture.
-    fn get(&self, name: String, inputs: StepInputs, device: &Device, recipe: Recipe) -> CachedInput {
+    fn get(
+        &self,
+        name: String,
+        inputs: StepInputs,
+        device: &Device,
+        recipe: Recipe,
+    ) -> CachedInput {
         match self.made.borrow_mut().entry(name) {
             Entry::Occupied(entry) => entry.get().0.clone(),
             Entry::Vacant(entry) => entry.insert((recipe(inputs, device), recipe)).0.clone(),
@@ -86,7 +92,11 @@ impl InputCache {
 
     /// Each tensor in use, with what it would be for other facts.
     pub fn rebuild(&self, inputs: StepInputs, device: &Device) -> Vec<(CachedInput, CachedInput)> {
-        self.made.borrow().values().map(|(old, recipe)| (old.clone(), recipe(inputs, device))).collect()
+        self.made
+            .borrow()
+            .values()
+            .map(|(old, recipe)| (old.clone(), recipe(inputs, device)))
+            .collect()
     }
 
     /// Whether the model has asked for the step's number.

@@ -85,7 +85,10 @@ impl Term {
 
     /// Reads those of `terms` that are checks, and fails if any does. A step instead reads them with its losses.
     pub fn run_checks(terms: &[Self]) -> Result<()> {
-        let checks: Vec<_> = terms.iter().filter(|term| term.divisor == Divisor::Check).collect();
+        let checks: Vec<_> = terms
+            .iter()
+            .filter(|term| term.divisor == Divisor::Check)
+            .collect();
         let totals = host::read_all(checks.iter().map(|check| check.sum.clone()).collect())?;
         match checks.iter().zip(totals).find(|(_, total)| *total != 0.0) {
             Some((check, _)) => Err(Error::Model(check.name.clone())),
@@ -166,12 +169,24 @@ impl<'a> Pass<'a> {
     pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<PartOutput> {
         let part = &self.model.parts()[index];
         let splits = self.splits_sequence(part);
-        let on_whole =
-            (self.probing && splits).then(|| self.run(index, input.clone(), Record::Nothing, false)).transpose()?;
+        let on_whole = (self.probing && splits)
+            .then(|| self.run(index, input.clone(), Record::Nothing, false))
+            .transpose()?;
         let step = self.run(index, input, record, splits)?;
-        let own = self.runtime.tp_group().range_of(self.inputs.batch.seq_len());
-        for (whole, held) in on_whole.into_iter().flat_map(|whole| whole.output.tensors).zip(&step.output.tensors) {
-            let expected = if whole.dims() == held.dims() { whole } else { whole.narrow(1, own.start, own.len()) };
+        let own = self
+            .runtime
+            .tp_group()
+            .range_of(self.inputs.batch.seq_len());
+        for (whole, held) in on_whole
+            .into_iter()
+            .flat_map(|whole| whole.output.tensors)
+            .zip(&step.output.tensors)
+        {
+            let expected = if whole.dims() == held.dims() {
+                whole
+            } else {
+                whole.narrow(1, own.start, own.len())
+            };
             if ops::differ(expected, held.clone()) {
                 return Err(Error::Model(format!(
                     "in {part}, operations mix the axis `seq`, which sequence parallelism cuts; `is_tokenwise` must return false"
@@ -181,10 +196,20 @@ impl<'a> Pass<'a> {
         Ok(step)
     }
 
-    fn run(&self, index: usize, mut input: Activations, record: Record, sequence_split: bool) -> Result<PartOutput> {
+    fn run(
+        &self,
+        index: usize,
+        mut input: Activations,
+        record: Record,
+        sequence_split: bool,
+    ) -> Result<PartOutput> {
         let mut leaves = Vec::new();
         if record == Record::ParamsAndInput {
-            input.tensors = input.tensors.into_iter().map(|tensor| tensor.autodiff().require_grad()).collect();
+            input.tensors = input
+                .tensors
+                .into_iter()
+                .map(|tensor| tensor.autodiff().require_grad())
+                .collect();
             leaves = input.tensors.clone();
         }
         let (ctx, x) = self.enter(index, input, record, sequence_split)?;
@@ -195,40 +220,73 @@ impl<'a> Pass<'a> {
             (Code::Head(head), Some(x)) => loss = Some(head.loss(head.logits(x, &ctx)?, &ctx)?),
             (_, None) => return Err(no_input(ctx.part)),
         }
-        if let Some((term, _)) =
-            ctx.terms.borrow().iter().find(|(term, _)| Term::RESERVED.contains(&term.name.as_str()))
+        if let Some((term, _)) = ctx
+            .terms
+            .borrow()
+            .iter()
+            .find(|(term, _)| Term::RESERVED.contains(&term.name.as_str()))
         {
-            return Err(ctx.mistake(format!("a term is named `{}`, which the trainer uses; rename it", term.name)));
+            return Err(ctx.mistake(format!(
+                "a term is named `{}`, which the trainer uses; rename it",
+                term.name
+            )));
         }
         if let Some(loss) = loss {
             check_tokens(&ctx, "the loss", &loss.dims())?;
-            ctx.add_loss(Term::LOSS, host::flatten(loss * ctx.target_mask()), Per::Target, 1.0);
+            ctx.add_loss(
+                Term::LOSS,
+                host::flatten(loss * ctx.target_mask()),
+                Per::Target,
+                1.0,
+            );
         }
-        let mut output = hidden.map(|hidden| outputs(&ctx, hidden)).transpose()?.unwrap_or_default();
+        let mut output = hidden
+            .map(|hidden| outputs(&ctx, hidden))
+            .transpose()?
+            .unwrap_or_default();
 
         let (mut terms, mut losses) = (Vec::new(), Vec::new());
         for (term, weight) in ctx.terms.take() {
             if let (Some(weight), Divisor::Global(per)) = (weight, term.divisor) {
-                let factor = move |inputs: StepInputs| vec![(f64::from(weight) * inputs.counts.reciprocal(per)) as f32];
+                let factor = move |inputs: StepInputs| {
+                    vec![(f64::from(weight) * inputs.counts.reciprocal(per)) as f32]
+                };
                 losses.extend(
-                    term.sum.is_tracked().then(|| term.sum.clone() * ctx.feed(format!("{weight} per {per:?}"), factor)),
+                    term.sum.is_tracked().then(|| {
+                        term.sum.clone() * ctx.feed(format!("{weight} per {per:?}"), factor)
+                    }),
                 );
             }
             if ctx.sequence_split || self.runtime.tp_group().rank == 0 {
-                terms.push(Term { sum: term.sum.inner(), ..term });
+                terms.push(Term {
+                    sum: term.sum.inner(),
+                    ..term
+                });
             }
         }
-        let tape = (record != Record::Nothing).then(|| Tape { leaves, outputs: output.tensors.clone(), losses });
+        let tape = (record != Record::Nothing).then(|| Tape {
+            leaves,
+            outputs: output.tensors.clone(),
+            losses,
+        });
         output.tensors = output.tensors.into_iter().map(Tensor::inner).collect();
-        Ok(PartOutput { output, terms, tape })
+        Ok(PartOutput {
+            output,
+            terms,
+            tape,
+        })
     }
 
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`; with `last_only`, for the last position.
     pub fn logits(&self, input: Activations, last_only: bool) -> Result<Tensor<3>> {
         let (ctx, x) = self.enter(self.model.parts().len() - 1, input, Record::Nothing, false)?;
-        let (Code::Head(head), Some(x)) = (&ctx.part.code, x) else { return Err(no_input(ctx.part)) };
+        let (Code::Head(head), Some(x)) = (&ctx.part.code, x) else {
+            return Err(no_input(ctx.part));
+        };
         let scores = head.logits(x, &ctx)?.0;
-        let logits = if last_only { scores.last() } else { scores }.computed(&ctx)?.into_whole(&ctx)?;
+        let logits = if last_only { scores.last() } else { scores }
+            .computed(&ctx)?
+            .into_whole(&ctx)?;
         let terms: Vec<Term> = ctx.terms.take().into_iter().map(|(term, _)| term).collect();
         Term::run_checks(&terms)?;
         Ok(logits)
@@ -236,7 +294,10 @@ impl<'a> Pass<'a> {
 
     fn splits_sequence(&self, part: &Part) -> bool {
         let is_block = matches!(part.code, Code::Block(_));
-        self.sequence_parallel && self.runtime.tp_group().size > 1 && is_block && part.is_tokenwise()
+        self.sequence_parallel
+            && self.runtime.tp_group().size > 1
+            && is_block
+            && part.is_tokenwise()
     }
 
     /// The part's context and its hidden input, with the positions that the part expects.
@@ -252,8 +313,11 @@ impl<'a> Pass<'a> {
             pass: self,
             part: &parts[index],
             sequence_split,
-            anchor: (record != Record::Nothing)
-                .then(|| Tensor::empty([1, 1, 1], &self.runtime.device()).autodiff().require_grad()),
+            anchor: (record != Record::Nothing).then(|| {
+                Tensor::empty([1, 1, 1], &self.runtime.device())
+                    .autodiff()
+                    .require_grad()
+            }),
             carried: RefCell::default(),
             terms: RefCell::default(),
             sites: Cell::new(0),
@@ -295,11 +359,17 @@ fn check_tokens(ctx: &Context, what: &str, dims: &[usize]) -> Result<()> {
 
 fn outputs(ctx: &Context, hidden: Tensor<3>) -> Result<Activations> {
     check_tokens(ctx, "the output", &hidden.dims())?;
-    let mut output = Activations { tensors: vec![hidden], carried: Vec::new() };
+    let mut output = Activations {
+        tensors: vec![hidden],
+        carried: Vec::new(),
+    };
     let carried: BTreeMap<_, _> = ctx.carried.take();
     for (name, value) in carried {
         let (tensor, axis) = match value {
-            Carried::Whole(tensor) => (check_tokens(ctx, &format!("`{name}`"), &tensor.dims()).map(|()| tensor)?, None),
+            Carried::Whole(tensor) => (
+                check_tokens(ctx, &format!("`{name}`"), &tensor.dims()).map(|()| tensor)?,
+                None,
+            ),
             Carried::Split(Split { tensor, axis }) => (ops::cast::widen(tensor), Some(axis)),
         };
         output.tensors.push(tensor);

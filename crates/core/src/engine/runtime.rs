@@ -46,7 +46,11 @@ impl Share {
     /// Zeroes all copies but the first, so that a sum over peers counts each entry once.
     pub fn once<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         // The first copy multiplies too: peers must record the same graph, or their backward passes differ in order.
-        if self.copy.size == 1 { x } else { x * f32::from(self.copy.rank == 0) }
+        if self.copy.size == 1 {
+            x
+        } else {
+            x * f32::from(self.copy.rank == 0)
+        }
     }
 }
 
@@ -85,5 +89,10 @@ pub trait Runtime: Send + Sync {
     /// Whether `param` needs a gradient.
     fn is_trainable(&self, param: &Param) -> bool;
     /// Runs `job` on the gradient of `param`, now or later.
-    fn add_gradient(&self, param: &Param, placement: GradientPlacement, job: GradientJob) -> Result<()>;
+    fn add_gradient(
+        &self,
+        param: &Param,
+        placement: GradientPlacement,
+        job: GradientJob,
+    ) -> Result<()>;
 }

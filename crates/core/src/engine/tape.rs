@@ -19,11 +19,22 @@ impl Tape {
         // The values of these nodes are never read.
         let seed = |(output, gradient): (Tensor<3>, Tensor<3>)| {
             let (op, _) = Op::begin([output], None);
-            op.finish(Tensor::empty([1, 1, 1], &gradient.device()), |_| Ok([Some(gradient)]))
+            op.finish(Tensor::empty([1, 1, 1], &gradient.device()), |_| {
+                Ok([Some(gradient)])
+            })
         };
-        let seeds = self.outputs.into_iter().zip(output_gradients).filter(|(output, _)| output.is_tracked()).map(seed);
+        let seeds = self
+            .outputs
+            .into_iter()
+            .zip(output_gradients)
+            .filter(|(output, _)| output.is_tracked())
+            .map(seed);
         let losses = self.losses.into_iter().map(Tensor::unsqueeze);
-        let mut gradients = seeds.chain(losses).reduce(|a, b| a + b).map(custom::backward).transpose()?;
+        let mut gradients = seeds
+            .chain(losses)
+            .reduce(|a, b| a + b)
+            .map(custom::backward)
+            .transpose()?;
         let gradient_of = |leaf: Tensor<3>| {
             gradients
                 .as_mut()

@@ -25,26 +25,50 @@ fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
 
 fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
     let halves = ints(&spec.row_keys);
-    let key = |halves: &[i64]| Key::from_bits(u64::from(halves[0] as u32) | u64::from(halves[1] as u32) << 32);
+    let key = |halves: &[i64]| {
+        Key::from_bits(u64::from(halves[0] as u32) | u64::from(halves[1] as u32) << 32)
+    };
     halves.chunks_exact(2).map(key).collect()
 }
 
 fn view<'a>(matrix: &Matrix, values: &'a [f32]) -> simd::Matrix<'a> {
     let [rows, columns] = matrix.stored_shape();
     let stored = simd::Matrix::new(values, rows, columns);
-    if matrix.transposed { stored.transposed() } else { stored }
+    if matrix.transposed {
+        stored.transposed()
+    } else {
+        stored
+    }
 }
 
 /// Where each id's row starts in the held part of the table, if it is there.
 fn row_starts(rows: &TableRows, ids: &[i64]) -> impl Iterator<Item = Option<usize>> {
-    ids.iter().map(|&id| rows.held.contains(&(id as usize)).then(|| (id as usize - rows.held.start) * rows.width))
+    ids.iter().map(|&id| {
+        rows.held
+            .contains(&(id as usize))
+            .then(|| (id as usize - rows.held.start) * rows.width)
+    })
 }
 
 /// Calls `kernel` with the description of an attention call and with the values of its tensors.
-fn with_attention<R>(spec: &AttentionSpec, qkv: Qkv, kernel: impl FnOnce(simd::Attention, [&[f32]; 3]) -> R) -> R {
-    let AttentionShape { batch, queries, keys, heads, kv_heads, head_dim } = AttentionShape::of(&qkv, spec.head_dim);
+fn with_attention<R>(
+    spec: &AttentionSpec,
+    qkv: Qkv,
+    kernel: impl FnOnce(simd::Attention, [&[f32]; 3]) -> R,
+) -> R {
+    let AttentionShape {
+        batch,
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_dim,
+    } = AttentionShape::of(&qkv, spec.head_dim);
     let first_keys: Vec<u32> = spec.first_keys.to_data().iter().collect();
-    let dropout = spec.dropout.as_ref().map(|dropout| (dropout.mask, row_keys(dropout)));
+    let dropout = spec
+        .dropout
+        .as_ref()
+        .map(|dropout| (dropout.mask, row_keys(dropout)));
     let call = simd::Attention {
         batch,
         queries,
@@ -54,7 +78,9 @@ fn with_attention<R>(spec: &AttentionSpec, qkv: Qkv, kernel: impl FnOnce(simd::A
         head_dim,
         scale: spec.scale,
         first_key: Some(&first_keys),
-        dropout: dropout.as_ref().map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
+        dropout: dropout
+            .as_ref()
+            .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
     };
     let Qkv { q, k, v } = qkv.map(Values::of);
     kernel(call, [&q, &k, &v])
@@ -70,7 +96,11 @@ impl Kernels for CpuKernels {
             return SavedTensor::Tensor(x);
         }
         let shape = x.dims();
-        SavedTensor::Rounded { cpu: self.cpu, bits: self.cpu.narrow(&Values::of(x)).into(), shape }
+        SavedTensor::Rounded {
+            cpu: self.cpu,
+            bits: self.cpu.narrow(&Values::of(x)).into(),
+            shape,
+        }
     }
 
     fn add(&self, sum: Tensor<1>, addend: Tensor<1>) -> Tensor<1> {
@@ -84,7 +114,9 @@ impl Kernels for CpuKernels {
         let b_values = Values::of(b.values.clone());
         let products = self.cpu.products(self.precision == Precision::Bf16);
         Ok(match destination {
-            Destination::New(_) => host::flat(products.matmul(view(&a, &a_values), view(&b, &b_values))),
+            Destination::New(_) => {
+                host::flat(products.matmul(view(&a, &a_values), view(&b, &b_values)))
+            }
             Destination::AddTo(sum) => {
                 let mut sum = Values::of(sum);
                 products.matmul_add(view(&a, &a_values), view(&b, &b_values), sum.make_mut());
@@ -108,19 +140,34 @@ impl Kernels for CpuKernels {
         })
     }
 
-    fn norm(&self, spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Option<Tensor<1>>) -> Result<Normed> {
+    fn norm(
+        &self,
+        spec: NormSpec,
+        x: Tensor<3>,
+        branch: Option<Tensor<3>>,
+        bias: Option<Tensor<1>>,
+    ) -> Result<Normed> {
         let shape = x.dims();
         // The branch has no other owner, so the sum takes its place.
         let input = match branch {
-            Some(branch) => self.add(host::flatten(branch), host::flatten(x)).reshape(shape),
+            Some(branch) => self
+                .add(host::flatten(branch), host::flatten(x))
+                .reshape(shape),
             None => x,
         };
-        let norm = simd::Norm { weight: &Values::of(spec.weight), eps: spec.eps, centered: spec.centered };
+        let norm = simd::Norm {
+            weight: &Values::of(spec.weight),
+            eps: spec.eps,
+            centered: spec.centered,
+        };
         let mut output = self.cpu.norm(norm, &Values::of(input.clone()));
         if let Some(bias) = bias {
             self.cpu.add_to_rows(&mut output, &Values::of(bias));
         }
-        Ok(Normed { input, output: host::tensor(output, shape) })
+        Ok(Normed {
+            input,
+            output: host::tensor(output, shape),
+        })
     }
 
     fn norm_backward(
@@ -132,10 +179,17 @@ impl Kernels for CpuKernels {
     ) -> Result<NormGradients> {
         let shape = input.dims();
         let width = spec.weight.dims()[0];
-        let norm = simd::Norm { weight: &Values::of(spec.weight), eps: spec.eps, centered: spec.centered };
-        let mut gradients = self.cpu.norm_backward(norm, &Values::of(input), &Values::of(grad_output));
+        let norm = simd::Norm {
+            weight: &Values::of(spec.weight),
+            eps: spec.eps,
+            centered: spec.centered,
+        };
+        let mut gradients =
+            self.cpu
+                .norm_backward(norm, &Values::of(input), &Values::of(grad_output));
         if let Some(grad_residual) = grad_residual {
-            self.cpu.add_assign(&mut gradients.input, &Values::of(grad_residual));
+            self.cpu
+                .add_assign(&mut gradients.input, &Values::of(grad_residual));
         }
         Ok(NormGradients {
             input: host::tensor(gradients.input, shape),
@@ -146,18 +200,31 @@ impl Kernels for CpuKernels {
     fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
         let shape = x.dims();
         let head_dim = angles.dims()[2];
-        Ok(host::tensor(self.cpu.rope(&Values::of(x), &Values::of(angles), head_dim, inverse), shape))
+        Ok(host::tensor(
+            self.cpu
+                .rope(&Values::of(x), &Values::of(angles), head_dim, inverse),
+            shape,
+        ))
     }
 
     fn swiglu(&self, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
         let shape = gate.dims();
-        Ok(host::tensor(self.cpu.swiglu(&Values::of(gate), &Values::of(up)), shape))
+        Ok(host::tensor(
+            self.cpu.swiglu(&Values::of(gate), &Values::of(up)),
+            shape,
+        ))
     }
 
-    fn swiglu_backward(&self, gate: Tensor<3>, up: Tensor<3>, grad_output: Tensor<3>) -> Result<[Tensor<3>; 2]> {
+    fn swiglu_backward(
+        &self,
+        gate: Tensor<3>,
+        up: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<[Tensor<3>; 2]> {
         let mut gate = Values::of(gate);
         let mut up = Values::of(up);
-        self.cpu.swiglu_backward(gate.make_mut(), up.make_mut(), &Values::of(grad_output));
+        self.cpu
+            .swiglu_backward(gate.make_mut(), up.make_mut(), &Values::of(grad_output));
         Ok([gate.into_tensor(), up.into_tensor()])
     }
 
@@ -168,15 +235,32 @@ impl Kernels for CpuKernels {
 
     fn gelu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
         let shape = x.dims();
-        Ok(host::tensor(self.cpu.gelu_backward(&Values::of(x), &Values::of(grad_output)), shape))
+        Ok(host::tensor(
+            self.cpu
+                .gelu_backward(&Values::of(x), &Values::of(grad_output)),
+            shape,
+        ))
     }
 
     fn dropout(&self, spec: &DropoutSpec, x: Tensor<3>) -> Result<Tensor<3>> {
         let shape = x.dims();
-        Ok(host::tensor(self.cpu.dropout(&Values::of(x), spec.mask, &row_keys(spec), spec.first_column), shape))
+        Ok(host::tensor(
+            self.cpu.dropout(
+                &Values::of(x),
+                spec.mask,
+                &row_keys(spec),
+                spec.first_column,
+            ),
+            shape,
+        ))
     }
 
-    fn embedding(&self, rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Result<Embedded> {
+    fn embedding(
+        &self,
+        rows: &TableRows,
+        table: Tensor<1>,
+        ids: Tensor<1, Int>,
+    ) -> Result<Embedded> {
         let ids = ints(&ids);
         let table = Values::of(table);
         let mut found = vec![0.0; ids.len() * rows.width];
@@ -185,7 +269,10 @@ impl Kernels for CpuKernels {
                 row.copy_from_slice(&table[start..start + rows.width]);
             }
         }
-        let out_of_range = ids.iter().copied().find(|id| !(0..rows.total as i64).contains(id));
+        let out_of_range = ids
+            .iter()
+            .copied()
+            .find(|id| !(0..rows.total as i64).contains(id));
         Ok(Embedded {
             rows: host::tensor(found, [ids.len(), rows.width]),
             ids: out_of_range.map_or(IdCheck::InRange, IdCheck::OutOfRange),
@@ -199,10 +286,13 @@ impl Kernels for CpuKernels {
         grad_output: Tensor<2>,
         sum: Option<Tensor<1>>,
     ) -> Result<Tensor<1>> {
-        let mut sum = Values::of(sum.unwrap_or_else(|| host::flat(vec![0.0; rows.held.len() * rows.width])));
+        let mut sum =
+            Values::of(sum.unwrap_or_else(|| host::flat(vec![0.0; rows.held.len() * rows.width])));
         let grad_table = sum.make_mut();
         let grad_output = Values::of(grad_output);
-        for (start, grad_row) in row_starts(rows, &ints(&ids)).zip(grad_output.chunks_exact(rows.width)) {
+        for (start, grad_row) in
+            row_starts(rows, &ints(&ids)).zip(grad_output.chunks_exact(rows.width))
+        {
             let Some(start) = start else { continue };
             for (sum, grad) in grad_table[start..].iter_mut().zip(grad_row) {
                 *sum += grad;
@@ -214,7 +304,10 @@ impl Kernels for CpuKernels {
     fn attention(&self, spec: &AttentionSpec, qkv: Qkv) -> Result<Attended> {
         let shape = qkv.q.dims();
         let output = with_attention(spec, qkv, |call, qkv| self.cpu.attention(call, qkv));
-        Ok(Attended { output: host::tensor(output, shape), log_sum_exp: None })
+        Ok(Attended {
+            output: host::tensor(output, shape),
+            log_sum_exp: None,
+        })
     }
 
     fn attention_backward(
@@ -227,15 +320,31 @@ impl Kernels for CpuKernels {
         let q_shape = qkv.q.dims();
         let kv_shape = qkv.k.dims();
         let grad_output = Values::of(grad_output);
-        let [q, k, v] = with_attention(spec, qkv, |call, qkv| self.cpu.attention_backward(call, qkv, &grad_output));
-        Ok(Qkv { q: host::tensor(q, q_shape), k: host::tensor(k, kv_shape), v: host::tensor(v, kv_shape) })
+        let [q, k, v] = with_attention(spec, qkv, |call, qkv| {
+            self.cpu.attention_backward(call, qkv, &grad_output)
+        });
+        Ok(Qkv {
+            q: host::tensor(q, q_shape),
+            k: host::tensor(k, kv_shape),
+            v: host::tensor(v, kv_shape),
+        })
     }
 
     fn logits_blocks(&self, size: LogitsSize, is_gradient_known: bool) -> Option<LogitsBlocks> {
-        size.is_cut_on_cpu(is_gradient_known).then(|| LogitsBlocks { tokens: size.block_on_cpu(), columns: size.vocab })
+        size.is_cut_on_cpu(is_gradient_known).then(|| LogitsBlocks {
+            tokens: size.block_on_cpu(),
+            columns: size.vocab,
+        })
     }
 
-    fn loss_terms(&self, TokenLogits { logits, vocab, targets }: TokenLogits) -> Result<Tensor<2>> {
+    fn loss_terms(
+        &self,
+        TokenLogits {
+            logits,
+            vocab,
+            targets,
+        }: TokenLogits,
+    ) -> Result<Tensor<2>> {
         let tokens = logits.dims()[0];
         let logits = Values::of(logits);
         let mut terms = self.cpu.log_sum_exp(&logits, vocab);
@@ -245,8 +354,17 @@ impl Kernels for CpuKernels {
         Ok(host::tensor(terms, [2, tokens]))
     }
 
-    fn loss_terms_backward(&self, logits: TokenLogits, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Tensor<2>> {
-        let TokenLogits { logits, vocab, targets } = logits;
+    fn loss_terms_backward(
+        &self,
+        logits: TokenLogits,
+        terms: Tensor<2>,
+        grad_terms: Tensor<2>,
+    ) -> Result<Tensor<2>> {
+        let TokenLogits {
+            logits,
+            vocab,
+            targets,
+        } = logits;
         let tokens = logits.dims()[0];
         let log_sum_exp = &Values::of(terms)[..tokens];
         let grad_terms = Values::of(grad_terms);
@@ -254,7 +372,8 @@ impl Kernels for CpuKernels {
 
         let mut logits = Values::of(logits);
         let grad_logits = logits.make_mut();
-        self.cpu.scaled_softmax(grad_logits, log_sum_exp, grad_log_sum_exp);
+        self.cpu
+            .scaled_softmax(grad_logits, log_sum_exp, grad_log_sum_exp);
         for (token, target) in ints(&targets).into_iter().enumerate() {
             if let Ok(column) = usize::try_from(target) {
                 grad_logits[token * vocab + column] += grad_target[token];
@@ -264,7 +383,9 @@ impl Kernels for CpuKernels {
     }
 
     fn sums_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<SumsOfSquares> {
-        let sums = tensors.into_iter().map(|tensor| self.cpu.sum_of_squares(&Values::of(tensor)));
+        let sums = tensors
+            .into_iter()
+            .map(|tensor| self.cpu.sum_of_squares(&Values::of(tensor)));
         Ok(SumsOfSquares::Known(sums.collect()))
     }
 
@@ -273,7 +394,13 @@ impl Kernels for CpuKernels {
             let mut weight = Values::of(state.weight);
             let mut exp_avg = Values::of(state.exp_avg);
             let mut exp_avg_sq = Values::of(state.exp_avg_sq);
-            self.cpu.adamw(step, weight.make_mut(), &Values::of(grad), exp_avg.make_mut(), exp_avg_sq.make_mut());
+            self.cpu.adamw(
+                step,
+                weight.make_mut(),
+                &Values::of(grad),
+                exp_avg.make_mut(),
+                exp_avg_sq.make_mut(),
+            );
             AdamWState {
                 weight: weight.into_tensor(),
                 exp_avg: exp_avg.into_tensor(),

@@ -14,8 +14,15 @@ use super::spec::{Destination, Matrix};
 use crate::Result;
 
 pub(crate) fn device() -> Device {
-    let default = if cfg!(feature = "cuda") { "cuda" } else { "wgpu" };
-    match std::env::var("ASHLOOM_TEST_DEVICE").as_deref().unwrap_or(default) {
+    let default = if cfg!(feature = "cuda") {
+        "cuda"
+    } else {
+        "wgpu"
+    };
+    match std::env::var("ASHLOOM_TEST_DEVICE")
+        .as_deref()
+        .unwrap_or(default)
+    {
         #[cfg(feature = "cuda")]
         "cuda" => Device::cuda(0),
         #[cfg(feature = "wgpu")]
@@ -26,17 +33,29 @@ pub(crate) fn device() -> Device {
 
 /// bf16 where the device has it. Software Vulkan has only f16, which takes the same paths.
 pub(crate) fn half_dtype(device: &Device) -> DType {
-    if device.supports_dtype(DType::BF16) { DType::BF16 } else { DType::F16 }
+    if device.supports_dtype(DType::BF16) {
+        DType::BF16
+    } else {
+        DType::F16
+    }
 }
 
 /// Kernels that use every path that `device` has for `dtype`.
 pub(crate) fn fastest(device: &Device, dtype: DType) -> impl Kernels + use<> {
     let gpu = Gpu::new(device).unwrap();
-    GpuKernels::new(&gpu, dtype, GpuKernels::possible_paths(&gpu, dtype).into_iter().collect()).unwrap()
+    GpuKernels::new(
+        &gpu,
+        dtype,
+        GpuKernels::possible_paths(&gpu, dtype)
+            .into_iter()
+            .collect(),
+    )
+    .unwrap()
 }
 
 fn draw(case: u64) -> Sizes {
-    let up_to = |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
+    let up_to =
+        |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
     // Every other case has sizes that can be read as vectors.
     let unit = if case.is_multiple_of(2) { 4 } else { 1 };
     let seq = if case == 3 { 1 } else { 1 + up_to("seq", 150) };
@@ -48,8 +67,16 @@ fn draw(case: u64) -> Sizes {
         kv_heads: up_to("kv_heads", 2),
         group: [2, 1, 5, 3][case as usize % 4],
         head_dim: [64, 7, 24, 38, 128, 16][case as usize % 6],
-        cached: if case.is_multiple_of(3) { up_to("cached", 90) } else { 0 },
-        window: if case % 4 < 2 { 2 + up_to("window", seq) } else { usize::MAX },
+        cached: if case.is_multiple_of(3) {
+            up_to("cached", 90)
+        } else {
+            0
+        },
+        window: if case % 4 < 2 {
+            2 + up_to("window", seq)
+        } else {
+            usize::MAX
+        },
         document_len: 2 + up_to("document", 80),
         attention_dropout: case % 4 == 1 || case % 4 == 2,
     }
@@ -58,7 +85,10 @@ fn draw(case: u64) -> Sizes {
 fn assert_matches(path: FastPath, dtype: DType, cases: std::ops::Range<u64>) {
     let device = device();
     let gpu = Gpu::new(&device).unwrap();
-    assert!(GpuKernels::possible_paths(&gpu, dtype).contains(&path), "this device has no `{path}` in {dtype:?}");
+    assert!(
+        GpuKernels::possible_paths(&gpu, dtype).contains(&path),
+        "this device has no `{path}` in {dtype:?}"
+    );
     let kernels = GpuKernels::new(&gpu, dtype, [path].into()).unwrap();
     for sizes in cases.map(draw) {
         if let Err(cause) = check(path, &kernels, &device, sizes) {
@@ -66,9 +96,16 @@ fn assert_matches(path: FastPath, dtype: DType, cases: std::ops::Range<u64>) {
         }
         let bits = || -> Vec<u32> {
             let outcomes = outcomes(path, &kernels, &device, sizes).unwrap();
-            outcomes.into_iter().flat_map(|outcome| outcome.values).map(f32::to_bits).collect()
+            outcomes
+                .into_iter()
+                .flat_map(|outcome| outcome.values)
+                .map(f32::to_bits)
+                .collect()
         };
-        assert!(bits() == bits(), "`{path}` in {dtype:?} does not repeat, at {sizes:?}");
+        assert!(
+            bits() == bits(),
+            "`{path}` in {dtype:?} does not repeat, at {sizes:?}"
+        );
     }
 }
 
@@ -113,13 +150,26 @@ fn the_self_test_notices_a_kernel_that_is_slightly_wrong() {
     }
 
     let device = device();
-    let cause = check(FastPath::Matmul, &Forgetful(fastest(&device, DType::F32)), &device, Sizes::at_start(None));
+    let cause = check(
+        FastPath::Matmul,
+        &Forgetful(fastest(&device, DType::F32)),
+        &device,
+        Sizes::at_start(None),
+    );
     assert!(cause.unwrap_err().contains("`grad_weight` is off"));
 }
 
 #[test]
 fn a_tensor_beyond_the_limit_of_a_buffer_is_refused() {
     let gpu = Gpu::new(&device()).unwrap();
-    let refusal = gpu.empty(gpu.most_values(DType::F32) + 1, DType::F32).err().unwrap();
-    assert!(refusal.to_string().contains("in one buffer; use a smaller --micro-batch"), "{refusal}");
+    let refusal = gpu
+        .empty(gpu.most_values(DType::F32) + 1, DType::F32)
+        .err()
+        .unwrap();
+    assert!(
+        refusal
+            .to_string()
+            .contains("in one buffer; use a smaller --micro-batch"),
+        "{refusal}"
+    );
 }

@@ -48,7 +48,13 @@ pub trait Kernels: Debug + Send + Sync {
     }
 
     /// Normalizes `x + branch`, and adds `bias`.
-    fn norm(&self, spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Option<Tensor<1>>) -> Result<Normed> {
+    fn norm(
+        &self,
+        spec: NormSpec,
+        x: Tensor<3>,
+        branch: Option<Tensor<3>>,
+        bias: Option<Tensor<1>>,
+    ) -> Result<Normed> {
         Ok(portable::norm(spec, x, branch, bias))
     }
 
@@ -60,7 +66,12 @@ pub trait Kernels: Debug + Send + Sync {
         grad_output: Tensor<3>,
         grad_residual: Option<Tensor<3>>,
     ) -> Result<NormGradients> {
-        Ok(portable::norm_backward(spec, input, grad_output, grad_residual))
+        Ok(portable::norm_backward(
+            spec,
+            input,
+            grad_output,
+            grad_residual,
+        ))
     }
 
     /// Rotates each head of `x`, or with `inverse` rotates it back, which is also the backward pass.
@@ -76,7 +87,12 @@ pub trait Kernels: Debug + Send + Sync {
     }
 
     /// The gradients of `gate` and `up`.
-    fn swiglu_backward(&self, gate: Tensor<3>, up: Tensor<3>, grad_output: Tensor<3>) -> Result<[Tensor<3>; 2]> {
+    fn swiglu_backward(
+        &self,
+        gate: Tensor<3>,
+        up: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<[Tensor<3>; 2]> {
         Ok(portable::swiglu_backward(gate, up, grad_output))
     }
 
@@ -96,7 +112,12 @@ pub trait Kernels: Debug + Send + Sync {
     }
 
     /// The row of the flat `table` for each id.
-    fn embedding(&self, rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Result<Embedded> {
+    fn embedding(
+        &self,
+        rows: &TableRows,
+        table: Tensor<1>,
+        ids: Tensor<1, Int>,
+    ) -> Result<Embedded> {
         Ok(portable::embedding(rows, table, ids))
     }
 
@@ -129,7 +150,10 @@ pub trait Kernels: Debug + Send + Sync {
 
     /// How to go through logits of this size in blocks; `None` to compute them whole and keep them.
     fn logits_blocks(&self, size: LogitsSize, _is_gradient_known: bool) -> Option<LogitsBlocks> {
-        Some(LogitsBlocks { tokens: size.block_on_cpu(), columns: size.vocab })
+        Some(LogitsBlocks {
+            tokens: size.block_on_cpu(),
+            columns: size.vocab,
+        })
     }
 
     /// The two terms of cross-entropy, `[2, tokens]` in `f32`: the log-sum-exp, then the target's logit or zero.
@@ -138,7 +162,12 @@ pub trait Kernels: Debug + Send + Sync {
     }
 
     /// The gradient of the logits, from the `terms` that they gave and the gradient of those.
-    fn loss_terms_backward(&self, logits: TokenLogits, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Tensor<2>> {
+    fn loss_terms_backward(
+        &self,
+        logits: TokenLogits,
+        terms: Tensor<2>,
+        grad_terms: Tensor<2>,
+    ) -> Result<Tensor<2>> {
         Ok(portable::loss_terms_backward(logits, terms, grad_terms))
     }
 

@@ -37,7 +37,11 @@ pub struct Selected {
 
 impl Selected {
     fn without_fast_paths(kernels: impl Kernels + 'static) -> Self {
-        Self { kernels: Arc::new(kernels), fast_paths: Vec::new(), warnings: Vec::new() }
+        Self {
+            kernels: Arc::new(kernels),
+            fast_paths: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -48,13 +52,18 @@ impl KernelChoice {
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
     pub fn select(&self, device: &Device, head_dim: Option<usize>) -> Result<Selected> {
         if host::is_cpu(device) && !self.portable {
-            return Ok(Selected::without_fast_paths(CpuKernels { cpu: Cpu::best(), precision: self.precision }));
+            return Ok(Selected::without_fast_paths(CpuKernels {
+                cpu: Cpu::best(),
+                precision: self.precision,
+            }));
         }
         #[cfg(feature = "gpu")]
         if !self.portable {
             return self.select_on_gpu(device, head_dim);
         }
-        Ok(Selected::without_fast_paths(PortableKernels(self.precision.dtype())))
+        Ok(Selected::without_fast_paths(PortableKernels(
+            self.precision.dtype(),
+        )))
     }
 
     #[cfg(feature = "gpu")]
@@ -86,6 +95,10 @@ impl KernelChoice {
             }
         }
         let kernels = GpuKernels::new(&gpu, dtype, fast_paths.iter().copied().collect())?;
-        Ok(Selected { kernels: Arc::new(kernels), fast_paths, warnings })
+        Ok(Selected {
+            kernels: Arc::new(kernels),
+            fast_paths,
+            warnings,
+        })
     }
 }

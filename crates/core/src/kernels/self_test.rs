@@ -67,7 +67,12 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn tensor<const D: usize>(&self, shape: [usize; D], dtype: DType, value: impl Fn(usize) -> f32) -> Tensor<D> {
+    fn tensor<const D: usize>(
+        &self,
+        shape: [usize; D],
+        dtype: DType,
+        value: impl Fn(usize) -> f32,
+    ) -> Tensor<D> {
         let values = host::flat((0..shape.iter().product()).map(value).collect());
         host::send_to(host::cast(values, dtype), self.device.clone()).reshape(shape)
     }
@@ -78,21 +83,34 @@ impl Trial<'_> {
     }
 
     fn hidden(&self, name: &str, dtype: DType) -> Tensor<3> {
-        self.normal(name, [self.sizes.batch, self.sizes.seq, self.sizes.width], dtype)
+        self.normal(
+            name,
+            [self.sizes.batch, self.sizes.seq, self.sizes.width],
+            dtype,
+        )
     }
 
     fn ints(&self, len: usize, value: impl Fn(usize) -> i32) -> Tensor<1, Int> {
-        Tensor::from_data(TensorData::new((0..len).map(value).collect(), [len]), self.device)
+        Tensor::from_data(
+            TensorData::new((0..len).map(value).collect(), [len]),
+            self.device,
+        )
     }
 
     /// For each token, a number from `-1` up to `end - 1`.
     fn ids(&self, end: usize) -> Tensor<1, Int> {
-        self.ints(self.sizes.tokens(), |token| (Key::new(token as u64).bits() % (end as u64 + 1)) as i32 - 1)
+        self.ints(self.sizes.tokens(), |token| {
+            (Key::new(token as u64).bits() % (end as u64 + 1)) as i32 - 1
+        })
     }
 
     fn dropout_spec(&self, rows: usize, first_column: usize) -> DropoutSpec {
         let row_keys = self.ints(2 * rows, |half| Key::new(half as u64).bits() as i32);
-        DropoutSpec { mask: DropoutMask::new(0.3), row_keys, first_column }
+        DropoutSpec {
+            mask: DropoutMask::new(0.3),
+            row_keys,
+            first_column,
+        }
     }
 
     fn keep<const D: usize>(&mut self, name: &'static str, result: Tensor<D>) {
@@ -102,7 +120,11 @@ impl Trial<'_> {
     fn run(&mut self, path: FastPath) -> Result<()> {
         let narrow = self.kernels.compute_dtype();
         // Whole tensors are `f32` in any precision, so some kernels meet both types.
-        let both = if narrow == DType::F32 { &[DType::F32][..] } else { &[DType::F32, narrow] };
+        let both = if narrow == DType::F32 {
+            &[DType::F32][..]
+        } else {
+            &[DType::F32, narrow]
+        };
         match path {
             FastPath::Cublaslt | FastPath::Matmul => self.matmul(narrow),
             FastPath::TensorCoreAttention | FastPath::Attention => self.attention(narrow),
@@ -127,14 +149,38 @@ impl Trial<'_> {
         let weight = Matrix::rows_of(self.normal("weight", [vocab, width], dtype));
         let grad_y = Matrix::rows_of(self.normal("grad_y", [self.sizes.tokens(), vocab], dtype));
         let sum = Destination::AddTo(self.normal("sum", [vocab * width], DType::F32));
-        self.keep("y", self.kernels.matmul(x.clone(), weight.clone().transposed(), Destination::New(dtype))?);
-        self.keep("grad_x", self.kernels.matmul(grad_y.clone(), weight, Destination::New(DType::F32))?);
-        self.keep("grad_weight", self.kernels.matmul(grad_y.transposed(), x, sum)?);
+        self.keep(
+            "y",
+            self.kernels.matmul(
+                x.clone(),
+                weight.clone().transposed(),
+                Destination::New(dtype),
+            )?,
+        );
+        self.keep(
+            "grad_x",
+            self.kernels
+                .matmul(grad_y.clone(), weight, Destination::New(DType::F32))?,
+        );
+        self.keep(
+            "grad_weight",
+            self.kernels.matmul(grad_y.transposed(), x, sum)?,
+        );
         Ok(())
     }
 
     fn attention(&mut self, dtype: DType) -> Result<()> {
-        let Sizes { batch, seq, kv_heads, group, head_dim, cached, window, document_len, .. } = self.sizes;
+        let Sizes {
+            batch,
+            seq,
+            kv_heads,
+            group,
+            head_dim,
+            cached,
+            window,
+            document_len,
+            ..
+        } = self.sizes;
         let heads = kv_heads * group;
         let q_shape = [batch, seq, heads * head_dim];
         let kv_shape = [batch, cached + seq, kv_heads * head_dim];
@@ -150,15 +196,29 @@ impl Trial<'_> {
         };
         let first_keys = self.ints(batch * seq, |at| {
             let own_key = cached + at % seq;
-            let document_start = if at / seq == 1 { own_key / document_len * document_len } else { 0 };
+            let document_start = if at / seq == 1 {
+                own_key / document_len * document_len
+            } else {
+                0
+            };
             document_start.max((own_key + 1).saturating_sub(window)) as i32
         });
-        let dropout = self.sizes.attention_dropout.then(|| self.dropout_spec(batch * heads * seq, 0));
-        let spec = AttentionSpec { head_dim, scale: (head_dim as f32).sqrt().recip(), first_keys, dropout };
+        let dropout = self
+            .sizes
+            .attention_dropout
+            .then(|| self.dropout_spec(batch * heads * seq, 0));
+        let spec = AttentionSpec {
+            head_dim,
+            scale: (head_dim as f32).sqrt().recip(),
+            first_keys,
+            dropout,
+        };
 
         let forward = self.kernels.attention(&spec, qkv.clone())?;
         let grad_output = self.normal("grad_output", q_shape, dtype);
-        let gradients = self.kernels.attention_backward(&spec, qkv, Some(forward.clone()), grad_output)?;
+        let gradients =
+            self.kernels
+                .attention_backward(&spec, qkv, Some(forward.clone()), grad_output)?;
         self.keep("output", forward.output);
         if let Some(log_sum_exp) = forward.log_sum_exp {
             self.keep("log_sum_exp", log_sum_exp);
@@ -174,12 +234,25 @@ impl Trial<'_> {
         for is_fused in [false, true] {
             let vector = |name| self.normal(name, [self.sizes.width], DType::F32);
             let optional = |name| is_fused.then(|| self.hidden(name, dtype));
-            let spec = NormSpec { weight: vector("weight"), eps: 1e-2, centered: is_fused };
+            let spec = NormSpec {
+                weight: vector("weight"),
+                eps: 1e-2,
+                centered: is_fused,
+            };
             let bias = is_fused.then(|| vector("bias"));
-            let normed = self.kernels.norm(spec.clone(), self.hidden("x", dtype), optional("branch"), bias)?;
+            let normed = self.kernels.norm(
+                spec.clone(),
+                self.hidden("x", dtype),
+                optional("branch"),
+                bias,
+            )?;
             let grad_output = self.hidden("grad_output", dtype);
-            let gradients =
-                self.kernels.norm_backward(spec, normed.input.clone(), grad_output, optional("residual"))?;
+            let gradients = self.kernels.norm_backward(
+                spec,
+                normed.input.clone(),
+                grad_output,
+                optional("residual"),
+            )?;
             self.keep("input", normed.input);
             self.keep("output", normed.output);
             self.keep("grad_input", gradients.input);
@@ -193,29 +266,46 @@ impl Trial<'_> {
         let bias = self.normal("bias", [self.sizes.width], DType::F32);
         self.keep("output", self.kernels.add_bias(x.clone(), bias.clone())?);
         self.keep("sum", self.kernels.sum_rows(x.clone().flatten(0, 1), None)?);
-        self.keep("running sum", self.kernels.sum_rows(x.flatten(0, 1), Some(bias))?);
+        self.keep(
+            "running sum",
+            self.kernels.sum_rows(x.flatten(0, 1), Some(bias))?,
+        );
         Ok(())
     }
 
     fn dropout(&mut self, dtype: DType) -> Result<()> {
         let spec = self.dropout_spec(self.sizes.tokens(), 5);
-        self.keep("output", self.kernels.dropout(&spec, self.hidden("x", dtype))?);
+        self.keep(
+            "output",
+            self.kernels.dropout(&spec, self.hidden("x", dtype))?,
+        );
         Ok(())
     }
 
     fn rope(&mut self, dtype: DType) -> Result<()> {
-        let Sizes { batch, seq, group, head_dim, .. } = self.sizes;
+        let Sizes {
+            batch,
+            seq,
+            group,
+            head_dim,
+            ..
+        } = self.sizes;
         let head_dim = head_dim.next_multiple_of(2);
         let x = self.normal("x", [batch, seq, group * head_dim], dtype);
         let angles = self.normal("angles", [batch, seq, head_dim], DType::F32);
-        self.keep("output", self.kernels.rope(x.clone(), angles.clone(), false)?);
+        self.keep(
+            "output",
+            self.kernels.rope(x.clone(), angles.clone(), false)?,
+        );
         self.keep("grad_x", self.kernels.rope(x, angles, true)?);
         Ok(())
     }
 
     fn activations(&mut self, dtype: DType) -> Result<()> {
         let [x, up, grad_output] = ["x", "up", "grad_output"].map(|name| self.hidden(name, dtype));
-        let [grad_gate, grad_up] = self.kernels.swiglu_backward(x.clone(), up.clone(), grad_output.clone())?;
+        let [grad_gate, grad_up] =
+            self.kernels
+                .swiglu_backward(x.clone(), up.clone(), grad_output.clone())?;
         self.keep("swiglu", self.kernels.swiglu(x.clone(), up)?);
         self.keep("grad_gate", grad_gate);
         self.keep("grad_up", grad_up);
@@ -227,7 +317,11 @@ impl Trial<'_> {
     /// On the middle of a table, so that some ids belong to other ranks and some to no row at all.
     fn embedding(&mut self, dtype: DType) -> Result<()> {
         let Sizes { width, vocab, .. } = self.sizes;
-        let rows = TableRows { held: 2..vocab + 2, total: vocab + 4, width };
+        let rows = TableRows {
+            held: 2..vocab + 2,
+            total: vocab + 4,
+            width,
+        };
         let table = self.normal("table", [vocab * width], dtype);
         let ids = self.ids(rows.total);
         let embedded = self.kernels.embedding(&rows, table, ids.clone())?;
@@ -236,8 +330,14 @@ impl Trial<'_> {
             self.keep("out of range", host::fetch(out_of_range).clamp_max(1.0));
         }
         let grad_output = self.hidden("grad_output", DType::F32).flatten(0, 1);
-        let sum = self.kernels.embedding_backward(&rows, ids.clone(), grad_output.clone(), None)?;
-        self.keep("grad_table", self.kernels.embedding_backward(&rows, ids, grad_output, Some(sum))?);
+        let sum = self
+            .kernels
+            .embedding_backward(&rows, ids.clone(), grad_output.clone(), None)?;
+        self.keep(
+            "grad_table",
+            self.kernels
+                .embedding_backward(&rows, ids, grad_output, Some(sum))?,
+        );
         Ok(())
     }
 
@@ -246,20 +346,38 @@ impl Trial<'_> {
         let columns = self.sizes.vocab.max(4);
         let vocab = columns - 3;
         let tokens = self.sizes.tokens();
-        let logits =
-            TokenLogits { logits: self.normal("logits", [tokens, columns], dtype), vocab, targets: self.ids(vocab) };
+        let logits = TokenLogits {
+            logits: self.normal("logits", [tokens, columns], dtype),
+            vocab,
+            targets: self.ids(vocab),
+        };
         let terms = self.kernels.loss_terms(logits.clone())?;
         let grad_terms = self.normal("grad_terms", [2, tokens], DType::F32);
-        self.keep("grad_logits", self.kernels.loss_terms_backward(logits, terms.clone(), grad_terms)?);
+        self.keep(
+            "grad_logits",
+            self.kernels
+                .loss_terms_backward(logits, terms.clone(), grad_terms)?,
+        );
         self.keep("terms", terms);
         Ok(())
     }
 
     /// Flat tensors of very different lengths.
     fn several(&self, name: &str) -> Vec<Tensor<1>> {
-        let Sizes { seq, width, vocab, group, .. } = self.sizes;
-        let lens = [width * vocab, width, seq * width + 1].into_iter().cycle().take(2 * group);
-        lens.enumerate().map(|(index, len)| self.normal(&format!("{name} {index}"), [len], DType::F32)).collect()
+        let Sizes {
+            seq,
+            width,
+            vocab,
+            group,
+            ..
+        } = self.sizes;
+        let lens = [width * vocab, width, seq * width + 1]
+            .into_iter()
+            .cycle()
+            .take(2 * group);
+        lens.enumerate()
+            .map(|(index, len)| self.normal(&format!("{name} {index}"), [len], DType::F32))
+            .collect()
     }
 
     fn cast(&mut self) -> Result<()> {
@@ -285,7 +403,8 @@ impl Trial<'_> {
             let state = AdamWState {
                 weight: self.normal("weight", shape, DType::F32),
                 exp_avg: self.normal("exp_avg", shape, DType::F32),
-                exp_avg_sq: self.tensor(shape, DType::F32, |at| Key::new(at as u64).uniform() as f32),
+                exp_avg_sq: self
+                    .tensor(shape, DType::F32, |at| Key::new(at as u64).uniform() as f32),
             };
             let step_size = 0.2 + 0.1 * index as f32;
             let step = AdamWStep {
@@ -322,12 +441,21 @@ pub(super) fn outcomes(
     sizes: Sizes,
 ) -> Result<Vec<Outcome>, String> {
     let run = || -> Result<Vec<Outcome>> {
-        let mut trial = Trial { kernels, device, sizes, results: Vec::new() };
+        let mut trial = Trial {
+            kernels,
+            device,
+            sizes,
+            results: Vec::new(),
+        };
         trial.run(path)?;
         let read = |(name, tensor): (_, Tensor<1>)| {
             let dtype = tensor.dtype();
             // Casting on the host keeps any other kernel out of the test.
-            Ok(Outcome { name, dtype, values: host::Values::of(host::try_fetch(tensor)?).to_vec() })
+            Ok(Outcome {
+                name,
+                dtype,
+                values: host::Values::of(host::try_fetch(tensor)?).to_vec(),
+            })
         };
         trial.results.into_iter().map(read).collect()
     };
@@ -338,11 +466,19 @@ pub(super) fn outcomes(
 }
 
 fn l2_norm(values: impl Iterator<Item = f32>) -> f64 {
-    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    values
+        .map(|value| f64::from(value).powi(2))
+        .sum::<f64>()
+        .sqrt()
 }
 
 /// Checks that `kernels` on `device` give what the portable definitions give on the CPU, for the work of `path`.
-pub(super) fn check(path: FastPath, kernels: &dyn Kernels, device: &Device, sizes: Sizes) -> Result<(), String> {
+pub(super) fn check(
+    path: FastPath,
+    kernels: &dyn Kernels,
+    device: &Device,
+    sizes: Sizes,
+) -> Result<(), String> {
     let dtype = kernels.compute_dtype();
     // In a 16-bit type the two round at different places, a few times each. bf16 keeps 8 bits, and f16 keeps 11.
     let tolerance = match dtype {
@@ -353,17 +489,33 @@ pub(super) fn check(path: FastPath, kernels: &dyn Kernels, device: &Device, size
     let all_got = outcomes(path, kernels, device, sizes)?;
     let all_expected = outcomes(path, &PortableKernels(dtype), &Device::flex(), sizes)?;
     if all_got.len() != all_expected.len() {
-        return Err(format!("it gave {} results in place of {}", all_got.len(), all_expected.len()));
+        return Err(format!(
+            "it gave {} results in place of {}",
+            all_got.len(),
+            all_expected.len()
+        ));
     }
     for (got, expected) in all_got.iter().zip(&all_expected) {
         let name = expected.name;
         if got.dtype != expected.dtype || got.values.len() != expected.values.len() {
-            return Err(format!("`{name}` has {} values of {:?}", got.values.len(), got.dtype));
+            return Err(format!(
+                "`{name}` has {} values of {:?}",
+                got.values.len(),
+                got.dtype
+            ));
         }
-        let distance = l2_norm(got.values.iter().zip(&expected.values).map(|(got, expected)| got - expected));
+        let distance = l2_norm(
+            got.values
+                .iter()
+                .zip(&expected.values)
+                .map(|(got, expected)| got - expected),
+        );
         let size = l2_norm(expected.values.iter().copied());
         if distance.is_nan() || distance > tolerance * size {
-            return Err(format!("`{name}` is off by {:.1e} of its size", distance / size));
+            return Err(format!(
+                "`{name}` is off by {:.1e} of its size",
+                distance / size
+            ));
         }
     }
     Ok(())

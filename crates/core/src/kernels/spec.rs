@@ -42,7 +42,10 @@ impl fmt::Display for Precision {
 
 /// An activation that is saved for the backward pass.
 #[derive(Clone)]
-#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the large variant is the usual one"
+)]
 pub enum SavedTensor {
     /// The tensor itself.
     Tensor(Tensor<3>),
@@ -81,11 +84,18 @@ impl Matrix {
     /// The matrix with a row for each vector along the last dimension of `x`.
     pub(crate) fn rows_of<const D: usize>(x: Tensor<D>) -> Self {
         let row_len = x.dims()[D - 1];
-        Self { values: host::flatten(x), row_len, transposed: false }
+        Self {
+            values: host::flatten(x),
+            row_len,
+            transposed: false,
+        }
     }
 
     pub(crate) fn transposed(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
+        Self {
+            transposed: !self.transposed,
+            ..self
+        }
     }
 
     /// Rows and columns as they are stored.
@@ -97,7 +107,11 @@ impl Matrix {
     #[cfg(feature = "gpu")]
     pub(crate) fn shape(&self) -> [usize; 2] {
         let [rows, columns] = self.stored_shape();
-        if self.transposed { [columns, rows] } else { [rows, columns] }
+        if self.transposed {
+            [columns, rows]
+        } else {
+            [rows, columns]
+        }
     }
 }
 
@@ -199,7 +213,11 @@ pub struct Qkv<T = Tensor<3>> {
 
 impl<T> Qkv<T> {
     pub(crate) fn map<U>(self, mut map: impl FnMut(T) -> U) -> Qkv<U> {
-        Qkv { q: map(self.q), k: map(self.k), v: map(self.v) }
+        Qkv {
+            q: map(self.q),
+            k: map(self.k),
+            v: map(self.v),
+        }
     }
 }
 
@@ -234,7 +252,14 @@ impl AttentionShape {
     pub(crate) fn of(qkv: &Qkv, head_dim: usize) -> Self {
         let [batch, queries, width] = qkv.q.dims();
         let [_, keys, kv_width] = qkv.k.dims();
-        Self { batch, queries, keys, heads: width / head_dim, kv_heads: kv_width / head_dim, head_dim }
+        Self {
+            batch,
+            queries,
+            keys,
+            heads: width / head_dim,
+            kv_heads: kv_width / head_dim,
+            head_dim,
+        }
     }
 }
 
@@ -345,7 +370,10 @@ impl SumsOfSquares {
             Self::Known(sums) => sums,
             Self::OnDevice { counts, .. } => {
                 let mut partial_sums = read.iter().copied().map(f64::from);
-                counts.into_iter().map(|count| partial_sums.by_ref().take(count).sum()).collect()
+                counts
+                    .into_iter()
+                    .map(|count| partial_sums.by_ref().take(count).sum())
+                    .collect()
             }
         }
     }

@@ -15,7 +15,9 @@ pub struct Embedding {
 impl Embedding {
     /// Declares `weight`, as `[rows, embed]`.
     pub fn new(scope: &Scope, rows: Axis, embed: Axis, init: Init) -> Self {
-        Self { weight: scope.param("weight", &[rows, embed], init).multiplied() }
+        Self {
+            weight: scope.param("weight", &[rows, embed], init).multiplied(),
+        }
     }
 
     /// The row of each id.
@@ -26,7 +28,13 @@ impl Embedding {
         let [rows, embed] = [0, 1].map(|dim| self.weight.axes()[dim]);
         let [share, embed_share] = [rows, embed].map(|axis| ctx.runtime().share(axis));
         if !share.is_cut(rows) && !embed_share.is_cut(embed) {
-            return ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), ctx.placement());
+            return ops::embedding::lookup(
+                ctx,
+                &self.weight,
+                ids,
+                share.values(rows),
+                ctx.placement(),
+            );
         }
         if embed_share.is_cut(embed) {
             let path = self.weight.path();
@@ -36,7 +44,13 @@ impl Embedding {
         }
         // Any peer may hold the row of any position.
         let ids = exchange::all_positions(ctx, ids)?;
-        let found = ops::embedding::lookup(ctx, &self.weight, ids, share.values(rows), GradientPlacement::Partial)?;
+        let found = ops::embedding::lookup(
+            ctx,
+            &self.weight,
+            ids,
+            share.values(rows),
+            GradientPlacement::Partial,
+        )?;
         exchange::leave(ctx, share.once(found))
     }
 

@@ -18,7 +18,11 @@ pub struct LinearConfig {
 impl LinearConfig {
     /// Weights drawn by `init` and stored `[output, input]`, as PyTorch does; no bias.
     pub fn new(init: Init) -> Self {
-        Self { init, bias: false, input_first: false }
+        Self {
+            init,
+            bias: false,
+            input_first: false,
+        }
     }
 
     /// Whether to add a bias, which starts as zeros.
@@ -30,7 +34,10 @@ impl LinearConfig {
     /// Stores weights `[input, output]`, as GPT-2 does.
     #[must_use]
     pub fn input_first(self) -> Self {
-        Self { input_first: true, ..self }
+        Self {
+            input_first: true,
+            ..self
+        }
     }
 
     /// Declares `weight`, and `bias` if there is one.
@@ -41,14 +48,26 @@ impl LinearConfig {
     /// Declares several layers on one input whose published weights are one tensor, joined along the output.
     ///
     /// Each gets its own parameters, at `<scope>.<name>.weight`, so that a layout can cut each by its own axis.
-    pub fn init_fused<const N: usize>(&self, scope: &Scope, input: Axis, outputs: [(&str, Axis); N]) -> [Linear; N] {
-        let total = outputs.iter().fold(0usize, |total, (_, axis)| total.saturating_add(axis.values()));
+    pub fn init_fused<const N: usize>(
+        &self,
+        scope: &Scope,
+        input: Axis,
+        outputs: [(&str, Axis); N],
+    ) -> [Linear; N] {
+        let total = outputs.iter().fold(0usize, |total, (_, axis)| {
+            total.saturating_add(axis.values())
+        });
         let mut end = 0usize;
         outputs.map(|(name, output)| {
             let offset = end;
             end = end.saturating_add(output.values());
             self.declare(&scope.at(name), input, output, |leaf, dim| {
-                Some(Fused { tensor: scope.path_of(leaf), dim, offset, total })
+                Some(Fused {
+                    tensor: scope.path_of(leaf),
+                    dim,
+                    offset,
+                    total,
+                })
             })
         })
     }
@@ -60,12 +79,23 @@ impl LinearConfig {
         output: Axis,
         fused: impl Fn(&str, usize) -> Option<Fused>,
     ) -> Linear {
-        let axes = if self.input_first { [input, output] } else { [output, input] };
+        let axes = if self.input_first {
+            [input, output]
+        } else {
+            [output, input]
+        };
         Linear {
             weight: scope
-                .declare("weight", &axes, self.init, fused("weight", usize::from(self.input_first)))
+                .declare(
+                    "weight",
+                    &axes,
+                    self.init,
+                    fused("weight", usize::from(self.input_first)),
+                )
                 .multiplied(),
-            bias: self.bias.then(|| scope.declare("bias", &[output], Init::Constant(0.0), fused("bias", 0))),
+            bias: self
+                .bias
+                .then(|| scope.declare("bias", &[output], Init::Constant(0.0), fused("bias", 0))),
             input,
             output,
             input_first: self.input_first,
@@ -86,10 +116,17 @@ pub struct Linear {
     input_first: bool,
 }
 
-pub(super) fn check_whole_input(ctx: &Context, x: &Tensor<3>, weight: &Param, input: Axis) -> Result<()> {
+pub(super) fn check_whole_input(
+    ctx: &Context,
+    x: &Tensor<3>,
+    weight: &Param,
+    input: Axis,
+) -> Result<()> {
     if ctx.runtime().share(input).is_cut(input) {
         let path = weight.path();
-        return Err(ctx.mistake(format!("`{path}` expands from {input}, which the layout cuts; use `contract`")));
+        return Err(ctx.mistake(format!(
+            "`{path}` expands from {input}, which the layout cuts; use `contract`"
+        )));
     }
     ops::check_features(ctx, x, input)
 }
@@ -117,12 +154,21 @@ impl Linear {
 
     /// [`Linear::expand`] for several layers on one input. Prefer it: under tensor parallelism they share one
     /// collective.
-    pub fn expand_all<const N: usize>(layers: [&Self; N], x: Tensor<3>, ctx: &Context) -> Result<[Split; N]> {
-        layers.iter().try_for_each(|layer| check_whole_input(ctx, &x, &layer.weight, layer.input))?;
+    pub fn expand_all<const N: usize>(
+        layers: [&Self; N],
+        x: Tensor<3>,
+        ctx: &Context,
+    ) -> Result<[Split; N]> {
+        layers
+            .iter()
+            .try_for_each(|layer| check_whole_input(ctx, &x, &layer.weight, layer.input))?;
         let x = Input::new(ctx, exchange::enter(ctx, x)?);
         let dtype = ctx.kernels().compute_dtype();
         ops::try_map(layers, |layer| {
-            Ok(Split { tensor: layer.apply(&x, GradientPlacement::Partial, dtype, ctx)?, axis: layer.output })
+            Ok(Split {
+                tensor: layer.apply(&x, GradientPlacement::Partial, dtype, ctx)?,
+                axis: layer.output,
+            })
         })
     }
 
@@ -135,15 +181,33 @@ impl Linear {
             return self.forward(x.into_whole(ctx)?, ctx);
         }
         let x = Input::new(ctx, x.share(ctx).once(x.tensor));
-        let y = exchange::leave(ctx, x.times(ctx, self.weight(GradientPlacement::Partial), DType::F32)?)?;
+        let y = exchange::leave(
+            ctx,
+            x.times(ctx, self.weight(GradientPlacement::Partial), DType::F32)?,
+        )?;
         add_bias(ctx, y, self.bias.as_ref(), ctx.placement())
     }
 
     fn weight(&self, placement: GradientPlacement) -> Weight<'_> {
-        Weight { param: &self.weight, input_first: self.input_first, placement }
+        Weight {
+            param: &self.weight,
+            input_first: self.input_first,
+            placement,
+        }
     }
 
-    fn apply(&self, x: &Input, placement: GradientPlacement, dtype: DType, ctx: &Context) -> Result<Tensor<3>> {
-        add_bias(ctx, x.times(ctx, self.weight(placement), dtype)?, self.bias.as_ref(), placement)
+    fn apply(
+        &self,
+        x: &Input,
+        placement: GradientPlacement,
+        dtype: DType,
+        ctx: &Context,
+    ) -> Result<Tensor<3>> {
+        add_bias(
+            ctx,
+            x.times(ctx, self.weight(placement), dtype)?,
+            self.bias.as_ref(),
+            placement,
+        )
     }
 }

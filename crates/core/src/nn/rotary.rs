@@ -17,12 +17,17 @@ pub struct Rotary {
 impl Rotary {
     /// The usual frequencies, `theta^(-2i / head_dim)`.
     pub fn frequencies(head_dim: usize, theta: f64) -> Vec<f32> {
-        (0..head_dim / 2).map(|pair| 1.0 / (theta as f32).powf(2.0 * pair as f32 / head_dim as f32)).collect()
+        (0..head_dim / 2)
+            .map(|pair| 1.0 / (theta as f32).powf(2.0 * pair as f32 / head_dim as f32))
+            .collect()
     }
 
     /// Turns pair `i` by `frequencies[i]` radians per position.
     pub fn new(frequencies: Vec<f32>) -> Self {
-        Self { frequencies: frequencies.into(), table: Arc::default() }
+        Self {
+            frequencies: frequencies.into(),
+            table: Arc::default(),
+        }
     }
 
     /// Rotates queries or keys, whose entries must be heads of two values per frequency.
@@ -39,8 +44,10 @@ impl Rotary {
         let angles = ctx.feed(format!("angles of {}", self.identity()), move |inputs| {
             let positions = inputs.batch.positions(cached);
             let table = rotary.table(&positions);
-            let rows: Vec<_> =
-                positions.iter().map(|&position| &table[position as usize * head_dim..][..head_dim]).collect();
+            let rows: Vec<_> = positions
+                .iter()
+                .map(|&position| &table[position as usize * head_dim..][..head_dim])
+                .collect();
             rows.concat()
         });
         let batch = ctx.pass.inputs.batch;
@@ -62,10 +69,20 @@ impl Rotary {
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         if table.len() < positions * 2 * self.frequencies.len() {
             // The angle is rounded to f32 first, as transformers' is: at long distances that shows in the logits.
-            let angles =
-                |position: usize| self.frequencies.iter().map(move |frequency| f64::from(position as f32 * frequency));
-            let row = |position| angles(position).map(f64::cos).chain(angles(position).map(f64::sin));
-            *table = (0..positions.next_power_of_two()).flat_map(row).map(|value| value as f32).collect();
+            let angles = |position: usize| {
+                self.frequencies
+                    .iter()
+                    .map(move |frequency| f64::from(position as f32 * frequency))
+            };
+            let row = |position| {
+                angles(position)
+                    .map(f64::cos)
+                    .chain(angles(position).map(f64::sin))
+            };
+            *table = (0..positions.next_power_of_two())
+                .flat_map(row)
+                .map(|value| value as f32)
+                .collect();
         }
         table.clone()
     }

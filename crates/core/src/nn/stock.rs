@@ -35,16 +35,32 @@ impl<M: Module> Stock<M> {
     }
 
     /// [`Stock::new`], with each parameter's initializer chosen from its path within the module and its shape.
-    pub fn with_init(scope: &Scope, module: impl FnOnce(&Device) -> M, init: impl Fn(&str, &[usize]) -> Init) -> Self {
+    pub fn with_init(
+        scope: &Scope,
+        module: impl FnOnce(&Device) -> M,
+        init: impl Fn(&str, &[usize]) -> Init,
+    ) -> Self {
         let template = module(&Device::flex());
-        let mut declarer = Declarer { scope, init: &init, path: Vec::new(), params: Vec::new() };
+        let mut declarer = Declarer {
+            scope,
+            init: &init,
+            path: Vec::new(),
+            params: Vec::new(),
+        };
         template.visit(&mut declarer);
-        Self { params: declarer.params, template }
+        Self {
+            params: declarer.params,
+            template,
+        }
     }
 
     /// The module with its current values, for one forward pass.
     pub fn bind(&self, ctx: &Context) -> Result<M> {
-        let mut binder = Binder { ctx, params: self.params.iter(), error: None };
+        let mut binder = Binder {
+            ctx,
+            params: self.params.iter(),
+            error: None,
+        };
         let module = self.template.clone().map(&mut binder);
         binder.error.map_or(Ok(module), Err)
     }
@@ -91,11 +107,19 @@ struct Binder<'a> {
 }
 
 impl ModuleMapper for Binder<'_> {
-    fn map_float<const D: usize>(&mut self, lazy: module::Param<Tensor<D>>) -> module::Param<Tensor<D>> {
+    fn map_float<const D: usize>(
+        &mut self,
+        lazy: module::Param<Tensor<D>>,
+    ) -> module::Param<Tensor<D>> {
         match self.params.next().map(|param| param.value(self.ctx)) {
             Some(Ok(value)) => return module::Param::initialized(lazy.id, value),
             Some(Err(error)) => self.error = Some(error),
-            None => self.error = Some(self.ctx.mistake("a Burn module has other parameters than it declared".into())),
+            None => {
+                self.error = Some(
+                    self.ctx
+                        .mistake("a Burn module has other parameters than it declared".into()),
+                )
+            }
         }
         lazy
     }

@@ -13,7 +13,9 @@ pub(crate) fn swiglu(ctx: &Context, gate: Tensor<3>, up: Tensor<3>) -> Result<Te
     let gate = op.save(ctx, gate);
     let up = op.save(ctx, up);
     Ok(op.finish(output, move |grad_output| {
-        Ok(kernels.swiglu_backward(gate.restore(), up.restore(), grad_output)?.map(Some))
+        Ok(kernels
+            .swiglu_backward(gate.restore(), up.restore(), grad_output)?
+            .map(Some))
     }))
 }
 
@@ -22,5 +24,7 @@ pub(crate) fn gelu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
     let (op, [x]) = Op::begin([narrow(ctx, x)], None);
     let output = kernels.gelu(x.clone())?;
     let x = op.save(ctx, x);
-    Ok(op.finish(output, move |grad_output| Ok([Some(kernels.gelu_backward(x.restore(), grad_output)?)])))
+    Ok(op.finish(output, move |grad_output| {
+        Ok([Some(kernels.gelu_backward(x.restore(), grad_output)?)])
+    }))
 }

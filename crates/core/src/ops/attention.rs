@@ -27,30 +27,51 @@ pub(crate) struct Settings {
 fn first_keys(ctx: &Context, window: Option<usize>, keys: usize) -> Tensor<1, Int> {
     ctx.feed_ints(format!("first keys within {window:?}"), move |inputs| {
         let own_keys = keys - inputs.batch.seq_len()..keys;
-        let window_starts = own_keys.map(|key| (key + 1).saturating_sub(window.unwrap_or(keys)) as i32);
-        let starts = inputs.batch.document_starts().into_iter().zip(window_starts.cycle());
-        starts.map(|(document_start, window_start)| window_start.max(document_start as i32)).collect()
+        let window_starts =
+            own_keys.map(|key| (key + 1).saturating_sub(window.unwrap_or(keys)) as i32);
+        let starts = inputs
+            .batch
+            .document_starts()
+            .into_iter()
+            .zip(window_starts.cycle());
+        starts
+            .map(|(document_start, window_start)| window_start.max(document_start as i32))
+            .collect()
     })
 }
 
 /// Dropout with a row for each query of each head. The keys depend on the model's heads, not on this rank's.
-fn dropout_of(ctx: &Context, (mask, site): (DropoutMask, Site), heads: Range<usize>, queries: usize) -> DropoutSpec {
+fn dropout_of(
+    ctx: &Context,
+    (mask, site): (DropoutMask, Site),
+    heads: Range<usize>,
+    queries: usize,
+) -> DropoutSpec {
     let row_keys = move |inputs: StepInputs| -> Vec<Key> {
-        let head_keys =
-            site.sample_keys(inputs).flat_map(|sample| heads.clone().map(move |head| sample.at(head as u64)));
-        head_keys.flat_map(|head| (0..queries as u64).map(move |query| head.at(query))).collect()
+        let head_keys = site
+            .sample_keys(inputs)
+            .flat_map(|sample| heads.clone().map(move |head| sample.at(head as u64)));
+        head_keys
+            .flat_map(|head| (0..queries as u64).map(move |query| head.at(query)))
+            .collect()
     };
     dropout_spec(ctx, mask, site, queries, 0, row_keys)
 }
 
 /// Attention on tensors of the compute type.
-pub(crate) fn attention(ctx: &Context, Qkv { q, k, v }: Qkv, settings: Settings) -> Result<Tensor<3>> {
+pub(crate) fn attention(
+    ctx: &Context,
+    Qkv { q, k, v }: Qkv,
+    settings: Settings,
+) -> Result<Tensor<3>> {
     let queries = q.dims()[1];
     let spec = AttentionSpec {
         head_dim: settings.head_dim,
         scale: settings.scale,
         first_keys: first_keys(ctx, settings.window, k.dims()[1]),
-        dropout: settings.dropout.map(|dropout| dropout_of(ctx, dropout, settings.heads, queries)),
+        dropout: settings
+            .dropout
+            .map(|dropout| dropout_of(ctx, dropout, settings.heads, queries)),
     };
     let kernels = ctx.kernels().clone();
     let (op, [q, k, v]) = Op::begin([q, k, v], None);

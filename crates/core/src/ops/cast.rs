@@ -12,7 +12,9 @@ fn cast(x: Tensor<3>, dtype: DType) -> Tensor<3> {
         return x;
     }
     let (op, [x]) = Op::begin([x], None);
-    op.finish(host::cast(x, dtype), move |grad_output| Ok([Some(host::cast(grad_output, own_dtype))]))
+    op.finish(host::cast(x, dtype), move |grad_output| {
+        Ok([Some(host::cast(grad_output, own_dtype))])
+    })
 }
 
 /// `x` in the kernels' compute type.

@@ -54,18 +54,27 @@ fn node_of(tensor: Tensor<3>) -> NodeGuard {
     on_backend_of!(tensor, node_on(tensor))
 }
 
-fn record<B: Backend, const N: usize>(node: Node<N>, parents: [NodeGuard; N], output: Tensor<3>) -> Tensor<3>
+fn record<B: Backend, const N: usize>(
+    node: Node<N>,
+    parents: [NodeGuard; N],
+    output: Tensor<3>,
+) -> Tensor<3>
 where
     DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B>>,
 {
     let prepared = Backward::<B, N>::prepare::<NoCheckpointing>(node, parents);
-    Tensor::from_primitive::<Autodiff<B>>(prepared.compute_bound().stateless(primitive::<B>(output)))
+    Tensor::from_primitive::<Autodiff<B>>(
+        prepared.compute_bound().stateless(primitive::<B>(output)),
+    )
 }
 
 impl<const N: usize> Op<N> {
     /// Returns the inputs untracked. `trains` is the context if the operation has a parameter to train, in which case
     /// it is recorded even when no input is tracked.
-    pub(crate) fn begin(inputs: [Tensor<3>; N], trains: Option<&Context>) -> (Self, [Tensor<3>; N]) {
+    pub(crate) fn begin(
+        inputs: [Tensor<3>; N],
+        trains: Option<&Context>,
+    ) -> (Self, [Tensor<3>; N]) {
         let tracked = inputs.each_ref().map(Tensor::is_tracked);
         let parents = match trains.and_then(|ctx| ctx.anchor.as_ref()) {
             _ if tracked.contains(&true) => Some(inputs.clone().map(node_of)),
@@ -81,7 +90,11 @@ impl<const N: usize> Op<N> {
 
     /// Sets `x` aside for the backward pass, in the pass's precision.
     pub(crate) fn save(&self, ctx: &Context, x: Tensor<3>) -> SavedTensor {
-        if self.parents.is_some() { ctx.kernels().save(x) } else { SavedTensor::Tensor(x) }
+        if self.parents.is_some() {
+            ctx.kernels().save(x)
+        } else {
+            SavedTensor::Tensor(x)
+        }
     }
 
     pub(crate) fn finish(
@@ -89,8 +102,13 @@ impl<const N: usize> Op<N> {
         output: Tensor<3>,
         backward: impl FnOnce(Tensor<3>) -> InputGradients<N> + Send + 'static,
     ) -> Tensor<3> {
-        let Some(parents) = self.parents else { return output };
-        let node = Node { backward: Box::new(backward), tracked: self.tracked };
+        let Some(parents) = self.parents else {
+            return output;
+        };
+        let node = Node {
+            backward: Box::new(backward),
+            tracked: self.tracked,
+        };
         on_backend_of!(output, record::<N>(node, parents, output))
     }
 }
@@ -115,8 +133,11 @@ where
     fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
         let gradient = Tensor::from_primitive::<B>(grads.consume::<B>(&ops.node));
         // Burn's backward pass cannot return an error, so one unwinds (without a panic message) to `backward` below.
-        let gradients = (self.backward)(gradient).unwrap_or_else(|error| resume_unwind(Box::new(error)));
-        for ((parent, gradient), tracked) in ops.parents.into_iter().zip(gradients).zip(self.tracked) {
+        let gradients =
+            (self.backward)(gradient).unwrap_or_else(|error| resume_unwind(Box::new(error)));
+        for ((parent, gradient), tracked) in
+            ops.parents.into_iter().zip(gradients).zip(self.tracked)
+        {
             if let (Some(parent), Some(gradient), true) = (parent, gradient, tracked) {
                 grads.register::<B>(parent.id, primitive::<B>(gradient));
             }
@@ -126,8 +147,10 @@ where
 
 /// Burn's backward pass, with the errors of our own operations.
 pub(crate) fn backward(root: Tensor<3>) -> Result<burn::tensor::Gradients> {
-    catch_unwind(AssertUnwindSafe(|| root.backward())).map_err(|payload| match payload.downcast::<Error>() {
-        Ok(error) => *error,
-        Err(panic) => resume_unwind(panic),
+    catch_unwind(AssertUnwindSafe(|| root.backward())).map_err(|payload| {
+        match payload.downcast::<Error>() {
+            Ok(error) => *error,
+            Err(panic) => resume_unwind(panic),
+        }
     })
 }

@@ -20,8 +20,14 @@ pub(super) fn dropout_spec(
 ) -> DropoutSpec {
     let halves = |key: &Key| [key.bits() as i32, (key.bits() >> 32) as i32];
     let name = format!("dropout at {site:?}, {positions}");
-    let row_keys = ctx.feed_ints(name, move |inputs| row_keys(inputs).iter().flat_map(halves).collect());
-    DropoutSpec { mask, row_keys, first_column }
+    let row_keys = ctx.feed_ints(name, move |inputs| {
+        row_keys(inputs).iter().flat_map(halves).collect()
+    });
+    DropoutSpec {
+        mask,
+        row_keys,
+        first_column,
+    }
 }
 
 /// Dropout on a tensor that starts at `first_position` and `first_column` of the whole one.
@@ -36,11 +42,22 @@ pub(crate) fn dropout(
     let site = ctx.next_site();
     let row_keys = move |inputs: StepInputs| -> Vec<Key> {
         let positions = first_position as u64..(first_position + seq) as u64;
-        site.sample_keys(inputs).flat_map(|sample| positions.clone().map(move |position| sample.at(position))).collect()
+        site.sample_keys(inputs)
+            .flat_map(|sample| positions.clone().map(move |position| sample.at(position)))
+            .collect()
     };
-    let spec = dropout_spec(ctx, DropoutMask::new(rate), site, seq, first_column, row_keys);
+    let spec = dropout_spec(
+        ctx,
+        DropoutMask::new(rate),
+        site,
+        seq,
+        first_column,
+        row_keys,
+    );
     let kernels = ctx.kernels().clone();
     let (op, [x]) = Op::begin([x], None);
     let output = kernels.dropout(&spec, x)?;
-    Ok(op.finish(output, move |grad_output| Ok([Some(kernels.dropout(&spec, grad_output)?)])))
+    Ok(op.finish(output, move |grad_output| {
+        Ok([Some(kernels.dropout(&spec, grad_output)?)])
+    }))
 }

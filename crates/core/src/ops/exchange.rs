@@ -22,14 +22,20 @@ pub(crate) fn sum(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
 /// Joins the peers' tensors along dimension 1.
 pub(crate) fn gather(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
     let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
-    let by_peer = runtime.all_gather(flatten(x))?.reshape([peers, batch, seq * width]);
+    let by_peer = runtime
+        .all_gather(flatten(x))?
+        .reshape([peers, batch, seq * width]);
     Ok(by_peer.swap_dims(0, 1).reshape([batch, peers * seq, width]))
 }
 
 fn reduce_scatter(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
     let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
-    let by_peer = x.reshape([batch, peers, seq / peers * width]).swap_dims(0, 1);
-    Ok(runtime.reduce_scatter(flatten(by_peer))?.reshape([batch, seq / peers, width]))
+    let by_peer = x
+        .reshape([batch, peers, seq / peers * width])
+        .swap_dims(0, 1);
+    Ok(runtime
+        .reduce_scatter(flatten(by_peer))?
+        .reshape([batch, seq / peers, width]))
 }
 
 fn own_part(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
@@ -43,12 +49,18 @@ fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Resul
         return Ok(x);
     }
     let (op, [x]) = Op::begin([x], None);
-    Ok(op.finish(forward(&*runtime, x)?, move |gradient| Ok([Some(backward(&*runtime, gradient)?)])))
+    Ok(op.finish(forward(&*runtime, x)?, move |gradient| {
+        Ok([Some(backward(&*runtime, gradient)?)])
+    }))
 }
 
 /// A whole tensor, at all positions, for peers that each use it in their own way.
 pub(crate) fn enter(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split { exchange(ctx, x, gather, reduce_scatter) } else { exchange(ctx, x, identity, sum) }
+    if ctx.sequence_split {
+        exchange(ctx, x, gather, reduce_scatter)
+    } else {
+        exchange(ctx, x, identity, sum)
+    }
 }
 
 /// `ids` at all positions, also where peers divide the sequence.
@@ -58,15 +70,26 @@ pub(crate) fn all_positions(ctx: &Context, ids: Tensor<2, Int>) -> Result<Tensor
     }
     // Ranks exchange floats, which hold only 24 bits exactly. So each id travels as two halves.
     let ids = ids.inner();
-    let halves = [ids.clone().bitwise_right_shift_scalar(16), ids.bitwise_and_scalar(0xffff)];
-    let gathered = gather(&**ctx.runtime(), Tensor::stack::<3>(halves.into(), 2).float())?.int();
+    let halves = [
+        ids.clone().bitwise_right_shift_scalar(16),
+        ids.bitwise_and_scalar(0xffff),
+    ];
+    let gathered = gather(
+        &**ctx.runtime(),
+        Tensor::stack::<3>(halves.into(), 2).float(),
+    )?
+    .int();
     let [high, low] = [0, 1].map(|half| gathered.clone().narrow(2, half, 1).squeeze_dim(2));
     Ok(high * 0x1_0000 + low)
 }
 
 /// The whole tensor that the peers' partial ones add up to.
 pub(crate) fn leave(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split { exchange(ctx, x, reduce_scatter, gather) } else { exchange(ctx, x, sum, identity) }
+    if ctx.sequence_split {
+        exchange(ctx, x, reduce_scatter, gather)
+    } else {
+        exchange(ctx, x, sum, identity)
+    }
 }
 
 pub(crate) fn divide_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {

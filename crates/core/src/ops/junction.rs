@@ -33,7 +33,10 @@ impl<T: Send + 'static> Junction<T> {
 
     /// What a user's backward pass needs to add its part.
     pub(super) fn contributor(&self) -> Contributor<T> {
-        Contributor { stand_in: self.stand_in.clone().inner(), shared: self.shared.clone() }
+        Contributor {
+            stand_in: self.stand_in.clone().inner(),
+            shared: self.shared.clone(),
+        }
     }
 }
 
@@ -46,7 +49,10 @@ impl<T> Contributor<T> {
     /// Replaces the shared value with what `update` makes of it, and returns the user's gradient for the stand-in.
     ///
     /// Burn needs one gradient for the junction's node. Only the first user gives one, so that Burn has nothing to add.
-    pub(super) fn contribute(self, update: impl FnOnce(Option<T>) -> Result<T>) -> InputGradients<1> {
+    pub(super) fn contribute(
+        self,
+        update: impl FnOnce(Option<T>) -> Result<T>,
+    ) -> InputGradients<1> {
         let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
         let is_first = shared.is_none();
         *shared = Some(update(shared.take())?);

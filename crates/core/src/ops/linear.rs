@@ -36,15 +36,32 @@ impl Input {
     pub(crate) fn new(ctx: &Context, x: Tensor<3>) -> Self {
         let shape = x.dims();
         let (op, [x]) = Op::begin([x], None);
-        let junction = Junction::finish(op, &x, move |sum: Option<Tensor<1>>| Ok([sum.map(|sum| sum.reshape(shape))]));
-        Self { dtype: x.dtype(), values: ctx.kernels().narrow(x), saved: OnceCell::new(), junction }
+        let junction = Junction::finish(op, &x, move |sum: Option<Tensor<1>>| {
+            Ok([sum.map(|sum| sum.reshape(shape))])
+        });
+        Self {
+            dtype: x.dtype(),
+            values: ctx.kernels().narrow(x),
+            saved: OnceCell::new(),
+            junction,
+        }
     }
 
     /// Its product with `weight`, in the type `output_dtype`.
-    pub(crate) fn times(&self, ctx: &Context, weight: Weight, output_dtype: DType) -> Result<Tensor<3>> {
-        let Weight { param, input_first, placement } = weight;
+    pub(crate) fn times(
+        &self,
+        ctx: &Context,
+        weight: Weight,
+        output_dtype: DType,
+    ) -> Result<Tensor<3>> {
+        let Weight {
+            param,
+            input_first,
+            placement,
+        } = weight;
         let kernels = ctx.kernels().clone();
-        let (op, handle, _, values) = Handle::begin(ctx, self.junction.stand_in.clone(), param, placement)?;
+        let (op, handle, _, values) =
+            Handle::begin(ctx, self.junction.stand_in.clone(), param, placement)?;
         let [batch, seq, inputs] = self.values.dims();
         let outputs = values.dims()[0] / inputs;
         // The weight as `[inputs, outputs]`, however it is stored.
@@ -53,10 +70,17 @@ impl Input {
             row_len: if input_first { outputs } else { inputs },
             transposed: !input_first,
         };
-        let y =
-            kernels.matmul(Matrix::rows_of(self.values.clone()), as_matrix(values), Destination::New(output_dtype))?;
+        let y = kernels.matmul(
+            Matrix::rows_of(self.values.clone()),
+            as_matrix(values),
+            Destination::New(output_dtype),
+        )?;
 
-        let save_input = || self.saved.get_or_init(|| op.save(ctx, self.values.clone())).clone();
+        let save_input = || {
+            self.saved
+                .get_or_init(|| op.save(ctx, self.values.clone()))
+                .clone()
+        };
         let saved_input = handle.is_trained().then(save_input);
         let input_gradient = op.tracks(0).then(|| self.junction.contributor());
         let input_dtype = self.dtype;
@@ -67,7 +91,11 @@ impl Input {
             let grad_stand_in = match input_gradient {
                 Some(input_gradient) => input_gradient.contribute(|sum| {
                     let weight = as_matrix(handle.values()?).transposed();
-                    kernels.matmul(grad_y.clone(), weight, Destination::accumulating(sum, input_dtype))
+                    kernels.matmul(
+                        grad_y.clone(),
+                        weight,
+                        Destination::accumulating(sum, input_dtype),
+                    )
                 })?,
                 None => [None],
             };
@@ -76,8 +104,16 @@ impl Input {
             if let Some(x) = saved_input {
                 handle.accumulate(move |sum| {
                     let x = Matrix::rows_of(x.restore());
-                    let [left, right] = if input_first { [x, grad_y] } else { [grad_y, x] };
-                    kernels.matmul(left.transposed(), right, Destination::accumulating(sum, DType::F32))
+                    let [left, right] = if input_first {
+                        [x, grad_y]
+                    } else {
+                        [grad_y, x]
+                    };
+                    kernels.matmul(
+                        left.transposed(),
+                        right,
+                        Destination::accumulating(sum, DType::F32),
+                    )
                 })?;
             }
             Ok(grad_stand_in)

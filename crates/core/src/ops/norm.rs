@@ -33,11 +33,17 @@ struct Backward {
 impl Backward {
     /// The input's gradient, with `grad_residual` added to it.
     fn run(self, grad_output: Tensor<3>, grad_residual: Option<Tensor<3>>) -> Result<Tensor<3>> {
-        let spec = NormSpec { weight: self.weight.values()?, eps: self.eps, centered: self.bias.is_some() };
+        let spec = NormSpec {
+            weight: self.weight.values()?,
+            eps: self.eps,
+            centered: self.bias.is_some(),
+        };
         if let Some(bias) = &self.bias {
             bias.add_rows(grad_output.clone().flatten(0, 1))?;
         }
-        let gradients = self.kernels.norm_backward(spec, self.input.restore(), grad_output, grad_residual)?;
+        let gradients =
+            self.kernels
+                .norm_backward(spec, self.input.restore(), grad_output, grad_residual)?;
         self.weight.add_rows(gradients.weight_rows)?;
         Ok(gradients.input)
     }
@@ -55,7 +61,11 @@ impl Norm<'_> {
         x: Tensor<3>,
         branch: Option<Tensor<3>>,
     ) -> Result<(Normed, Backward)> {
-        let spec = NormSpec { weight: ctx.values_of(self.weight)?, eps: self.eps, centered: self.bias.is_some() };
+        let spec = NormSpec {
+            weight: ctx.values_of(self.weight)?,
+            eps: self.eps,
+            centered: self.bias.is_some(),
+        };
         let bias_values = self.bias.map(|bias| ctx.values_of(bias)).transpose()?;
         let normed = ctx.kernels().norm(spec, x, branch, bias_values)?;
         let backward = Backward {
@@ -71,11 +81,18 @@ impl Norm<'_> {
     pub(crate) fn forward(self, ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
         let (op, [x]) = Op::begin([x], self.is_trained(ctx).then_some(ctx));
         let (normed, backward) = self.run(ctx, &op, x, None)?;
-        Ok(op.finish(normed.output, move |grad_output| Ok([Some(backward.run(grad_output, None)?)])))
+        Ok(op.finish(normed.output, move |grad_output| {
+            Ok([Some(backward.run(grad_output, None)?)])
+        }))
     }
 
     /// `x + branch`, and its norm. One kernel makes both, and one takes both of their gradients.
-    pub(crate) fn forward_residual(self, ctx: &Context, x: Tensor<3>, branch: Tensor<3>) -> Result<Normed> {
+    pub(crate) fn forward_residual(
+        self,
+        ctx: &Context,
+        x: Tensor<3>,
+        branch: Tensor<3>,
+    ) -> Result<Normed> {
         #[derive(Default)]
         struct OutputGradients {
             sum: Option<Tensor<3>>,
@@ -84,27 +101,32 @@ impl Norm<'_> {
 
         let (op, [x, branch]) = Op::begin([x, branch], self.is_trained(ctx).then_some(ctx));
         let (normed, backward) = self.run(ctx, &op, x, Some(branch))?;
-        let junction = Junction::finish(op, &normed.input, move |gradients: Option<OutputGradients>| {
-            let gradients = gradients.unwrap_or_default();
-            let grad_sum = match gradients.normed {
-                Some(grad_normed) => Some(backward.run(grad_normed, gradients.sum)?),
-                None => gradients.sum,
-            };
-            Ok([grad_sum.clone(), grad_sum])
-        });
+        let junction = Junction::finish(
+            op,
+            &normed.input,
+            move |gradients: Option<OutputGradients>| {
+                let gradients = gradients.unwrap_or_default();
+                let grad_sum = match gradients.normed {
+                    Some(grad_normed) => Some(backward.run(grad_normed, gradients.sum)?),
+                    None => gradients.sum,
+                };
+                Ok([grad_sum.clone(), grad_sum])
+            },
+        );
 
         // A node of Burn's tape has one output, so each of the two gets a node that hands its gradient to the junction.
-        let record = |output: Tensor<3>, slot: fn(&mut OutputGradients) -> &mut Option<Tensor<3>>| {
-            let (op, _) = Op::begin([junction.stand_in.clone()], None);
-            let contributor = junction.contributor();
-            op.finish(output, move |gradient| {
-                contributor.contribute(|gradients| {
-                    let mut gradients = gradients.unwrap_or_default();
-                    *slot(&mut gradients) = Some(gradient);
-                    Ok(gradients)
+        let record =
+            |output: Tensor<3>, slot: fn(&mut OutputGradients) -> &mut Option<Tensor<3>>| {
+                let (op, _) = Op::begin([junction.stand_in.clone()], None);
+                let contributor = junction.contributor();
+                op.finish(output, move |gradient| {
+                    contributor.contribute(|gradients| {
+                        let mut gradients = gradients.unwrap_or_default();
+                        *slot(&mut gradients) = Some(gradient);
+                        Ok(gradients)
+                    })
                 })
-            })
-        };
+            };
         Ok(Normed {
             input: record(normed.input, |gradients| &mut gradients.sum),
             output: record(normed.output, |gradients| &mut gradients.normed),

@@ -23,7 +23,12 @@ pub(crate) struct Handle {
 impl Handle {
     pub(crate) fn new(ctx: &Context, param: &Param, placement: GradientPlacement) -> Self {
         let placement = ctx.trains(param).then_some(placement);
-        Self { runtime: ctx.runtime().clone(), kernels: ctx.kernels().clone(), param: param.clone(), placement }
+        Self {
+            runtime: ctx.runtime().clone(),
+            kernels: ctx.kernels().clone(),
+            param: param.clone(),
+            placement,
+        }
     }
 
     /// Starts an operation on `x` and `param`; also returns `x` untracked and the parameter's values.
@@ -44,7 +49,12 @@ impl Handle {
         param: &Param,
         placement: GradientPlacement,
     ) -> Result<(Op<1>, Self, Tensor<1>)> {
-        let (op, handle, _, values) = Self::begin(ctx, Tensor::empty([1, 1, 1], &ctx.device()), param, placement)?;
+        let (op, handle, _, values) = Self::begin(
+            ctx,
+            Tensor::empty([1, 1, 1], &ctx.device()),
+            param,
+            placement,
+        )?;
         Ok((op, handle, values))
     }
 
@@ -62,7 +72,9 @@ impl Handle {
         job: impl FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send + 'static,
     ) -> Result<()> {
         match self.placement {
-            Some(placement) => self.runtime.add_gradient(&self.param, placement, Box::new(job)),
+            Some(placement) => self
+                .runtime
+                .add_gradient(&self.param, placement, Box::new(job)),
             None => Ok(()),
         }
     }
@@ -84,32 +96,56 @@ impl Handle {
 }
 
 /// The values of `param` that this rank holds, flat and in `f32`.
-pub(crate) fn held(ctx: &Context, param: &Param, placement: GradientPlacement) -> Result<Tensor<1>> {
+pub(crate) fn held(
+    ctx: &Context,
+    param: &Param,
+    placement: GradientPlacement,
+) -> Result<Tensor<1>> {
     let (op, handle, values) = Handle::begin_alone(ctx, param, placement)?;
-    Ok(flatten(op.finish(widen(values).unsqueeze(), move |gradient| {
-        handle.add(flatten(gradient))?;
-        Ok([None])
-    })))
+    Ok(flatten(op.finish(
+        widen(values).unsqueeze(),
+        move |gradient| {
+            handle.add(flatten(gradient))?;
+            Ok([None])
+        },
+    )))
 }
 
 /// All values of `param`, flat and in `f32`.
 pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     let runtime = ctx.runtime().clone();
-    let Some(dim) = param.axes().iter().position(|&axis| runtime.share(axis).is_cut(axis)) else {
+    let Some(dim) = param
+        .axes()
+        .iter()
+        .position(|&axis| runtime.share(axis).is_cut(axis))
+    else {
         return held(ctx, param, ctx.placement());
     };
     let shape = param.shape();
     let share = runtime.share(param.axes()[dim]);
     let range = share.values(param.axes()[dim]);
-    let held_shape = [shape[..dim].iter().product(), range.len(), shape[dim + 1..].iter().product()];
+    let held_shape = [
+        shape[..dim].iter().product(),
+        range.len(),
+        shape[dim + 1..].iter().product(),
+    ];
 
     // Each rank puts its own values among zeros, and an all-reduce joins them.
     let (op, handle, values) = Handle::begin_alone(ctx, param, GradientPlacement::Replicated)?;
-    let placed = place(widen(values).reshape(held_shape), 1, range.clone(), shape[dim]);
+    let placed = place(
+        widen(values).reshape(held_shape),
+        1,
+        range.clone(),
+        shape[dim],
+    );
     let all = exchange::sum(&*runtime, share.once(placed))?;
     let is_gradient_partial = ctx.sequence_split;
     Ok(flatten(op.finish(all, move |gradient| {
-        let gradient = if is_gradient_partial { exchange::sum(&*runtime, gradient)? } else { gradient };
+        let gradient = if is_gradient_partial {
+            exchange::sum(&*runtime, gradient)?
+        } else {
+            gradient
+        };
         handle.add(flatten(gradient.narrow(1, range.start, range.len())))?;
         Ok([None])
     })))

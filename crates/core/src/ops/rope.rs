@@ -11,5 +11,7 @@ pub(crate) fn rope(ctx: &Context, x: Tensor<3>, angles: Tensor<3>) -> Result<Ten
     let kernels = ctx.kernels().clone();
     let (op, [x]) = Op::begin([narrow(ctx, x)], None);
     let output = kernels.rope(x, angles.clone(), false)?;
-    Ok(op.finish(output, move |grad_output| Ok([Some(kernels.rope(grad_output, angles, true)?)])))
+    Ok(op.finish(output, move |grad_output| {
+        Ok([Some(kernels.rope(grad_output, angles, true)?)])
+    }))
 }

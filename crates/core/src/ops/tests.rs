@@ -8,8 +8,8 @@ use burn::Tensor;
 use burn::tensor::{DType, Device};
 
 use crate::engine::{
-    Activations, Counts, GradientJob, GradientPlacement, GroupRank, InputCache, Pass, Record, Runtime, Share,
-    StepInputs,
+    Activations, Counts, GradientJob, GradientPlacement, GroupRank, InputCache, Pass, Record,
+    Runtime, Share, StepInputs,
 };
 use crate::host::{self, Values};
 use crate::kernels::{CpuKernels, Kernels, PortableKernels, Precision};
@@ -27,7 +27,10 @@ impl Runtime for Alone {
         GroupRank { rank: 0, size: 1 }
     }
     fn share(&self, axis: Axis) -> Share {
-        Share { entries: 0..axis.size(), copy: self.tp_group() }
+        Share {
+            entries: 0..axis.size(),
+            copy: self.tp_group(),
+        }
     }
     fn all_reduce(&self, x: Tensor<1>) -> Result<Tensor<1>> {
         Ok(x)
@@ -67,11 +70,22 @@ impl Block for EveryLayer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let [q, k, v, out, gate, up, down] = &self.linears;
         let [q, k, v] = Linear::expand_all([q, k, v], self.norms.0.forward(x.clone(), ctx)?, ctx)?;
-        let (q, k) = (self.rotary.forward(self.norms.1.forward_within(q, ctx)?, ctx)?, self.rotary.forward(k, ctx)?);
-        let attended = self.dropout.forward(out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?, ctx)?;
+        let (q, k) = (
+            self.rotary
+                .forward(self.norms.1.forward_within(q, ctx)?, ctx)?,
+            self.rotary.forward(k, ctx)?,
+        );
+        let attended = self.dropout.forward(
+            out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?,
+            ctx,
+        )?;
         let (x, normed) = self.norms.2.forward_residual(x, attended, ctx)?;
         let [gate, up] = Linear::expand_all([gate, up], normed, ctx)?;
-        Ok(x + down.contract(self.dropout.forward_split(swiglu(gate, gelu(up, ctx)?, ctx)?, ctx)?, ctx)?)
+        Ok(x + down.contract(
+            self.dropout
+                .forward_split(swiglu(gate, gelu(up, ctx)?, ctx)?, ctx)?,
+            ctx,
+        )?)
     }
 }
 
@@ -88,7 +102,11 @@ struct Plain(Embedding, Option<f32>);
 
 impl Head for Plain {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
-        self.1.into_iter().try_fold(self.0.logits(x, ctx)?, |logits, cap| logits.soft_cap(cap, ctx))
+        self.1
+            .into_iter()
+            .try_fold(self.0.logits(x, ctx)?, |logits, cap| {
+                logits.soft_cap(cap, ctx)
+            })
     }
 }
 
@@ -102,23 +120,38 @@ impl Head for Altered {
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         match self.1 {
             false => Ok(self.0.loss(logits, ctx)?.square()),
-            true => logits.cross_entropy(ctx).map(|entropy| entropy.loss + entropy.log_sum_exp.square() * 0.1),
+            true => logits
+                .cross_entropy(ctx)
+                .map(|entropy| entropy.loss + entropy.log_sum_exp.square() * 0.1),
         }
     }
 }
 
 /// Finishes a model with the plain loss, whose gradient is foreseen, or with one of the two altered ones.
-fn with_one_of_three_losses(model: ModelBuilder, loss: u64, plain: impl FnOnce(&Scope) -> Plain) -> Model {
+fn with_one_of_three_losses(
+    model: ModelBuilder,
+    loss: u64,
+    plain: impl FnOnce(&Scope) -> Plain,
+) -> Model {
     match loss % 3 {
         0 => model.head(plain).unwrap(),
-        other => model.head(|scope| Altered(plain(scope), other == 2)).unwrap(),
+        other => model
+            .head(|scope| Altered(plain(scope), other == 2))
+            .unwrap(),
     }
 }
 
 fn draw(case: u64) -> (Model, Batch) {
-    let up_to = |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
-    let (vocab, embed) = (Axis::new("vocab", 1 + up_to("vocab", 90)), Axis::new("embed", 4 + up_to("embed", 70)));
-    let (head_dim, mlp) = (2 + 2 * up_to("head", 40), Axis::new("mlp", up_to("mlp", 100)));
+    let up_to =
+        |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
+    let (vocab, embed) = (
+        Axis::new("vocab", 1 + up_to("vocab", 90)),
+        Axis::new("embed", 4 + up_to("embed", 70)),
+    );
+    let (head_dim, mlp) = (
+        2 + 2 * up_to("head", 40),
+        Axis::new("mlp", up_to("mlp", 100)),
+    );
     let kv_heads = Axis::new("kv_heads", up_to("kv", 2)).of_width(head_dim);
     let heads = Axis::new("heads", kv_heads.size() * up_to("group", 3)).of_width(head_dim);
     let (seq_len, init) = (1 + up_to("seq", 170), Init::Normal(0.15));
@@ -126,7 +159,14 @@ fn draw(case: u64) -> (Model, Batch) {
     let table = |scope: &Scope| Embedding::new(&scope.shared(), vocab, embed, init);
     let block = |scope: &Scope| {
         let plain = LinearConfig::new(init).with_bias(case.is_multiple_of(2));
-        let (linear, mut index) = (if case.is_multiple_of(3) { plain.input_first() } else { plain }, 0..);
+        let (linear, mut index) = (
+            if case.is_multiple_of(3) {
+                plain.input_first()
+            } else {
+                plain
+            },
+            0..,
+        );
         let shapes = [
             (embed, heads),
             (embed, kv_heads),
@@ -143,29 +183,61 @@ fn draw(case: u64) -> (Model, Batch) {
                 RmsNorm::new(&scope.at("b"), Axis::new("head_dim", head_dim), 1e-5),
                 RmsNorm::new(&scope.at("c"), embed, 1e-5),
             ),
-            linears: shapes.map(|(input, output)| linear.init(&scope.at(index.next().unwrap()), input, output)),
+            linears: shapes.map(|(input, output)| {
+                linear.init(&scope.at(index.next().unwrap()), input, output)
+            }),
             rotary: Rotary::new(Rotary::frequencies(head_dim, 100.0)),
-            attention: Attention::new().with_dropout(dropout).with_window(1 + up_to("window", 2 * seq_len)),
+            attention: Attention::new()
+                .with_dropout(dropout)
+                .with_window(1 + up_to("window", 2 * seq_len)),
             dropout,
         }
     };
     let model = Model::builder(vocab.size(), seq_len, table).block(block);
-    let model = with_one_of_three_losses(model, case, |scope| Plain(table(scope), (case % 5 == 1).then_some(2.0)));
+    let model = with_one_of_three_losses(model, case, |scope| {
+        Plain(table(scope), (case % 5 == 1).then_some(2.0))
+    });
     let sample = |row| {
-        let tokens: Vec<_> = (0..=seq_len).map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1).collect();
+        let tokens: Vec<_> = (0..=seq_len)
+            .map(|at| up_to(&format!("{row} {at}"), vocab.size()) as u32 - 1)
+            .collect();
         let mut sample = Sample::next_token(&tokens);
         sample.targets[row % seq_len] = None;
-        sample.documents = (row == 1).then(|| (0..seq_len).map(|at| (at / up_to("document", 100)) as u32).collect());
+        sample.documents = (row == 1).then(|| {
+            (0..seq_len)
+                .map(|at| (at / up_to("document", 100)) as u32)
+                .collect()
+        });
         sample
     };
-    (model, Batch::new((0..up_to("batch", 3)).map(sample).collect(), 5).unwrap())
+    (
+        model,
+        Batch::new((0..up_to("batch", 3)).map(sample).collect(), 5).unwrap(),
+    )
 }
 
 /// The loss, then each parameter's gradient; and how often weights were read.
-fn results(model: &Model, batch: &Batch, kernels: Arc<dyn Kernels>, device: Device) -> (Vec<Vec<f32>>, usize) {
-    let runtime = Arc::new(Alone(Mutex::new(vec![None; model.params().len()]), device, AtomicUsize::new(0)));
+fn results(
+    model: &Model,
+    batch: &Batch,
+    kernels: Arc<dyn Kernels>,
+    device: Device,
+) -> (Vec<Vec<f32>>, usize) {
+    let runtime = Arc::new(Alone(
+        Mutex::new(vec![None; model.params().len()]),
+        device,
+        AtomicUsize::new(0),
+    ));
     let (inputs, input_cache) = (
-        StepInputs { batch, counts: Counts { targets: 3, ..Counts::default() }, seed: 3, step: 4 },
+        StepInputs {
+            batch,
+            counts: Counts {
+                targets: 3,
+                ..Counts::default()
+            },
+            seed: 3,
+            step: 4,
+        },
         InputCache::default(),
     );
     let pass = Pass {
@@ -179,9 +251,20 @@ fn results(model: &Model, batch: &Batch, kernels: Arc<dyn Kernels>, device: Devi
         (x, terms) = (step.output, step.terms);
         tapes.extend(step.tape);
     }
-    tapes.into_iter().rev().fold(Vec::new(), |gradients, tape| tape.backward(gradients).unwrap());
-    let gradients = runtime.0.lock().unwrap().clone().into_iter().map(Option::unwrap);
-    let values = [terms.remove(0).sum].into_iter().chain(gradients).map(|tensor| Values::of(tensor).to_vec());
+    tapes.into_iter().rev().fold(Vec::new(), |gradients, tape| {
+        tape.backward(gradients).unwrap()
+    });
+    let gradients = runtime
+        .0
+        .lock()
+        .unwrap()
+        .clone()
+        .into_iter()
+        .map(Option::unwrap);
+    let values = [terms.remove(0).sum]
+        .into_iter()
+        .chain(gradients)
+        .map(|tensor| Values::of(tensor).to_vec());
     (values.collect(), runtime.2.load(Relaxed))
 }
 
@@ -190,20 +273,34 @@ fn norm(values: impl Iterator<Item = f32>) -> f32 {
 }
 
 fn on_cpu(cpu: Cpu) -> Arc<dyn Kernels> {
-    Arc::new(CpuKernels { cpu, precision: Precision::F32 })
+    Arc::new(CpuKernels {
+        cpu,
+        precision: Precision::F32,
+    })
 }
 
 /// Compares `kernels` on `device` with the portable definitions on the CPU, in `f32`, for each tensor.
 fn assert_agreement(case: u64, kernels: Arc<dyn Kernels>, device: Device, tolerance: f32) {
     let (model, batch) = draw(case);
-    let expected = results(&model, &batch, Arc::new(PortableKernels(DType::F32)), Device::flex()).0;
+    let expected = results(
+        &model,
+        &batch,
+        Arc::new(PortableKernels(DType::F32)),
+        Device::flex(),
+    )
+    .0;
     let got = results(&model, &batch, kernels.clone(), device).0;
     let global = norm(expected[1..].iter().flatten().copied());
-    let names = ["loss"].into_iter().chain(model.params().iter().map(Param::path));
+    let names = ["loss"]
+        .into_iter()
+        .chain(model.params().iter().map(Param::path));
     for ((got, expected), name) in got.iter().zip(&expected).zip(names) {
         let distance = norm(got.iter().zip(expected).map(|(a, b)| a - b));
         let allowed = tolerance * (norm(expected.iter().copied()) + 1e-3 * global);
-        assert!(distance <= allowed, "case {case}, {kernels:?}: `{name}` is off by {distance}, over {allowed}");
+        assert!(
+            distance <= allowed,
+            "case {case}, {kernels:?}: `{name}` is off by {distance}, over {allowed}"
+        );
     }
 }
 
@@ -220,13 +317,24 @@ fn fused_layers_match_their_portable_definitions() {
 fn only_the_plain_loss_needs_its_table_just_once() {
     let reads = |loss| {
         let table = |scope: &Scope| {
-            Embedding::new(&scope.shared(), Axis::new("vocab", 100), Axis::new("embed", 8), Init::Normal(0.1))
+            Embedding::new(
+                &scope.shared(),
+                Axis::new("vocab", 100),
+                Axis::new("embed", 8),
+                Init::Normal(0.1),
+            )
         };
         let model = Model::builder(100, 64, table).block(|_| Identity);
         let model = with_one_of_three_losses(model, loss, |scope| Plain(table(scope), None));
         let mut sample = Sample::next_token(&Vec::from_iter(0..65));
         sample.targets[3] = None;
-        results(&model, &Batch::new(vec![sample], 0).unwrap(), on_cpu(Cpu::best()), Device::flex()).1
+        results(
+            &model,
+            &Batch::new(vec![sample], 0).unwrap(),
+            on_cpu(Cpu::best()),
+            Device::flex(),
+        )
+        .1
     };
     assert_eq!([1, 2].map(reads), [reads(0) + 1; 2]);
 }
@@ -239,7 +347,12 @@ mod gpu_tests {
     #[test]
     fn fused_layers_match_their_portable_definitions() {
         for case in 0..4 {
-            assert_agreement(case, Arc::new(fastest(&device(), DType::F32)), device(), 1e-4);
+            assert_agreement(
+                case,
+                Arc::new(fastest(&device(), DType::F32)),
+                device(),
+                1e-4,
+            );
         }
     }
 
@@ -254,7 +367,12 @@ mod gpu_tests {
         let dtype = half_dtype(&device());
         let tolerance = if dtype == DType::BF16 { 8e-2 } else { 1e-2 };
         for case in 0..3 {
-            assert_agreement(case, Arc::new(fastest(&device(), dtype)), device(), tolerance);
+            assert_agreement(
+                case,
+                Arc::new(fastest(&device(), dtype)),
+                device(),
+                tolerance,
+            );
         }
     }
 }
@@ -262,16 +380,37 @@ mod gpu_tests {
 #[test]
 fn fused_adamw_matches_its_portable_definition() {
     let param = draw(0).0.params()[0].clone();
-    let random = |name: &str| host::flat((0..40_001).map(|at| Key::new(at).named(name).uniform() as f32).collect());
+    let random = |name: &str| {
+        host::flat(
+            (0..40_001)
+                .map(|at| Key::new(at).named(name).uniform() as f32)
+                .collect(),
+        )
+    };
     let step = |kernels| {
-        let mut update = Update::new(param.clone(), random("w"), Gradient::new(random("g") - 0.5, 0.7, kernels));
+        let mut update = Update::new(
+            param.clone(),
+            random("w"),
+            Gradient::new(random("g") - 0.5, 0.7, kernels),
+        );
         (update.state, update.count, update.lr, update.weight_decay) =
             (vec![random("m") - 0.5, random("v")], 3, 0.1, 0.2);
         let (weight, state) = update.adamw([0.9, 0.95], 1e-3).unwrap();
-        [vec![weight], state].concat().into_iter().flat_map(|tensor| Values::of(tensor).to_vec()).collect::<Vec<_>>()
+        [vec![weight], state]
+            .concat()
+            .into_iter()
+            .flat_map(|tensor| Values::of(tensor).to_vec())
+            .collect::<Vec<_>>()
     };
     let expected = step(Arc::new(PortableKernels(DType::F32)));
     for cpu in Cpu::available() {
-        assert!(step(on_cpu(cpu)).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{}", cpu.name());
+        assert!(
+            step(on_cpu(cpu))
+                .iter()
+                .zip(&expected)
+                .all(|(a, b)| (a - b).abs() < 1e-6),
+            "{}",
+            cpu.name()
+        );
     }
 }

@@ -19,14 +19,26 @@ impl<'a> Source<'a> {
     pub(super) fn of_right(matrix: Matrix<'a>, form: Form) -> Self {
         let (Matrix { rows, cols, .. }, half) = (matrix, matrix.rows.div_ceil(2));
         match form {
-            Form::Paired => Self { low: matrix.block(0..half, 0..cols), high: matrix.block(half..rows, 0..cols), form },
-            _ => Self { low: matrix, high: matrix, form },
+            Form::Paired => Self {
+                low: matrix.block(0..half, 0..cols),
+                high: matrix.block(half..rows, 0..cols),
+                form,
+            },
+            _ => Self {
+                low: matrix,
+                high: matrix,
+                form,
+            },
         }
     }
 
     pub(super) fn of_left(matrix: Matrix<'a>, form: Form) -> Self {
         let Self { low, high, .. } = Self::of_right(matrix.transposed(), form);
-        Self { low: low.transposed(), high: high.transposed(), form }
+        Self {
+            low: low.transposed(),
+            high: high.transposed(),
+            form,
+        }
     }
 
     /// Writes each row at a multiple of `stride`, padded with zeros to whole vectors.
@@ -56,7 +68,11 @@ impl<'a> Source<'a> {
                 #[inline(always)]
                 |line, at| P::pair(
                     low.load(line, at),
-                    if high.has(line, at) { high.load(line, at) } else { V::zero() }
+                    if high.has(line, at) {
+                        high.load(line, at)
+                    } else {
+                        V::zero()
+                    }
                 )
             )),
         }
@@ -64,12 +80,17 @@ impl<'a> Source<'a> {
 
     /// A copy in `buffer`, whose rows a tile reads without cache conflicts.
     pub(super) fn straightened(self, cpu: Cpu, buffer: &mut Vec<f32>) -> Matrix<'_> {
-        let (Matrix { rows, cols, .. }, stride) = (self.low, (self.low.cols.div_ceil(LANES) | 1) * LANES);
+        let (Matrix { rows, cols, .. }, stride) =
+            (self.low, (self.low.cols.div_ceil(LANES) | 1) * LANES);
         if buffer.len() < rows * stride {
             buffer.resize(rows * stride, 0.0);
         }
         // SAFETY: the two types have one layout, and `copy_to` writes only initialized values.
-        self.copy_to(cpu, unsafe { &mut *(std::ptr::from_mut(&mut buffer[..]) as *mut [Unwritten]) }, stride);
+        self.copy_to(
+            cpu,
+            unsafe { &mut *(std::ptr::from_mut(&mut buffer[..]) as *mut [Unwritten]) },
+            stride,
+        );
         Matrix::strided(buffer, rows, cols, stride)
     }
 }
@@ -94,14 +115,23 @@ impl Matrix<'_> {
     fn load<V: Vector>(self, line: usize, at: usize) -> V {
         let (_, len, stride) = self.lines();
         // Lines are far apart, which the processor does not foresee.
-        prefetch(self.values.as_ptr().wrapping_add((line + LANES) * stride + at));
+        prefetch(
+            self.values
+                .as_ptr()
+                .wrapping_add((line + LANES) * stride + at),
+        );
         V::load(&self.values[line * stride + at..][..len - at])
     }
 }
 
 /// `load` gives the words from a place in one of the contiguous runs of a matrix shaped like `shape`.
 #[inline(always)]
-fn copy<V: Vector>(shape: Matrix, to: &mut [Unwritten], stride: usize, load: impl Fn(usize, usize) -> V) {
+fn copy<V: Vector>(
+    shape: Matrix,
+    to: &mut [Unwritten],
+    stride: usize,
+    load: impl Fn(usize, usize) -> V,
+) {
     if shape.is_row_major() {
         for row in 0..shape.rows {
             for at in offsets(shape.cols) {

@@ -41,7 +41,10 @@ pub(super) struct Emulated;
 impl<V: Vector> Step<V> for Emulated {
     #[inline(always)]
     fn step(left: V, right: V, sum: V) -> V {
-        let (high, low) = (|x: V| x.map_bits(|bits| bits & 0xffff_0000), |x: V| x.map_bits(|bits| bits << 16));
+        let (high, low) = (
+            |x: V| x.map_bits(|bits| bits & 0xffff_0000),
+            |x: V| x.map_bits(|bits| bits << 16),
+        );
         low(left).mul_add(low(right), high(left).mul_add(high(right), sum))
     }
 }
@@ -51,7 +54,9 @@ impl<V: Vector> Pairs<V> for Emulated {
     #[inline(always)]
     fn pair(low: V, high: V) -> V {
         let [low, high] = [low, high].map(|x| x.round_to_bf16().to_array().map(f32::to_bits));
-        V::from_array(std::array::from_fn(|lane| f32::from_bits(low[lane] >> 16 | high[lane])))
+        V::from_array(std::array::from_fn(|lane| {
+            f32::from_bits(low[lane] >> 16 | high[lane])
+        }))
     }
 }
 

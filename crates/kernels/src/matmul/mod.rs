@@ -40,8 +40,15 @@ pub struct Products {
 impl Cpu {
     /// Products of the values as they are, or with `bf16`, of their nearest bf16. Sums are `f32` either way.
     pub fn products(self, bf16: bool) -> Products {
-        let form = if self.has_bf16() { Form::Paired } else { Form::Rounded };
-        Products { cpu: self, form: if bf16 { form } else { Form::Exact } }
+        let form = if self.has_bf16() {
+            Form::Paired
+        } else {
+            Form::Rounded
+        };
+        Products {
+            cpu: self,
+            form: if bf16 { form } else { Form::Exact },
+        }
     }
 }
 
@@ -60,9 +67,17 @@ impl Products {
 
     /// `sum += a · b`, with `sum` row-major.
     pub fn matmul_add(self, a: Matrix, b: Matrix, sum: &mut [f32]) {
-        assert!(a.cols == b.rows && sum.len() == a.rows * b.cols, "the shapes do not fit");
-        match (a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0, self.form) {
-            (true, Form::Exact) => vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum),
+        assert!(
+            a.cols == b.rows && sum.len() == a.rows * b.cols,
+            "the shapes do not fit"
+        );
+        match (
+            a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0,
+            self.form,
+        ) {
+            (true, Form::Exact) => {
+                vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum)
+            }
             (true, _) => vector::add_product::<true>(self.cpu, &a.values[..a.cols], b, sum),
             (false, _) => self.product(a, b, Target::new(sum, a.rows, b.cols, b.cols), true),
         }
@@ -74,11 +89,16 @@ impl Products {
         if m * n * k == 0 {
             return;
         }
-        let tasks = rayon::current_num_threads().min(m * n * k / TASK_WORK).max(1);
+        let tasks = rayon::current_num_threads()
+            .min(m * n * k / TASK_WORK)
+            .max(1);
         let (rows, cols) = (1..=tasks)
             .filter(|&down| tasks.is_multiple_of(down))
             .map(|down| {
-                (m.div_ceil(down).next_multiple_of(tile::ROWS), n.div_ceil(tasks / down).next_multiple_of(COLUMN_UNIT))
+                (
+                    m.div_ceil(down).next_multiple_of(tile::ROWS),
+                    n.div_ceil(tasks / down).next_multiple_of(COLUMN_UNIT),
+                )
             })
             // A task costs its products, plus reading its rows and packing its columns.
             .min_by_key(|&(rows, cols)| (rows.min(m) + 32) * (cols.min(n) + 16))
@@ -86,13 +106,20 @@ impl Products {
         let per_word = if self.form == Form::Paired { 2 } else { 1 };
         let depth = k.div_ceil(k.div_ceil(tile::DEPTH * per_word));
         let (cols, block_values) = (cols.min(n), BLOCK_WORDS * per_word);
-        let width = cols.div_ceil((cols * depth).div_ceil(block_values)).next_multiple_of(COLUMN_UNIT);
+        let width = cols
+            .div_ceil((cols * depth).div_ceil(block_values))
+            .next_multiple_of(COLUMN_UNIT);
         // Each block is a task, so that a thread which is held up does fewer.
         let blocks = out.into_grid(rows, width).into_par_iter().with_max_len(1);
-        blocks.with_min_len(if tasks > 1 { 1 } else { usize::MAX }).for_each(|(row, col, out)| {
-            let (a, b) = (a.block(row..row + out.rows, 0..k), b.block(0..k, col..col + out.cols));
-            self.block_product(a, b, depth, out, accumulate);
-        });
+        blocks
+            .with_min_len(if tasks > 1 { 1 } else { usize::MAX })
+            .for_each(|(row, col, out)| {
+                let (a, b) = (
+                    a.block(row..row + out.rows, 0..k),
+                    b.block(0..k, col..col + out.cols),
+                );
+                self.block_product(a, b, depth, out, accumulate);
+            });
     }
 
     fn block_product(self, a: Matrix, b: Matrix, depth: usize, mut out: Target, accumulate: bool) {
@@ -119,7 +146,9 @@ impl Products {
 
 /// `0..len` in pieces of `step`.
 pub(crate) fn spans(len: usize, step: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
-    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+    (0..len)
+        .step_by(step)
+        .map(move |start| start..len.min(start + step))
 }
 
 #[cfg(test)]
@@ -128,12 +157,21 @@ mod tests {
     use crate::Key;
 
     fn operand(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matrix<'_> {
-        if transposed { Matrix::new(values, cols, rows).transposed() } else { Matrix::new(values, rows, cols) }
+        if transposed {
+            Matrix::new(values, cols, rows).transposed()
+        } else {
+            Matrix::new(values, rows, cols)
+        }
     }
 
     #[test]
     fn products_match_the_definition_and_ignore_the_thread_count() {
-        let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+        let pools = [1, 3].map(|threads| {
+            rayon::ThreadPoolBuilder::new()
+                .num_threads(threads)
+                .build()
+                .unwrap()
+        });
         for case in 0..120 {
             let key = Key::new(case);
             let size = |name, most| 1 + (key.named(name).bits() % most) as usize;
@@ -142,15 +180,34 @@ mod tests {
                 size("n", if case % 4 == 0 { 700 } else { 70 }),
                 size("k", if case % 6 == 1 { 3 } else { 1100 }),
             );
-            let random = |name, len| -> Vec<f32> { (0..len as u64).map(|i| key.named(name).at(i).normal()).collect() };
+            let random = |name, len| -> Vec<f32> {
+                (0..len as u64)
+                    .map(|i| key.named(name).at(i).normal())
+                    .collect()
+            };
             let (left, right, start) = (random("a", m * k), random("b", k * n), random("c", m * n));
-            let (a, b) = (operand(&left, m, k, case % 3 == 0), operand(&right, k, n, case % 5 < 2));
-            let (form, narrow) = ([Form::Exact, Form::Rounded, Form::Paired][(case / 20) as usize % 3], Cpu::best());
-            let [left_taken, right_taken] =
-                [&left, &right].map(|x| if form == Form::Exact { x.clone() } else { narrow.widen(&narrow.narrow(x)) });
-            let at = |x: Matrix, taken: &[f32], i, j| f64::from(taken[i * x.row_stride + j * x.col_stride]);
+            let (a, b) = (
+                operand(&left, m, k, case % 3 == 0),
+                operand(&right, k, n, case % 5 < 2),
+            );
+            let (form, narrow) = (
+                [Form::Exact, Form::Rounded, Form::Paired][(case / 20) as usize % 3],
+                Cpu::best(),
+            );
+            let [left_taken, right_taken] = [&left, &right].map(|x| {
+                if form == Form::Exact {
+                    x.clone()
+                } else {
+                    narrow.widen(&narrow.narrow(x))
+                }
+            });
+            let at = |x: Matrix, taken: &[f32], i, j| {
+                f64::from(taken[i * x.row_stride + j * x.col_stride])
+            };
             let term = |i: usize, p| at(a, &left_taken, i / n, p) * at(b, &right_taken, p, i % n);
-            let expected: Vec<f64> = (0..m * n).map(|i| (0..k).map(|p| term(i, p)).sum()).collect();
+            let expected: Vec<f64> = (0..m * n)
+                .map(|i| (0..k).map(|p| term(i, p)).sum())
+                .collect();
             for cpu in Cpu::available() {
                 let products = Products { cpu, form };
                 let product = pools[0].install(|| products.matmul(a, b));
@@ -159,7 +216,11 @@ mod tests {
                 pools[1].install(|| products.matmul_add(a, b, &mut sum));
                 for (i, expected) in expected.iter().enumerate() {
                     for got in [product[i], sum[i] - start[i]] {
-                        assert!((f64::from(got) - expected).abs() < 2e-4, "{} {form:?} on {m}x{n}x{k}", cpu.name());
+                        assert!(
+                            (f64::from(got) - expected).abs() < 2e-4,
+                            "{} {form:?} on {m}x{n}x{k}",
+                            cpu.name()
+                        );
                     }
                 }
             }

@@ -26,7 +26,14 @@ impl Packed {
     }
 
     pub(super) fn in_form(cpu: Cpu, form: Form) -> Self {
-        Self { cpu, form, buffer: Vec::new(), start: 0, rows: 0, cols: 0 }
+        Self {
+            cpu,
+            form,
+            buffer: Vec::new(),
+            start: 0,
+            rows: 0,
+            cols: 0,
+        }
     }
 
     pub(crate) fn of(cpu: Cpu, matrix: Matrix) -> Self {
@@ -43,22 +50,33 @@ impl Packed {
     pub(crate) fn fill(&mut self, matrix: Matrix) {
         let (cpu, width) = (self.cpu, self.panel_width());
         let rows = Source::of_right(matrix, self.form).low.rows;
-        self.buffer.reserve_exact(rows * matrix.cols.next_multiple_of(width) + LANES);
+        self.buffer
+            .reserve_exact(rows * matrix.cols.next_multiple_of(width) + LANES);
         self.start = self.buffer.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
         (self.rows, self.cols) = (rows, matrix.cols);
         let panels = self.buffer.spare_capacity_mut()[self.start..].chunks_mut(rows * width);
         for (cols, panel) in spans(matrix.cols, width).zip(panels) {
-            Source::of_right(matrix.block(0..matrix.rows, cols), self.form).copy_to(cpu, panel, width);
+            Source::of_right(matrix.block(0..matrix.rows, cols), self.form)
+                .copy_to(cpu, panel, width);
         }
     }
 
     /// `out = a · self[rows, cols]`, or `out +=` that. `cols` must start at a panel.
-    pub(crate) fn multiply(&self, a: Matrix, rows: Range<usize>, cols: Range<usize>, out: Target, accumulate: bool) {
+    pub(crate) fn multiply(
+        &self,
+        a: Matrix,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        out: Target,
+        accumulate: bool,
+    ) {
         match self.form {
             Form::Exact | Form::Rounded => {
-                vectorized!(self.cpu, |V| self.tiles::<V, Single>(a, rows, cols, out, accumulate))
+                vectorized!(self.cpu, |V| self
+                    .tiles::<V, Single>(a, rows, cols, out, accumulate))
             }
-            Form::Paired => paired!(self.cpu, |V, P| self.tiles::<V, P>(a, rows, cols, out, accumulate)),
+            Form::Paired => paired!(self.cpu, |V, P| self
+                .tiles::<V, P>(a, rows, cols, out, accumulate)),
         }
     }
 

@@ -94,7 +94,10 @@ impl Tile {
         }
         macro_rules! step {
             ($at:expr) => {{
-                let (b, mut right) = (self.b.wrapping_add(panel_width.wrapping_mul($at)), [V::zero(); VECTORS]);
+                let (b, mut right) = (
+                    self.b.wrapping_add(panel_width.wrapping_mul($at)),
+                    [V::zero(); VECTORS],
+                );
                 for j in 0..VECTORS {
                     // SAFETY: `b` is at one of the panel's `depth` rows.
                     right[j] = V::from_array(unsafe { *b.wrapping_add(j * LANES).cast() });
@@ -105,7 +108,8 @@ impl Tile {
                 }
                 for i in 0..HEIGHT {
                     // SAFETY: this is one of `depth` columns of one of the rows.
-                    let left = V::splat(unsafe { *rows[i].wrapping_add(col_stride.wrapping_mul($at)) });
+                    let left =
+                        V::splat(unsafe { *rows[i].wrapping_add(col_stride.wrapping_mul($at)) });
                     for j in 0..VECTORS {
                         sums[i][j] = S::step(left, right[j], sums[i][j]);
                     }
@@ -113,7 +117,14 @@ impl Tile {
             }};
         }
         // A narrow tile's step is so short that counting the steps would show.
-        let (unrolled, mut at) = (if V::TILE_VECTORS == 1 && HEIGHT == ROWS { self.depth / 4 * 4 } else { 0 }, 0usize);
+        let (unrolled, mut at) = (
+            if V::TILE_VECTORS == 1 && HEIGHT == ROWS {
+                self.depth / 4 * 4
+            } else {
+                0
+            },
+            0usize,
+        );
         while at < unrolled {
             step!(at);
             step!(at.wrapping_add(1));
@@ -140,12 +151,21 @@ impl Tile {
     #[inline(always)]
     unsafe fn store<V: Vector, const VECTORS: usize>(&self, row: *mut f32, sums: [V; VECTORS]) {
         for j in 0..VECTORS {
-            let (out, count) =
-                (row.wrapping_add(j * LANES), if j + 1 < VECTORS { LANES } else { self.cols - j * LANES });
+            let (out, count) = (
+                row.wrapping_add(j * LANES),
+                if j + 1 < VECTORS {
+                    LANES
+                } else {
+                    self.cols - j * LANES
+                },
+            );
             // SAFETY: these `count` values are within the tile, and initialized when accumulating.
             unsafe {
-                let sum =
-                    if self.accumulate { sums[j] + V::load(std::slice::from_raw_parts(out, count)) } else { sums[j] };
+                let sum = if self.accumulate {
+                    sums[j] + V::load(std::slice::from_raw_parts(out, count))
+                } else {
+                    sums[j]
+                };
                 sum.write(out, count);
             }
         }

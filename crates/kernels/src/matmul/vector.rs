@@ -13,16 +13,20 @@ const STREAMS: usize = 4;
 
 /// `sum += row · b`; with `ROUNDS`, of the values as bf16.
 pub(super) fn add_product<const ROUNDS: bool>(cpu: Cpu, row: &[f32], b: Matrix, sum: &mut [f32]) {
-    let tasks = rayon::current_num_threads().min(b.rows * b.cols / TASK_VALUES).max(1);
+    let tasks = rayon::current_num_threads()
+        .min(b.rows * b.cols / TASK_VALUES)
+        .max(1);
     let width = b.cols.div_ceil(tasks).next_multiple_of(16);
-    sum.par_chunks_mut(width).enumerate().for_each(|(task, sum)| {
-        let b = b.block(0..b.rows, task * width..task * width + sum.len());
-        vectorized!(cpu, |V| if b.is_row_major() {
-            by_rows::<V, ROUNDS>(row, b, sum)
-        } else {
-            by_columns::<V, ROUNDS>(row, b, sum)
+    sum.par_chunks_mut(width)
+        .enumerate()
+        .for_each(|(task, sum)| {
+            let b = b.block(0..b.rows, task * width..task * width + sum.len());
+            vectorized!(cpu, |V| if b.is_row_major() {
+                by_rows::<V, ROUNDS>(row, b, sum)
+            } else {
+                by_columns::<V, ROUNDS>(row, b, sum)
+            });
         });
-    });
 }
 
 #[inline(always)]
@@ -33,9 +37,17 @@ fn taken<V: Vector, const ROUNDS: bool>(x: V) -> V {
 #[inline(always)]
 fn by_rows<V: Vector, const ROUNDS: bool>(row: &[f32], b: Matrix, sum: &mut [f32]) {
     for (index, &factor) in row.iter().enumerate() {
-        let (factor, weights) = (taken::<V, ROUNDS>(V::splat(factor)), &b.values[index * b.row_stride..][..sum.len()]);
+        let (factor, weights) = (
+            taken::<V, ROUNDS>(V::splat(factor)),
+            &b.values[index * b.row_stride..][..sum.len()],
+        );
         for at in offsets(sum.len()) {
-            factor.mul_add(taken::<V, ROUNDS>(V::load(&weights[at..])), V::load(&sum[at..])).store(&mut sum[at..]);
+            factor
+                .mul_add(
+                    taken::<V, ROUNDS>(V::load(&weights[at..])),
+                    V::load(&sum[at..]),
+                )
+                .store(&mut sum[at..]);
         }
     }
 }
@@ -43,8 +55,9 @@ fn by_rows<V: Vector, const ROUNDS: bool>(row: &[f32], b: Matrix, sum: &mut [f32
 #[inline(always)]
 fn by_columns<V: Vector, const ROUNDS: bool>(row: &[f32], b: Matrix, sum: &mut [f32]) {
     for (group, sum) in sum.chunks_mut(STREAMS).enumerate() {
-        let columns: [_; STREAMS] =
-            std::array::from_fn(|j| &b.values[(group * STREAMS + j.min(sum.len() - 1)) * b.col_stride..][..row.len()]);
+        let columns: [_; STREAMS] = std::array::from_fn(|j| {
+            &b.values[(group * STREAMS + j.min(sum.len() - 1)) * b.col_stride..][..row.len()]
+        });
         let mut sums = [V::zero(); STREAMS];
         for at in offsets(row.len()) {
             let x = taken::<V, ROUNDS>(V::load(&row[at..]));

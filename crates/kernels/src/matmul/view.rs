@@ -18,7 +18,11 @@ pub struct Matrix<'a> {
 }
 
 fn extent(rows: usize, cols: usize, row_stride: usize) -> usize {
-    if rows == 0 || cols == 0 { 0 } else { (rows - 1).strict_mul(row_stride).strict_add(cols) }
+    if rows == 0 || cols == 0 {
+        0
+    } else {
+        (rows - 1).strict_mul(row_stride).strict_add(cols)
+    }
 }
 
 impl<'a> Matrix<'a> {
@@ -30,19 +34,39 @@ impl<'a> Matrix<'a> {
 
     pub(crate) fn strided(values: &'a [f32], rows: usize, cols: usize, row_stride: usize) -> Self {
         assert!(extent(rows, cols, row_stride) <= values.len());
-        Self { values, rows, cols, row_stride, col_stride: 1 }
+        Self {
+            values,
+            rows,
+            cols,
+            row_stride,
+            col_stride: 1,
+        }
     }
 
     /// The same values with rows and columns exchanged.
     #[must_use]
     pub fn transposed(self) -> Self {
-        Self { rows: self.cols, cols: self.rows, row_stride: self.col_stride, col_stride: self.row_stride, ..self }
+        Self {
+            rows: self.cols,
+            cols: self.rows,
+            row_stride: self.col_stride,
+            col_stride: self.row_stride,
+            ..self
+        }
     }
 
     pub(crate) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
-        let values = self.values.get(rows.start * self.row_stride + cols.start * self.col_stride..).unwrap_or_default();
-        Self { values, rows: rows.len(), cols: cols.len(), ..self }
+        let values = self
+            .values
+            .get(rows.start * self.row_stride + cols.start * self.col_stride..)
+            .unwrap_or_default();
+        Self {
+            values,
+            rows: rows.len(),
+            cols: cols.len(),
+            ..self
+        }
     }
 
     pub(super) fn is_row_major(self) -> bool {
@@ -65,13 +89,25 @@ unsafe impl Send for Target<'_> {}
 impl<'a> Target<'a> {
     pub(crate) fn new(values: &'a mut [f32], rows: usize, cols: usize, row_stride: usize) -> Self {
         assert!(cols <= row_stride && extent(rows, cols, row_stride) <= values.len());
-        Self { start: values.as_mut_ptr(), rows, cols, row_stride, borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            rows,
+            cols,
+            row_stride,
+            borrow: PhantomData,
+        }
     }
 
     /// A target that must be overwritten before anything is added to it.
     pub(crate) fn unwritten(values: &'a mut [Unwritten], rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows.strict_mul(cols));
-        Self { start: values.as_mut_ptr().cast(), rows, cols, row_stride: cols, borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr().cast(),
+            rows,
+            cols,
+            row_stride: cols,
+            borrow: PhantomData,
+        }
     }
 
     pub(crate) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> Target<'_> {
@@ -89,7 +125,14 @@ impl<'a> Target<'a> {
     /// Callers keep the result from overlapping any target in use.
     fn aliased_block(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
-        let start = self.start.wrapping_add(rows.start * self.row_stride + cols.start);
-        Self { start, rows: rows.len(), cols: cols.len(), ..*self }
+        let start = self
+            .start
+            .wrapping_add(rows.start * self.row_stride + cols.start);
+        Self {
+            start,
+            rows: rows.len(),
+            cols: cols.len(),
+            ..*self
+        }
     }
 }

@@ -43,7 +43,11 @@ impl Avx512 {
         use std::mem::transmute;
         // SAFETY: the caller vouches for the instruction, and both types are 64 plain bytes.
         Self(unsafe {
-            _mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(other.0))
+            _mm512_dpbf16_ps(
+                sum.0,
+                transmute::<__m512, __m512bh>(self.0),
+                transmute::<__m512, __m512bh>(other.0),
+            )
         })
     }
 
@@ -55,10 +59,14 @@ impl Avx512 {
     pub(crate) unsafe fn pair_with(self, high: Self) -> Self {
         // SAFETY: the caller vouches for the instructions, and both types are 64 plain bytes.
         Self(unsafe {
-            let halves = std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high.0, self.0));
+            let halves =
+                std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high.0, self.0));
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
             let partners = _mm512_slli_epi32::<16>(_mm512_add_epi32(lanes, _mm512_set1_epi32(16)));
-            _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_or_si512(lanes, partners), halves))
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(
+                _mm512_or_si512(lanes, partners),
+                halves,
+            ))
         })
     }
 }
@@ -105,18 +113,29 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn zero_if_less(self, probe: Self, limit: Self) -> Self {
-        Self(intrinsics!(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(probe.0, limit.0), self.0)))
+        Self(intrinsics!(_mm512_maskz_mov_ps(
+            _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(probe.0, limit.0),
+            self.0
+        )))
     }
 
     #[inline(always)]
     fn low_bits_to_exponent(self) -> Self {
-        Self(intrinsics!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)))))
+        Self(intrinsics!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(
+            _mm512_castps_si512(self.0)
+        ))))
     }
 
     #[inline(always)]
     fn load_short(values: &[f32], fill: f32) -> Self {
         // SAFETY: the mask keeps the load within `values`.
-        Self(unsafe { _mm512_mask_loadu_ps(Self::splat(fill).0, first_lanes(values.len()), values.as_ptr()) })
+        Self(unsafe {
+            _mm512_mask_loadu_ps(
+                Self::splat(fill).0,
+                first_lanes(values.len()),
+                values.as_ptr(),
+            )
+        })
     }
 
     #[inline(always)]
@@ -128,13 +147,23 @@ impl Vector for Avx512 {
     #[inline(always)]
     fn transpose(mut rows: [Self; LANES]) -> [Self; LANES] {
         // Interleaving row i with row i + 8 rotates the 8-bit (row, lane) index by one; four rounds swap its halves.
-        let low = intrinsics!(_mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+        let low = intrinsics!(_mm512_setr_epi32(
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+        ));
         let high = intrinsics!(_mm512_add_epi32(low, _mm512_set1_epi32(8)));
         for _ in 0..4 {
             let old = rows;
             for i in 0..8 {
-                rows[2 * i] = Self(intrinsics!(_mm512_permutex2var_ps(old[i].0, low, old[i + 8].0)));
-                rows[2 * i + 1] = Self(intrinsics!(_mm512_permutex2var_ps(old[i].0, high, old[i + 8].0)));
+                rows[2 * i] = Self(intrinsics!(_mm512_permutex2var_ps(
+                    old[i].0,
+                    low,
+                    old[i + 8].0
+                )));
+                rows[2 * i + 1] = Self(intrinsics!(_mm512_permutex2var_ps(
+                    old[i].0,
+                    high,
+                    old[i + 8].0
+                )));
             }
         }
         rows

@@ -39,7 +39,10 @@ impl Cpu {
             #[cfg(target_arch = "x86_64")]
             (Isa::Avx512, is_x86_feature_detected!("avx512f")),
             #[cfg(target_arch = "x86_64")]
-            (Isa::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+            (
+                Isa::Avx2,
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            ),
             #[cfg(target_arch = "aarch64")]
             (Isa::Neon, std::arch::is_aarch64_feature_detected!("neon")),
             (Isa::Portable, true),
@@ -51,7 +54,9 @@ impl Cpu {
     /// Whether it has an instruction for products of bf16.
     pub fn has_bf16(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self.0 == Isa::Avx512 && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw");
+        return self.0 == Isa::Avx512
+            && is_x86_feature_detected!("avx512bf16")
+            && is_x86_feature_detected!("avx512bw");
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -288,7 +293,15 @@ pub(crate) trait Vector:
         let rest = power.mul_add(Self::splat(-355.0 / 512.0), x);
         let rest = power.mul_add(Self::splat(2.121_944_4e-4), rest);
         let mut series = Self::splat(1.0 / 5040.0);
-        for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        for coefficient in [
+            1.0 / 720.0,
+            1.0 / 120.0,
+            1.0 / 24.0,
+            1.0 / 6.0,
+            0.5,
+            1.0,
+            1.0,
+        ] {
             series = series.mul_add(rest, Self::splat(coefficient));
         }
         (series * biased.low_bits_to_exponent()).zero_if_less(x, Self::splat(-60.0))
@@ -305,7 +318,11 @@ pub(crate) trait Vector:
 #[inline(always)]
 pub(crate) fn bf16_bits(bits: u32) -> u32 {
     let is_nan = f32::from_bits(bits).is_nan();
-    (if is_nan { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }) & 0xffff_0000
+    (if is_nan {
+        bits | 0x40_0000
+    } else {
+        bits.wrapping_add(0x7fff + (bits >> 16 & 1))
+    }) & 0xffff_0000
 }
 
 #[inline(always)]
@@ -341,7 +358,11 @@ mod tests {
             for step in -5900..8700 {
                 let x = step as f32 / 100.0;
                 let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
-                assert!(error.abs() < 2e-7, "{}: exp({x}) is off by {error}", cpu.name());
+                assert!(
+                    error.abs() < 2e-7,
+                    "{}: exp({x}) is off by {error}",
+                    cpu.name()
+                );
             }
             assert_eq!(exp(f32::NEG_INFINITY), 0.0);
             assert!(exp(f32::NAN).is_nan());

@@ -75,7 +75,10 @@ impl Default for Gpt2Config {
 impl Gpt2Config {
     /// `gpt-tiny`: 4 layers of width 128 over bytes, which trains in a minute on a laptop.
     pub fn tiny() -> Self {
-        Self { vocab_size: 256, ..Self::sized(4, 128, 4) }
+        Self {
+            vocab_size: 256,
+            ..Self::sized(4, 128, 4)
+        }
     }
 
     /// The presets, by name. They are for training from scratch, and have no dropout.
@@ -83,17 +86,39 @@ impl Gpt2Config {
         vec![
             ("gpt-tiny", Self::tiny()),
             ("gpt2-124m", Self::sized(12, 768, 12)),
-            ("gpt3-175b", Self { n_positions: 2048, ..Self::sized(96, 12_288, 96) }),
+            (
+                "gpt3-175b",
+                Self {
+                    n_positions: 2048,
+                    ..Self::sized(96, 12_288, 96)
+                },
+            ),
         ]
     }
 
     fn sized(n_layer: usize, n_embd: usize, n_head: usize) -> Self {
-        Self { n_layer, n_embd, n_head, resid_pdrop: 0.0, embd_pdrop: 0.0, attn_pdrop: 0.0, ..Self::default() }
+        Self {
+            n_layer,
+            n_embd,
+            n_head,
+            resid_pdrop: 0.0,
+            embd_pdrop: 0.0,
+            attn_pdrop: 0.0,
+            ..Self::default()
+        }
     }
 
     pub(super) fn attention_scale(&self, layer: usize) -> f32 {
-        let by_size = if self.scale_attn_weights { ((self.n_embd / self.n_head) as f32).sqrt() } else { 1.0 };
-        let by_depth = if self.scale_attn_by_inverse_layer_idx { (layer + 1) as f32 } else { 1.0 };
+        let by_size = if self.scale_attn_weights {
+            ((self.n_embd / self.n_head) as f32).sqrt()
+        } else {
+            1.0
+        };
+        let by_depth = if self.scale_attn_by_inverse_layer_idx {
+            (layer + 1) as f32
+        } else {
+            1.0
+        };
         1.0 / (by_size * by_depth)
     }
 
@@ -112,16 +137,37 @@ impl Gpt2Config {
             ("num_attention_heads", "n_head", self.n_head),
             ("num_hidden_layers", "n_layer", self.n_layer),
         ] {
-            require(self.other_keys.get(alias).is_none_or(|value| *value == size), || {
-                format!("`{alias}` differs from `{key}`, which is {size}; give it as `{key}` alone")
-            })?;
+            require(
+                self.other_keys
+                    .get(alias)
+                    .is_none_or(|value| *value == size),
+                || {
+                    format!(
+                        "`{alias}` differs from `{key}`, which is {size}; give it as `{key}` alone"
+                    )
+                },
+            )?;
         }
         require(self.n_embd.is_multiple_of(self.n_head), || {
-            format!("`n_head` ({}) must divide `n_embd` ({}); change one", self.n_head, self.n_embd)
+            format!(
+                "`n_head` ({}) must divide `n_embd` ({}); change one",
+                self.n_head, self.n_embd
+            )
         })?;
-        require(matches!(&*self.activation_function, "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh"), || {
-            format!("`activation_function` is `{}`, which is not implemented; use `gelu_new`", self.activation_function)
-        })?;
-        require(!self.add_cross_attention, || "`add_cross_attention` is not implemented; set it to false".into())
+        require(
+            matches!(
+                &*self.activation_function,
+                "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh"
+            ),
+            || {
+                format!(
+                    "`activation_function` is `{}`, which is not implemented; use `gelu_new`",
+                    self.activation_function
+                )
+            },
+        )?;
+        require(!self.add_cross_attention, || {
+            "`add_cross_attention` is not implemented; set it to false".into()
+        })
     }
 }

@@ -74,7 +74,11 @@ impl<V: Variant> Default for FamilyConfig<V> {
 impl LlamaConfig {
     /// `llama-tiny`: 4 layers of width 128 over bytes, which trains in a minute on a laptop.
     pub fn tiny() -> Self {
-        Self { vocab_size: 256, max_position_embeddings: 1024, ..Self::sized(4, 128, 4, 384) }
+        Self {
+            vocab_size: 256,
+            max_position_embeddings: 1024,
+            ..Self::sized(4, 128, 4, 384)
+        }
     }
 
     /// The presets, by name. The Llama 3 sizes have Llama 3.1's context length and rotary scaling.
@@ -106,7 +110,13 @@ impl LlamaConfig {
         num_attention_heads: usize,
         intermediate_size: usize,
     ) -> Self {
-        Self { num_hidden_layers, hidden_size, num_attention_heads, intermediate_size, ..Self::default() }
+        Self {
+            num_hidden_layers,
+            hidden_size,
+            num_attention_heads,
+            intermediate_size,
+            ..Self::default()
+        }
     }
 }
 
@@ -116,11 +126,13 @@ impl<V> FamilyConfig<V> {
     }
 
     pub(super) fn head_size(&self) -> usize {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+        self.head_dim
+            .unwrap_or(self.hidden_size / self.num_attention_heads)
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let (width, heads, kv_heads) = (self.hidden_size, self.num_attention_heads, self.kv_heads());
+        let (width, heads, kv_heads) =
+            (self.hidden_size, self.num_attention_heads, self.kv_heads());
         require_positive(&[
             ("vocab_size", self.vocab_size),
             ("hidden_size", width),
@@ -130,19 +142,33 @@ impl<V> FamilyConfig<V> {
             ("num_key_value_heads", kv_heads),
             ("max_position_embeddings", self.max_position_embeddings),
         ])?;
-        require(self.head_dim.is_some() || width.is_multiple_of(heads), || {
+        require(
+            self.head_dim.is_some() || width.is_multiple_of(heads),
+            || {
+                format!(
+                    "`num_attention_heads` ({heads}) must divide `hidden_size` ({width}); change one, or set `head_dim`"
+                )
+            },
+        )?;
+        require(heads.is_multiple_of(kv_heads), || {
             format!(
-                "`num_attention_heads` ({heads}) must divide `hidden_size` ({width}); change one, or set `head_dim`"
+                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}); change one"
             )
         })?;
-        require(heads.is_multiple_of(kv_heads), || {
-            format!("`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}); change one")
-        })?;
-        require(self.head_size().is_multiple_of(2) && (2..=1 << 16).contains(&self.head_size()), || {
-            format!("rotary positions need an even head size up to 65,536, not {}; set `head_dim`", self.head_size())
-        })?;
+        require(
+            self.head_size().is_multiple_of(2) && (2..=1 << 16).contains(&self.head_size()),
+            || {
+                format!(
+                    "rotary positions need an even head size up to 65,536, not {}; set `head_dim`",
+                    self.head_size()
+                )
+            },
+        )?;
         require(matches!(&*self.hidden_act, "silu" | "swish"), || {
-            format!("`hidden_act` is `{}`, which is not implemented; use `silu`", self.hidden_act)
+            format!(
+                "`hidden_act` is `{}`, which is not implemented; use `silu`",
+                self.hidden_act
+            )
         })
     }
 }

@@ -40,21 +40,47 @@ pub struct Options {
 }
 
 impl Options {
-    fn windowed(window: Option<usize>, first_windowed: usize, types: Option<&[String]>, layers: usize) -> Result<Self> {
-        require(window != Some(0), || "`sliding_window` is 0; give at least 1, or null".into())?;
-        let allowed = |kind: &String| kind == "full_attention" || (kind == "sliding_attention" && window.is_some());
-        require(types.is_none_or(|types| types.len() == layers && types.iter().all(allowed)), || {
-            format!(
-                "`layer_types` must list `full_attention`, or with a sliding window also `sliding_attention`, for each \
-                 of the {layers} layers; correct it"
-            )
+    fn windowed(
+        window: Option<usize>,
+        first_windowed: usize,
+        types: Option<&[String]>,
+        layers: usize,
+    ) -> Result<Self> {
+        require(window != Some(0), || {
+            "`sliding_window` is 0; give at least 1, or null".into()
         })?;
-        let listed = types.map(|types| types.iter().map(|kind| kind == "sliding_attention").collect());
-        Ok(Self { window, first_windowed, listed, ..Self::default() })
+        let allowed = |kind: &String| {
+            kind == "full_attention" || (kind == "sliding_attention" && window.is_some())
+        };
+        require(
+            types.is_none_or(|types| types.len() == layers && types.iter().all(allowed)),
+            || {
+                format!(
+                    "`layer_types` must list `full_attention`, or with a sliding window also `sliding_attention`, for each \
+                 of the {layers} layers; correct it"
+                )
+            },
+        )?;
+        let listed = types.map(|types| {
+            types
+                .iter()
+                .map(|kind| kind == "sliding_attention")
+                .collect()
+        });
+        Ok(Self {
+            window,
+            first_windowed,
+            listed,
+            ..Self::default()
+        })
     }
 
     pub(super) fn window_of(&self, layer: usize) -> Option<usize> {
-        self.window.filter(|_| self.listed.as_ref().map_or(layer >= self.first_windowed, |listed| listed[layer]))
+        self.window.filter(|_| {
+            self.listed
+                .as_ref()
+                .map_or(layer >= self.first_windowed, |listed| listed[layer])
+        })
     }
 }
 
@@ -78,8 +104,16 @@ impl Variant for Llama {
     }
 
     fn options(&self, _: usize) -> Result<Options> {
-        let Self { attention_bias, mlp_bias } = *self;
-        Ok(Options { qkv_bias: attention_bias, output_bias: attention_bias, mlp_bias, ..Options::default() })
+        let Self {
+            attention_bias,
+            mlp_bias,
+        } = *self;
+        Ok(Options {
+            qkv_bias: attention_bias,
+            output_bias: attention_bias,
+            mlp_bias,
+            ..Options::default()
+        })
     }
 }
 
@@ -96,7 +130,10 @@ pub struct Mistral {
 
 impl Default for Mistral {
     fn default() -> Self {
-        Self { sliding_window: Some(4096), layer_types: None }
+        Self {
+            sliding_window: Some(4096),
+            layer_types: None,
+        }
     }
 }
 
@@ -135,14 +172,24 @@ pub struct QwenWindows {
 
 impl Default for QwenWindows {
     fn default() -> Self {
-        Self { use_sliding_window: false, sliding_window: Some(4096), max_window_layers: 28, layer_types: None }
+        Self {
+            use_sliding_window: false,
+            sliding_window: Some(4096),
+            max_window_layers: 28,
+            layer_types: None,
+        }
     }
 }
 
 impl QwenWindows {
     fn options(&self, layers: usize) -> Result<Options> {
         let window = self.sliding_window.filter(|_| self.use_sliding_window);
-        Options::windowed(window, self.max_window_layers, self.layer_types.as_deref(), layers)
+        Options::windowed(
+            window,
+            self.max_window_layers,
+            self.layer_types.as_deref(),
+            layers,
+        )
     }
 }
 
@@ -174,7 +221,10 @@ impl Variant for Qwen2 {
     }
 
     fn options(&self, layers: usize) -> Result<Options> {
-        Ok(Options { qkv_bias: true, ..self.windows.options(layers)? })
+        Ok(Options {
+            qkv_bias: true,
+            ..self.windows.options(layers)?
+        })
     }
 }
 
@@ -195,11 +245,19 @@ impl Variant for Qwen3 {
     const CLASS: &'static str = "Qwen3ForCausalLM";
 
     fn adjust_defaults(config: Qwen3Config) -> Qwen3Config {
-        Qwen3Config { head_dim: Some(128), ..qwen_defaults(config) }
+        Qwen3Config {
+            head_dim: Some(128),
+            ..qwen_defaults(config)
+        }
     }
 
     fn options(&self, layers: usize) -> Result<Options> {
         let bias = self.attention_bias;
-        Ok(Options { qkv_bias: bias, output_bias: bias, head_norms: true, ..self.windows.options(layers)? })
+        Ok(Options {
+            qkv_bias: bias,
+            output_bias: bias,
+            head_norms: true,
+            ..self.windows.options(layers)?
+        })
     }
 }

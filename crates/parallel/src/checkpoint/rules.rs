@@ -26,13 +26,24 @@ impl Layout {
         self.check(model)?;
         let stages = Stages::new(self, model)?;
         let rules = |param: &Param| {
-            let whole = SplitRule::whole(self.rank_at(Coordinates { stage: stages.holders(param)[0], dp: 0, tp: 0 }));
+            let whole = SplitRule::whole(self.rank_at(Coordinates {
+                stage: stages.holders(param)[0],
+                dp: 0,
+                tp: 0,
+            }));
             let in_parts = tensor::cut_of(self, param).map_or(whole, |(dim, axis)| {
                 let parts = tensor::parts(self, axis);
                 whole.in_parts(dim, axis.width(), parts, self.tp / parts)
             });
-            let shares = if self.shards() == 1 && param.count() >= WORTH_DIVIDING { self.dp } else { self.shards() };
-            SplitRules { per_value: in_parts.in_shares(shares, self.tp), whole }
+            let shares = if self.shards() == 1 && param.count() >= WORTH_DIVIDING {
+                self.dp
+            } else {
+                self.shards()
+            };
+            SplitRules {
+                per_value: in_parts.in_shares(shares, self.tp),
+                whole,
+            }
         };
         Ok(model.params().iter().map(rules).collect())
     }

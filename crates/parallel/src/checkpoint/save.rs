@@ -30,7 +30,13 @@ impl Save {
         let folder = folder.into();
         let target = folder.clone();
         let commit = Box::new(move |manifest: Manifest| manifest.commit(&target));
-        Self { folder, budget: Budget::default(), files: BTreeMap::new(), commit, metadata: BTreeMap::new() }
+        Self {
+            folder,
+            budget: Budget::default(),
+            files: BTreeMap::new(),
+            commit,
+            metadata: BTreeMap::new(),
+        }
     }
 
     /// The memory that each rank may use for it.
@@ -52,8 +58,14 @@ impl Save {
 
     /// Replaces the last step, [`Manifest::commit`], which runs once every rank's files are durable.
     #[doc(hidden)]
-    pub fn commit_with(self, commit: impl FnOnce(Manifest) -> ashloom_store::Result<()> + Send + 'static) -> Self {
-        Self { commit: Box::new(commit), ..self }
+    pub fn commit_with(
+        self,
+        commit: impl FnOnce(Manifest) -> ashloom_store::Result<()> + Send + 'static,
+    ) -> Self {
+        Self {
+            commit: Box::new(commit),
+            ..self
+        }
     }
 }
 
@@ -84,7 +96,9 @@ impl Saving {
     /// Call before changing any weight or optimizer state.
     pub(crate) fn make_room(&mut self) {
         let started = Instant::now();
-        self.copied = self.copied.max(self.snapshot.wait_until_within(self.budget.for_copies()));
+        self.copied = self
+            .copied
+            .max(self.snapshot.wait_until_within(self.budget.for_copies()));
         self.pause += started.elapsed();
     }
 }
@@ -95,7 +109,8 @@ impl Engine {
     /// If any rank fails, or holds a value that is not finite, every rank gets an error and nothing is committed.
     pub fn save(&mut self, save: Save) -> Result<SaveReport> {
         self.start_save(save)?;
-        self.finish_save()?.ok_or_else(|| Error::Misuse("the save vanished".into()))
+        self.finish_save()?
+            .ok_or_else(|| Error::Misuse("the save vanished".into()))
     }
 
     /// Starts [`Engine::save`] in the background, of the state as it is now.
@@ -104,31 +119,57 @@ impl Engine {
     /// Dropping the engine before [`Engine::finish_save`] abandons the save.
     pub fn start_save(&mut self, mut save: Save) -> Result<()> {
         if self.saving.is_some() {
-            return Err(Error::Misuse("a save is under way; call `finish_save` before starting another".into()));
+            return Err(Error::Misuse(
+                "a save is under way; call `finish_save` before starting another".into(),
+            ));
         }
         let started = Instant::now();
         save.budget.check_for(&save.folder)?;
         self.mesh.world.exchange("saving", ())?;
         // The thread that writes has another stream.
         crate::device::synchronize(&self.device())?;
-        let (budget, snapshot, mut manifest) = (save.budget, Arc::new(self.snapshot()), self.manifest()?);
-        manifest.metadata = std::mem::take(&mut save.metadata).into_iter().chain(manifest.metadata).collect();
+        let (budget, snapshot, mut manifest) =
+            (save.budget, Arc::new(self.snapshot()), self.manifest()?);
+        manifest.metadata = std::mem::take(&mut save.metadata)
+            .into_iter()
+            .chain(manifest.metadata)
+            .collect();
         let writer = Writer::start(save, manifest, snapshot.clone(), self.mesh.saves.clone())?;
-        self.saving = Some(Saving { writer, snapshot, budget, pause: started.elapsed(), copied: 0 });
+        self.saving = Some(Saving {
+            writer,
+            snapshot,
+            budget,
+            pause: started.elapsed(),
+            copied: 0,
+        });
         Ok(())
     }
 
     /// Whether [`Engine::finish_save`] would have to wait.
     pub fn is_saving(&self) -> bool {
-        self.saving.as_ref().is_some_and(|saving| !saving.writer.is_finished())
+        self.saving
+            .as_ref()
+            .is_some_and(|saving| !saving.writer.is_finished())
     }
 
     /// Waits for the save that was started, if any, and gives its result. Ranks may call this at different times.
     pub fn finish_save(&mut self) -> Result<Option<SaveReport>> {
-        let Some(Saving { writer, pause, copied, .. }) = self.saving.take() else { return Ok(None) };
+        let Some(Saving {
+            writer,
+            pause,
+            copied,
+            ..
+        }) = self.saving.take()
+        else {
+            return Ok(None);
+        };
         let started = Instant::now();
         let report = writer.wait()?;
-        Ok(Some(SaveReport { pause: pause + started.elapsed(), peak_memory: report.peak_memory + copied, ..report }))
+        Ok(Some(SaveReport {
+            pause: pause + started.elapsed(),
+            peak_memory: report.peak_memory + copied,
+            ..report
+        }))
     }
 
     fn snapshot(&self) -> Snapshot {
@@ -136,10 +177,20 @@ impl Engine {
         for shard in self.shards() {
             let param = shard.param();
             let placement = &self.plan.placements[&param.index()];
-            let held = |values, start| Held { values, start, is_trained: self.plan.trains(param.index()) };
-            tensors.insert(param.path().to_owned(), held(shard.weight(), placement.stored.window().start));
+            let held = |values, start| Held {
+                values,
+                start,
+                is_trained: self.plan.trains(param.index()),
+            };
+            tensors.insert(
+                param.path().to_owned(),
+                held(shard.weight(), placement.stored.window().start),
+            );
             for (spec, state) in shard.state() {
-                tensors.insert(state_name(param, &spec), held(state, placement.state_region(&spec).window().start));
+                tensors.insert(
+                    state_name(param, &spec),
+                    held(state, placement.state_region(&spec).window().start),
+                );
             }
         }
         Snapshot::new(tensors)
@@ -147,21 +198,38 @@ impl Engine {
 
     fn manifest(&self) -> Result<Manifest> {
         let (mut manifest, mut updates) = (Manifest::default(), serde_json::Map::new());
-        for (param, rules) in self.model().params().iter().zip(self.layout().split_rules(self.model())?) {
-            let (like_param, count) =
-                (TensorRecord::new(Dtype::F32, param.shape(), rules.per_value), self.optimizer.updates(param.index()));
-            if let Some(training) = self.plan.training[param.index()].as_ref().filter(|_| count > 0) {
+        for (param, rules) in self
+            .model()
+            .params()
+            .iter()
+            .zip(self.layout().split_rules(self.model())?)
+        {
+            let (like_param, count) = (
+                TensorRecord::new(Dtype::F32, param.shape(), rules.per_value),
+                self.optimizer.updates(param.index()),
+            );
+            if let Some(training) = self.plan.training[param.index()]
+                .as_ref()
+                .filter(|_| count > 0)
+            {
                 updates.insert(param.path().to_owned(), count.into());
                 for spec in training.optimizer.state(param) {
-                    let whole = spec.shape.clone().map(|shape| TensorRecord::new(Dtype::F32, shape, rules.whole));
-                    manifest.tensors.insert(state_name(param, &spec), whole.unwrap_or_else(|| like_param.clone()));
+                    let whole = spec
+                        .shape
+                        .clone()
+                        .map(|shape| TensorRecord::new(Dtype::F32, shape, rules.whole));
+                    manifest.tensors.insert(
+                        state_name(param, &spec),
+                        whole.unwrap_or_else(|| like_param.clone()),
+                    );
                 }
             }
             manifest.tensors.insert(param.path().to_owned(), like_param);
         }
-        manifest
-            .metadata
-            .extend([(UPDATES.to_owned(), updates.into()), (LAYOUT.to_owned(), self.layout().to_string().into())]);
+        manifest.metadata.extend([
+            (UPDATES.to_owned(), updates.into()),
+            (LAYOUT.to_owned(), self.layout().to_string().into()),
+        ]);
         Ok(manifest)
     }
 }

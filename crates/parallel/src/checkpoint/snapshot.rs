@@ -27,17 +27,25 @@ pub(super) struct Snapshot {
 
 impl Snapshot {
     pub(super) fn new(tensors: BTreeMap<String, Held>) -> Self {
-        Self { unwritten: Mutex::new(tensors), shrunk: Condvar::new() }
+        Self {
+            unwritten: Mutex::new(tensors),
+            shrunk: Condvar::new(),
+        }
     }
 
     /// Copies out part of a tensor, and lets go of those before it.
     pub(super) fn read(&self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
         let mut unwritten = self.lock();
-        while unwritten.first_key_value().is_some_and(|(first, _)| first.as_str() < name) {
+        while unwritten
+            .first_key_value()
+            .is_some_and(|(first, _)| first.as_str() < name)
+        {
             unwritten.pop_first();
             self.shrunk.notify_all();
         }
-        let held = unwritten.get(name).ok_or_else(|| Error::Misuse(format!("this rank does not hold `{name}`")))?;
+        let held = unwritten
+            .get(name)
+            .ok_or_else(|| Error::Misuse(format!("this rank does not hold `{name}`")))?;
         let start = region.window().start - held.start;
         // On the CPU this is a view, and from a GPU it reads no more than the window.
         let values = Values::of(host::window(&held.values, start..start + out.len()));
@@ -46,7 +54,11 @@ impl Snapshot {
         for (out, &value) in out.iter_mut().zip(&*values) {
             (*out, is_finite) = (value, is_finite & value.is_finite());
         }
-        if is_finite { Ok(()) } else { Err(Error::NotFinite(name.to_owned())) }
+        if is_finite {
+            Ok(())
+        } else {
+            Err(Error::NotFinite(name.to_owned()))
+        }
     }
 
     pub(super) fn release(&self) {
@@ -57,13 +69,21 @@ impl Snapshot {
     /// Waits until updating every tensor would copy at most `allowed` bytes, and returns how many it would.
     pub(super) fn wait_until_within(&self, allowed: u64) -> u64 {
         let copied = |unwritten: &BTreeMap<String, Held>| -> u64 {
-            unwritten.values().filter(|held| held.is_trained).map(|held| 4 * held.values.dims()[0] as u64).sum()
+            unwritten
+                .values()
+                .filter(|held| held.is_trained)
+                .map(|held| 4 * held.values.dims()[0] as u64)
+                .sum()
         };
-        let unwritten = self.shrunk.wait_while(self.lock(), |unwritten| copied(unwritten) > allowed);
+        let unwritten = self
+            .shrunk
+            .wait_while(self.lock(), |unwritten| copied(unwritten) > allowed);
         copied(&unwritten.unwrap_or_else(PoisonError::into_inner))
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Held>> {
-        self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
+        self.unwritten
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }

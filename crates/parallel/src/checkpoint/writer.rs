@@ -28,7 +28,11 @@ struct Permit {
 
 impl Permit {
     fn check(&self) -> Result<()> {
-        if self.is_withdrawn.load(SeqCst) { Err(Error::Save("it was abandoned".into())) } else { Ok(()) }
+        if self.is_withdrawn.load(SeqCst) {
+            Err(Error::Save("it was abandoned".into()))
+        } else {
+            Ok(())
+        }
     }
 
     fn with<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -47,14 +51,21 @@ impl Drop for Releasing {
 }
 
 impl Writer {
-    pub(super) fn start(save: Save, manifest: Manifest, snapshot: Arc<Snapshot>, group: Group) -> Result<Self> {
+    pub(super) fn start(
+        save: Save,
+        manifest: Manifest,
+        snapshot: Arc<Snapshot>,
+        group: Group,
+    ) -> Result<Self> {
         let permit = Arc::<Permit>::default();
         let granted = permit.clone();
         let thread = thread::Builder::new()
             .name("checkpoint".into())
             .spawn(move || write(save, manifest, Releasing(snapshot), &group, &granted));
         Ok(Self {
-            thread: Some(thread.map_err(|error| Error::Save(format!("cannot start a thread: {error}")))?),
+            thread: Some(
+                thread.map_err(|error| Error::Save(format!("cannot start a thread: {error}")))?,
+            ),
             permit,
         })
     }
@@ -86,32 +97,78 @@ fn write(
     group: &Group,
     permit: &Permit,
 ) -> Result<SaveReport> {
-    let (started, Save { folder, budget, files, commit, .. }) = (Instant::now(), save);
+    let (
+        started,
+        Save {
+            folder,
+            budget,
+            files,
+            commit,
+            ..
+        },
+    ) = (Instant::now(), save);
     let written = permit.with(|| {
-        write_shard(&folder, &manifest, group.rank(), budget, |name, region, out| {
-            group.transport().note_progress();
-            permit.check().and_then(|()| snapshot.0.read(name, region, out))
-        })
+        write_shard(
+            &folder,
+            &manifest,
+            group.rank(),
+            budget,
+            |name, region, out| {
+                group.transport().note_progress();
+                permit
+                    .check()
+                    .and_then(|()| snapshot.0.read(name, region, out))
+            },
+        )
     });
     drop(snapshot);
     let peak_memory = written.as_ref().map_or(0, |written| written.peak_memory);
-    manifest.files = agree(group, "the files of a save", written.map(|written| written.files))?.concat();
+    manifest.files = agree(
+        group,
+        "the files of a save",
+        written.map(|written| written.files),
+    )?
+    .concat();
     let bytes = manifest.files.iter().map(|file| file.bytes).sum();
 
     let finish = || {
-        files.iter().try_for_each(|(name, bytes)| manifest.attach(&folder, name, bytes))?;
+        files
+            .iter()
+            .try_for_each(|(name, bytes)| manifest.attach(&folder, name, bytes))?;
         Ok(commit(manifest)?)
     };
-    agree(group, "the commit of a save", if group.rank() == 0 { permit.with(finish) } else { Ok(()) })?;
-    Ok(SaveReport { bytes, duration: started.elapsed(), pause: Duration::ZERO, peak_memory })
+    agree(
+        group,
+        "the commit of a save",
+        if group.rank() == 0 {
+            permit.with(finish)
+        } else {
+            Ok(())
+        },
+    )?;
+    Ok(SaveReport {
+        bytes,
+        duration: started.elapsed(),
+        pause: Duration::ZERO,
+        peak_memory,
+    })
 }
 
 /// Every rank's value, or an error on all of them if any has one.
-fn agree<T: Serialize + DeserializeOwned + Clone>(group: &Group, operation: &str, own: Result<T>) -> Result<Vec<T>> {
-    let all = group.exchange(operation, own.as_ref().map(T::clone).map_err(Error::to_string));
+fn agree<T: Serialize + DeserializeOwned + Clone>(
+    group: &Group,
+    operation: &str,
+    own: Result<T>,
+) -> Result<Vec<T>> {
+    let all = group.exchange(
+        operation,
+        own.as_ref().map(T::clone).map_err(Error::to_string),
+    );
     own?;
     all?.into_iter()
         .enumerate()
-        .map(|(rank, result)| result.map_err(|error| Error::Save(format!("on rank {rank}, {error}"))))
+        .map(|(rank, result)| {
+            result.map_err(|error| Error::Save(format!("on rank {rank}, {error}")))
+        })
         .collect()
 }

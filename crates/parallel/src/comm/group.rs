@@ -25,7 +25,12 @@ pub(crate) struct Group {
 /// A collective that was started.
 pub(crate) enum Started {
     Done(Vec<Tensor<1>>),
-    Running { group: Group, operation: &'static str, values: usize, pending: Box<dyn Pending> },
+    Running {
+        group: Group,
+        operation: &'static str,
+        values: usize,
+        pending: Box<dyn Pending>,
+    },
 }
 
 fn count(tensors: &[Tensor<1>]) -> usize {
@@ -33,13 +38,26 @@ fn count(tensors: &[Tensor<1>]) -> usize {
 }
 
 impl Group {
-    pub(crate) fn new(name: &'static str, transport: Arc<dyn Communicator>, hooks: Hooks, device: Device) -> Self {
-        Self { name, transport, hooks, device }
+    pub(crate) fn new(
+        name: &'static str,
+        transport: Arc<dyn Communicator>,
+        hooks: Hooks,
+        device: Device,
+    ) -> Self {
+        Self {
+            name,
+            transport,
+            hooks,
+            device,
+        }
     }
 
     /// A group for small values, which no hook sees.
     pub(crate) fn plain(name: &'static str, transport: Arc<dyn Communicator>) -> Self {
-        let hooks = Hooks { rank: transport.rank(), all: Arc::new([]) };
+        let hooks = Hooks {
+            rank: transport.rank(),
+            all: Arc::new([]),
+        };
         Self::new(name, transport, hooks, Device::flex())
     }
 
@@ -53,11 +71,18 @@ impl Group {
     }
 
     fn outgoing(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        if self.transport.carries(&self.device) { tensors } else { tensors.into_iter().map(host::fetch).collect() }
+        if self.transport.carries(&self.device) {
+            tensors
+        } else {
+            tensors.into_iter().map(host::fetch).collect()
+        }
     }
 
     fn incoming(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        tensors.into_iter().map(|tensor| host::send_to(tensor, self.device.clone())).collect()
+        tensors
+            .into_iter()
+            .map(|tensor| host::send_to(tensor, self.device.clone()))
+            .collect()
     }
 
     /// `label` tells apart groups of one name that share members.
@@ -67,13 +92,26 @@ impl Group {
         label: &str,
         members: impl Iterator<Item = usize>,
     ) -> Result<Self> {
-        let transport = self.transport.subgroup(&format!("{name}{label}"), &members.collect::<Vec<_>>())?;
-        Ok(Self::new(name, transport, self.hooks.clone(), self.device.clone()))
+        let transport = self
+            .transport
+            .subgroup(&format!("{name}{label}"), &members.collect::<Vec<_>>())?;
+        Ok(Self::new(
+            name,
+            transport,
+            self.hooks.clone(),
+            self.device.clone(),
+        ))
     }
 
     /// For use off the rank's own thread, which is the only one that calls hooks.
     pub(crate) fn unobserved(self) -> Self {
-        Self { hooks: Hooks { all: Arc::new([]), ..self.hooks }, ..self }
+        Self {
+            hooks: Hooks {
+                all: Arc::new([]),
+                ..self.hooks
+            },
+            ..self
+        }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -105,27 +143,54 @@ impl Group {
 
     pub(crate) fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
         let (start, values) = (Instant::now(), count(&message.tensors));
-        self.transport.send(to, tag, Message { tensors: self.outgoing(message.tensors), ..message })?;
-        self.hooks.communicated(self.name, "send", values, start, start)
+        self.transport.send(
+            to,
+            tag,
+            Message {
+                tensors: self.outgoing(message.tensors),
+                ..message
+            },
+        )?;
+        self.hooks
+            .communicated(self.name, "send", values, start, start)
     }
 
     pub(crate) fn receive(&self, from: usize, tag: u64) -> Result<Message> {
         let start = Instant::now();
         let message = self.transport.receive(from, tag)?;
-        self.hooks.communicated(self.name, "receive", count(&message.tensors), start, Instant::now())?;
-        Ok(Message { tensors: self.incoming(message.tensors), ..message })
+        self.hooks.communicated(
+            self.name,
+            "receive",
+            count(&message.tensors),
+            start,
+            Instant::now(),
+        )?;
+        Ok(Message {
+            tensors: self.incoming(message.tensors),
+            ..message
+        })
     }
 
     /// Every rank's `value`, in rank order. JSON has no NaN, so send floats as their bits.
-    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, operation: &str, value: T) -> Result<Vec<T>> {
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        operation: &str,
+        value: T,
+    ) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(vec![value]);
         }
-        let garbled = |error| Error::Communication(format!("ranks cannot exchange `{operation}`: {error}"));
+        let garbled =
+            |error| Error::Communication(format!("ranks cannot exchange `{operation}`: {error}"));
         let start = Instant::now();
-        let all = self.transport.exchange(operation, serde_json::to_vec(&value).map_err(garbled)?)?;
-        self.hooks.communicated(self.name, "exchange", 0, start, Instant::now())?;
-        all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
+        let all = self
+            .transport
+            .exchange(operation, serde_json::to_vec(&value).map_err(garbled)?)?;
+        self.hooks
+            .communicated(self.name, "exchange", 0, start, Instant::now())?;
+        all.iter()
+            .map(|bytes| serde_json::from_slice(bytes).map_err(garbled))
+            .collect()
     }
 }
 
@@ -133,11 +198,18 @@ impl Started {
     pub(crate) fn finish(self) -> Result<Vec<Tensor<1>>> {
         match self {
             Self::Done(tensors) => Ok(tensors),
-            Self::Running { group, operation, values, mut pending } => {
+            Self::Running {
+                group,
+                operation,
+                values,
+                mut pending,
+            } => {
                 let start = Instant::now();
                 pending.wait()?;
                 let (ready, tensors) = (Instant::now(), group.incoming(pending.finish()?));
-                group.hooks.communicated(group.name, operation, values, start, ready)?;
+                group
+                    .hooks
+                    .communicated(group.name, operation, values, start, ready)?;
                 Ok(tensors)
             }
         }

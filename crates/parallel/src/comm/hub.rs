@@ -36,7 +36,10 @@ impl Hub {
             own_threads: HashSet::new(),
             background_waits: 0,
         };
-        Arc::new(Self { state: Mutex::new(state), wakers: (0..ranks).map(|_| Condvar::new()).collect() })
+        Arc::new(Self {
+            state: Mutex::new(state),
+            wakers: (0..ranks).map(|_| Condvar::new()).collect(),
+        })
     }
 
     /// Notes that the calling thread is a rank's own.
@@ -69,7 +72,8 @@ impl Post for Hub {
         if let Some(rank) = state.first_failed {
             return Err(Error::PeerFailed(rank));
         }
-        let is_awaited = matches!(&state.ranks[to], Activity::Waiting(awaited, _) if *awaited == address);
+        let is_awaited =
+            matches!(&state.ranks[to], Activity::Waiting(awaited, _) if *awaited == address);
         state.letters.entry(address).or_default().push_back(letter);
         if is_awaited {
             state.ranks[to] = Activity::Working;
@@ -100,10 +104,15 @@ impl Post for Hub {
                 state.ranks[address.to] = Activity::Working;
                 return Err(error);
             } else if in_background && sender_has_ended {
-                return Err(Error::Communication(format!("rank {} ended before `{operation}`", address.from)));
+                return Err(Error::Communication(format!(
+                    "rank {} ended before `{operation}`",
+                    address.from
+                )));
             }
             state.background_waits += usize::from(in_background);
-            state = self.wakers[address.to].wait(state).unwrap_or_else(PoisonError::into_inner);
+            state = self.wakers[address.to]
+                .wait(state)
+                .unwrap_or_else(PoisonError::into_inner);
             state.background_waits -= usize::from(in_background);
         }
     }
@@ -128,12 +137,19 @@ impl State {
     }
 
     fn deadlock(&self) -> Option<Error> {
-        if self.ranks.iter().any(|activity| matches!(activity, Activity::Working)) {
+        if self
+            .ranks
+            .iter()
+            .any(|activity| matches!(activity, Activity::Working))
+        {
             return None;
         }
         let describe = |(rank, activity): (usize, &Activity)| match activity {
             Activity::Waiting(address, operation) => {
-                format!("rank {rank} waits for rank {} at `{operation}`", address.from)
+                format!(
+                    "rank {rank} waits for rank {} at `{operation}`",
+                    address.from
+                )
             }
             _ => format!("rank {rank} has ended"),
         };

@@ -46,10 +46,17 @@ pub(crate) trait Post: Send + Sync {
 
 impl Letter {
     /// Its message, if the sender is at the same `operation`.
-    pub(super) fn open(self, Address { from, to, .. }: &Address, operation: &str) -> Result<Message> {
+    pub(super) fn open(
+        self,
+        Address { from, to, .. }: &Address,
+        operation: &str,
+    ) -> Result<Message> {
         if *self.operation == *operation {
             return Ok(self.message);
         }
-        Err(Error::Communication(format!("rank {to} is at `{operation}` while rank {from} is at `{}`", self.operation)))
+        Err(Error::Communication(format!(
+            "rank {to} is at `{operation}` while rank {from} is at `{}`",
+            self.operation
+        )))
     }
 }

@@ -31,11 +31,22 @@ pub(crate) struct Postal {
 impl Postal {
     /// A group of all `size` ranks of `post`.
     pub(crate) fn all(post: Arc<dyn Post>, name: &str, rank: usize, size: usize) -> Self {
-        Self { post, name: name.into(), members: (0..size).collect(), rank, collectives: Arc::default() }
+        Self {
+            post,
+            name: name.into(),
+            members: (0..size).collect(),
+            rank,
+            collectives: Arc::default(),
+        }
     }
 
     fn address(&self, from: usize, to: usize, channel: Channel) -> Result<Address> {
-        Ok(Address { group: self.name.clone(), from: self.global(from)?, to: self.global(to)?, channel })
+        Ok(Address {
+            group: self.name.clone(),
+            from: self.global(from)?,
+            to: self.global(to)?,
+            channel,
+        })
     }
 
     fn global(&self, rank: usize) -> Result<usize> {
@@ -45,23 +56,44 @@ impl Postal {
             .ok_or_else(|| Error::Misuse(format!("the group `{}` has no rank {rank}", self.name)))
     }
 
-    fn write_to(&self, to: usize, channel: Channel, operation: &Arc<str>, message: Message) -> Result<()> {
-        self.post.send(self.address(self.rank, to, channel)?, Letter { operation: operation.clone(), message })
+    fn write_to(
+        &self,
+        to: usize,
+        channel: Channel,
+        operation: &Arc<str>,
+        message: Message,
+    ) -> Result<()> {
+        self.post.send(
+            self.address(self.rank, to, channel)?,
+            Letter {
+                operation: operation.clone(),
+                message,
+            },
+        )
     }
 
     fn read_from(&self, from: usize, channel: Channel, operation: &Arc<str>) -> Result<Message> {
         let address = self.address(from, self.rank, channel)?;
-        self.post.collect(&address, operation)?.open(&address, operation)
+        self.post
+            .collect(&address, operation)?
+            .open(&address, operation)
     }
 
     /// Each rank starts with its successor, so that not all write to the same one at once.
-    fn write_to_all(&self, channel: Channel, operation: &Arc<str>, message: impl Fn(usize) -> Message) -> Result<()> {
+    fn write_to_all(
+        &self,
+        channel: Channel,
+        operation: &Arc<str>,
+        message: impl Fn(usize) -> Message,
+    ) -> Result<()> {
         let mut ranks = (1..=self.size()).map(|step| (self.rank + step) % self.size());
         ranks.try_for_each(|to| self.write_to(to, channel, operation, message(to)))
     }
 
     fn read_from_all(&self, channel: Channel, operation: &Arc<str>) -> Result<Vec<Message>> {
-        (0..self.size()).map(|from| self.read_from(from, channel, operation)).collect()
+        (0..self.size())
+            .map(|from| self.read_from(from, channel, operation))
+            .collect()
     }
 
     fn next_collective(&self) -> u64 {
@@ -69,15 +101,32 @@ impl Postal {
     }
 
     /// Bruck's all-gather: after round `r` a rank has the values of the `2^(r+1)` ranks from itself on.
-    fn exchange_in_rounds(&self, number: u64, operation: &Arc<str>, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn exchange_in_rounds(
+        &self,
+        number: u64,
+        operation: &Arc<str>,
+        bytes: Vec<u8>,
+    ) -> Result<Vec<Vec<u8>>> {
         let (size, mut known) = (self.size(), vec![bytes]);
         for round in 0..size.next_power_of_two().ilog2() {
             let (distance, channel) = (1 << round, Channel::Collective(number, round as u8));
-            let framed =
-                known.iter().take(size - distance).flat_map(|bytes| [&bytes.len().to_le_bytes()[..], bytes].concat());
-            let message = Message { header: framed.collect(), tensors: Vec::new() };
-            self.write_to((self.rank + size - distance) % size, channel, operation, message)?;
-            let header = self.read_from((self.rank + distance) % size, channel, operation)?.header;
+            let framed = known
+                .iter()
+                .take(size - distance)
+                .flat_map(|bytes| [&bytes.len().to_le_bytes()[..], bytes].concat());
+            let message = Message {
+                header: framed.collect(),
+                tensors: Vec::new(),
+            };
+            self.write_to(
+                (self.rank + size - distance) % size,
+                channel,
+                operation,
+                message,
+            )?;
+            let header = self
+                .read_from((self.rank + distance) % size, channel, operation)?
+                .header;
             let mut rest = &header[..];
             while let Some((len, after)) = rest.split_first_chunk() {
                 let (bytes, after) = after.split_at(usize::from_le_bytes(*len).min(after.len()));
@@ -91,7 +140,10 @@ impl Postal {
 }
 
 fn of_tensors(tensors: Vec<Tensor<1>>) -> Message {
-    Message { header: Vec::new(), tensors }
+    Message {
+        header: Vec::new(),
+        tensors,
+    }
 }
 
 impl Communicator for Postal {
@@ -105,10 +157,20 @@ impl Communicator for Postal {
 
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
         let rank = members.iter().position(|&member| member == self.rank);
-        let rank = rank.ok_or_else(|| Error::Misuse(format!("rank {} is not among {members:?}", self.rank)))?;
-        let members = members.iter().map(|&member| self.global(member)).collect::<Result<_>>()?;
+        let rank = rank
+            .ok_or_else(|| Error::Misuse(format!("rank {} is not among {members:?}", self.rank)))?;
+        let members = members
+            .iter()
+            .map(|&member| self.global(member))
+            .collect::<Result<_>>()?;
         let name = format!("{}/{name}", self.name).into();
-        Ok(Arc::new(Self { post: self.post.clone(), name, members, rank, collectives: Arc::default() }))
+        Ok(Arc::new(Self {
+            post: self.post.clone(),
+            name,
+            members,
+            rank,
+            collectives: Arc::default(),
+        }))
     }
 
     fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Box<dyn Pending>> {
@@ -116,13 +178,18 @@ impl Communicator for Postal {
             Collective::AllGather(lens) => lens.clone(),
             _ => tensors.iter().map(|tensor| tensor.dims()[0]).collect(),
         };
-        let (total, size, number) = (lens.iter().sum::<usize>(), self.size(), self.next_collective());
+        let (total, size, number) = (
+            lens.iter().sum::<usize>(),
+            self.size(),
+            self.next_collective(),
+        );
         let operation = format!("{} of {total} values in {}", collective.name(), self.name).into();
         // Two threads do better to add all values each than to meet twice.
         let is_worth_dividing = total >= DIVIDED_SUM && (size > 2 || !self.post.shares_memory());
-        let is_divided =
-            collective == Collective::ReduceScatter || (collective == Collective::AllReduce && is_worth_dividing);
-        let share = |tensor: &Tensor<1>, rank| host::window(tensor, balanced(tensor.dims()[0], size, rank));
+        let is_divided = collective == Collective::ReduceScatter
+            || (collective == Collective::AllReduce && is_worth_dividing);
+        let share =
+            |tensor: &Tensor<1>, rank| host::window(tensor, balanced(tensor.dims()[0], size, rank));
         self.write_to_all(Channel::Collective(number, 0), &operation, |to| {
             of_tensors(if is_divided {
                 tensors.iter().map(|tensor| share(tensor, to)).collect()
@@ -131,7 +198,16 @@ impl Communicator for Postal {
             })
         })?;
         let (group, types) = (self.clone(), tensors.iter().map(Tensor::dtype).collect());
-        Ok(Box::new(Started { group, collective, is_divided, lens, types, number, operation, arrived: None }))
+        Ok(Box::new(Started {
+            group,
+            collective,
+            is_divided,
+            lens,
+            types,
+            number,
+            operation,
+            arrived: None,
+        }))
     }
 
     fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
@@ -148,8 +224,15 @@ impl Communicator for Postal {
             return self.exchange_in_rounds(number, &operation, bytes);
         }
         let channel = Channel::Collective(number, 0);
-        self.write_to_all(channel, &operation, |_| Message { header: bytes.clone(), tensors: Vec::new() })?;
-        Ok(self.read_from_all(channel, &operation)?.into_iter().map(|message| message.header).collect())
+        self.write_to_all(channel, &operation, |_| Message {
+            header: bytes.clone(),
+            tensors: Vec::new(),
+        })?;
+        Ok(self
+            .read_from_all(channel, &operation)?
+            .into_iter()
+            .map(|message| message.header)
+            .collect())
     }
 
     fn note_progress(&self) {
@@ -183,17 +266,27 @@ impl Started {
         expected: impl Fn(usize, usize) -> usize,
         combine: impl Fn(Vec<Values>) -> Tensor<1>,
     ) -> Result<Vec<Tensor<1>>> {
-        let mut by_rank: Vec<_> =
-            messages.into_iter().map(|message| message.tensors.into_iter().map(Values::of)).collect();
+        let mut by_rank: Vec<_> = messages
+            .into_iter()
+            .map(|message| message.tensors.into_iter().map(Values::of))
+            .collect();
         let combined = self.lens.iter().zip(&self.types).map(|(&len, &dtype)| {
-            let next = by_rank
-                .iter_mut()
-                .enumerate()
-                .map(|(rank, rest)| rest.next().filter(|values| values.len() == expected(len, rank)));
-            let mismatch =
-                || Error::Communication(format!("ranks gave tensors of different lengths to `{}`", self.operation));
+            let next = by_rank.iter_mut().enumerate().map(|(rank, rest)| {
+                rest.next()
+                    .filter(|values| values.len() == expected(len, rank))
+            });
+            let mismatch = || {
+                Error::Communication(format!(
+                    "ranks gave tensors of different lengths to `{}`",
+                    self.operation
+                ))
+            };
             let combined = combine(next.collect::<Option<_>>().ok_or_else(mismatch)?);
-            Ok(if dtype == DType::F32 { combined } else { combined.cast(dtype) })
+            Ok(if dtype == DType::F32 {
+                combined
+            } else {
+                combined.cast(dtype)
+            })
         });
         combined.collect()
     }
@@ -203,24 +296,36 @@ fn sum(mut versions: Vec<Values>) -> Tensor<1> {
     let (cpu, rest) = (Cpu::best(), versions.split_off(versions.len().min(2)));
     // The first two commute, so the sum can go into whichever has no other owner.
     versions.sort_by_key(Values::is_unique);
-    let mut sum = versions.pop().unwrap_or_else(|| Values::of(host::flat(Vec::new())));
+    let mut sum = versions
+        .pop()
+        .unwrap_or_else(|| Values::of(host::flat(Vec::new())));
     match versions.pop() {
         Some(other) if sum.is_unique() => cpu.add_assign(sum.make_mut(), &other),
         Some(other) => sum = Values::of(host::flat(cpu.add(&sum, &other))),
         None => {}
     }
-    rest.into_iter().for_each(|version| cpu.add_assign(sum.make_mut(), &version));
+    rest.into_iter()
+        .for_each(|version| cpu.add_assign(sum.make_mut(), &version));
     sum.into_tensor()
 }
 
 fn join(shares: Vec<Values>) -> Tensor<1> {
-    host::flat(shares.iter().map(|share| &**share).collect::<Vec<_>>().concat())
+    host::flat(
+        shares
+            .iter()
+            .map(|share| &**share)
+            .collect::<Vec<_>>()
+            .concat(),
+    )
 }
 
 impl Pending for Started {
     fn wait(&mut self) -> Result<()> {
         if self.arrived.is_none() {
-            self.arrived = Some(self.group.read_from_all(Channel::Collective(self.number, 0), &self.operation)?);
+            self.arrived = Some(
+                self.group
+                    .read_from_all(Channel::Collective(self.number, 0), &self.operation)?,
+            );
         }
         Ok(())
     }
@@ -232,14 +337,27 @@ impl Pending for Started {
         if matches!(self.collective, Collective::AllGather(_)) {
             return self.combine(arrived, share_of, join);
         }
-        let sums =
-            self.combine(arrived, |len, _| if self.is_divided { share_of(len, group.rank) } else { len }, sum)?;
+        let sums = self.combine(
+            arrived,
+            |len, _| {
+                if self.is_divided {
+                    share_of(len, group.rank)
+                } else {
+                    len
+                }
+            },
+            sum,
+        )?;
         if self.collective == Collective::ReduceScatter || !self.is_divided {
             return Ok(sums);
         }
         let second_round = Channel::Collective(self.number, 1);
         group.write_to_all(second_round, &self.operation, |_| of_tensors(sums.clone()))?;
         drop(sums);
-        self.combine(group.read_from_all(second_round, &self.operation)?, share_of, join)
+        self.combine(
+            group.read_from_all(second_round, &self.operation)?,
+            share_of,
+            join,
+        )
     }
 }

@@ -24,17 +24,31 @@ pub(crate) struct Gatherer<'a> {
 
 impl<'a> Gatherer<'a> {
     pub(crate) fn new(plan: &'a Plan, shards: &'a Group, weights: &'a WeightStore) -> Self {
-        Self { plan, shards, weights, ahead: None }
+        Self {
+            plan,
+            shards,
+            weights,
+            ahead: None,
+        }
     }
 
     /// Runs `work` with the weights of `part`; `next` is the part that will run after it.
-    pub(crate) fn with<R>(&mut self, part: usize, next: Option<usize>, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    pub(crate) fn with<R>(
+        &mut self,
+        part: usize,
+        next: Option<usize>,
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         let gathering = match self.ahead.take() {
             Some(ahead) if ahead.part == part => ahead,
             _ => self.start(part)?,
         };
         self.ahead = next.map(|next| self.start(next)).transpose()?;
-        for (param, values) in gathering.params.into_iter().zip(gathering.started.finish()?) {
+        for (param, values) in gathering
+            .params
+            .into_iter()
+            .zip(gathering.started.finish()?)
+        {
             self.weights.set_gathered(param, Some(values));
         }
         let result = work();
@@ -54,10 +68,25 @@ impl<'a> Gatherer<'a> {
 
     fn start(&self, part: usize) -> Result<Gathering> {
         let is_missing = |&param: &usize| self.weights.gathered(param).is_none();
-        let params: Vec<usize> = self.plan.params_of(part).iter().copied().filter(is_missing).collect();
+        let params: Vec<usize> = self
+            .plan
+            .params_of(part)
+            .iter()
+            .copied()
+            .filter(is_missing)
+            .collect();
         let declared: Vec<_> = params.iter().map(|&param| self.plan.param(param)).collect();
-        let windows = self.weights.windows_to_gather(&declared, self.frees_weights())?;
-        let lens = params.iter().map(|param| self.plan.placements[param].held.len()).collect();
-        Ok(Gathering { part, params, started: self.shards.start(Collective::AllGather(lens), windows)? })
+        let windows = self
+            .weights
+            .windows_to_gather(&declared, self.frees_weights())?;
+        let lens = params
+            .iter()
+            .map(|param| self.plan.placements[param].held.len())
+            .collect();
+        Ok(Gathering {
+            part,
+            params,
+            started: self.shards.start(Collective::AllGather(lens), windows)?,
+        })
     }
 }

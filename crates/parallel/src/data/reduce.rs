@@ -29,30 +29,63 @@ pub(crate) struct Reducer<'a> {
 }
 
 impl<'a> Reducer<'a> {
-    pub(crate) fn new(plan: &'a Plan, mesh: &'a Mesh, gradients: &'a GradientStore, micro_batches: usize) -> Self {
+    pub(crate) fn new(
+        plan: &'a Plan,
+        mesh: &'a Mesh,
+        gradients: &'a GradientStore,
+        micro_batches: usize,
+    ) -> Self {
         let mut passes_left = BTreeMap::new();
         for part in plan.stages.parts_on(plan.at.stage) {
-            for &param in plan.params_of(part).iter().filter(|&&param| plan.trains(param)) {
+            for &param in plan
+                .params_of(part)
+                .iter()
+                .filter(|&&param| plan.trains(param))
+            {
                 *passes_left.entry(param).or_default() += micro_batches;
             }
         }
-        let values: usize = passes_left.keys().map(|param| plan.placements[param].held.len()).sum();
+        let values: usize = passes_left
+            .keys()
+            .map(|param| plan.placements[param].held.len())
+            .sum();
         // ZeRO 2 and 3 hold whole gradients for one part at a time.
-        let bucket_values = if plan.shards_gradients() { 0 } else { BUCKET_VALUES.min(values / 4) };
+        let bucket_values = if plan.shards_gradients() {
+            0
+        } else {
+            BUCKET_VALUES.min(values / 4)
+        };
         let reduced = BTreeMap::new();
-        Self { plan, mesh, gradients, passes_left, bucket: Vec::new(), bucket_values, in_flight: None, reduced }
+        Self {
+            plan,
+            mesh,
+            gradients,
+            passes_left,
+            bucket: Vec::new(),
+            bucket_values,
+            in_flight: None,
+            reduced,
+        }
     }
 
     /// Notes that `part` has added one micro-batch's weight gradients.
     pub(crate) fn part_done(&mut self, part: usize) -> Result<()> {
         for &param in self.plan.params_of(part) {
-            let Some(left) = self.passes_left.get_mut(&param) else { continue };
+            let Some(left) = self.passes_left.get_mut(&param) else {
+                continue;
+            };
             *left -= 1;
             if *left == 0 || self.plan.shards_gradients() {
                 self.bucket.push((param, self.summed_over_copies(param)?));
             }
         }
-        if self.bucket.iter().map(|(_, gradient)| gradient.dims()[0]).sum::<usize>() > self.bucket_values {
+        if self
+            .bucket
+            .iter()
+            .map(|(_, gradient)| gradient.dims()[0])
+            .sum::<usize>()
+            > self.bucket_values
+        {
             self.send_bucket()?;
         }
         Ok(())
@@ -76,7 +109,10 @@ impl<'a> Reducer<'a> {
         let placement = &self.plan.placements[&param];
         let sums = self.gradients.take_accumulator(param);
         let copies = &self.mesh.copies[&placement.copy.size];
-        let partial = sums.partial.map(|partial| copies.run(Collective::AllReduce, partial)).transpose()?;
+        let partial = sums
+            .partial
+            .map(|partial| copies.run(Collective::AllReduce, partial))
+            .transpose()?;
         Ok(match (sums.complete, partial) {
             (Some(complete), Some(partial)) => complete + partial,
             (Some(sum), None) | (None, Some(sum)) => sum,
@@ -90,14 +126,19 @@ impl<'a> Reducer<'a> {
         let (params, gradients) = self.bucket.drain(..).unzip();
         let started = match self.mesh.shards.size() {
             1 => self.mesh.replicas.start(Collective::AllReduce, gradients)?,
-            _ => self.mesh.shards.start(Collective::ReduceScatter, gradients)?,
+            _ => self
+                .mesh
+                .shards
+                .start(Collective::ReduceScatter, gradients)?,
         };
         self.in_flight = Some((params, started));
         Ok(())
     }
 
     fn receive_bucket(&mut self) -> Result<()> {
-        let Some((params, started)) = self.in_flight.take() else { return Ok(()) };
+        let Some((params, started)) = self.in_flight.take() else {
+            return Ok(());
+        };
         for (param, gradient) in params.into_iter().zip(started.finish()?) {
             let sum = match self.reduced.remove(&param) {
                 Some(earlier) => earlier + gradient,
@@ -109,11 +150,21 @@ impl<'a> Reducer<'a> {
     }
 
     /// One parameter at a time, so that at most one gradient exists twice.
-    fn all_reduce_over(&mut self, group: &Group, selects: impl Fn(&Placement) -> bool) -> Result<()> {
+    fn all_reduce_over(
+        &mut self,
+        group: &Group,
+        selects: impl Fn(&Placement) -> bool,
+    ) -> Result<()> {
         for (param, gradient) in std::mem::take(&mut self.reduced) {
             let is_selected = selects(&self.plan.placements[&param]);
-            self.reduced
-                .insert(param, if is_selected { group.run(Collective::AllReduce, gradient)? } else { gradient });
+            self.reduced.insert(
+                param,
+                if is_selected {
+                    group.run(Collective::AllReduce, gradient)?
+                } else {
+                    gradient
+                },
+            );
         }
         Ok(())
     }

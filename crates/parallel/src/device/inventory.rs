@@ -23,14 +23,26 @@ pub(crate) struct Found {
 
 impl Found {
     fn new(device: Device, name: String, identity: Option<String>) -> Self {
-        Self { device, name, identity, ordinal: 0, is_shared: false }
+        Self {
+            device,
+            name,
+            identity,
+            ordinal: 0,
+            is_shared: false,
+        }
     }
 
     pub(crate) fn check(&self, precision: Precision) -> Result<()> {
-        if precision == Precision::F32 || self.device == Device::flex() || self.device.supports_dtype(DType::BF16) {
+        if precision == Precision::F32
+            || self.device == Device::flex()
+            || self.device.supports_dtype(DType::BF16)
+        {
             return Ok(());
         }
-        Err(Error::Device(format!("{} has no {precision}; use --precision f32, or another device", self.name)))
+        Err(Error::Device(format!(
+            "{} has no {precision}; use --precision f32, or another device",
+            self.name
+        )))
     }
 
     /// Checks that each parameter of a rank fits in one of the device's buffers.
@@ -39,7 +51,10 @@ impl Found {
         #[cfg(feature = "gpu")]
         if self.device != Device::flex() {
             let most = ashloom_core::kernels::gpu::Gpu::new(&self.device)?.most_values(DType::F32);
-            if let Some((&param, placement)) = plan.placements.iter().find(|(_, placement)| placement.held.len() > most)
+            if let Some((&param, placement)) = plan
+                .placements
+                .iter()
+                .find(|(_, placement)| placement.held.len() > most)
             {
                 return Err(Error::Device(format!(
                     "`{}` needs {} MiB on one rank, and {} allows {} MiB in one buffer; use a larger --tp, or another device",
@@ -54,17 +69,25 @@ impl Found {
     }
 
     /// The device's kernels. A library that is missing is a fault of the machine's set-up, as a missing device is.
-    pub(crate) fn select_kernels(&self, choice: &KernelChoice, head_dim: Option<usize>) -> Result<Selected> {
-        choice.select(&self.device, head_dim).map_err(|error| Error::Device(error.to_string()))
+    pub(crate) fn select_kernels(
+        &self,
+        choice: &KernelChoice,
+        head_dim: Option<usize>,
+    ) -> Result<Selected> {
+        choice
+            .select(&self.device, head_dim)
+            .map_err(|error| Error::Device(error.to_string()))
     }
 }
 
 /// At least one.
 pub(super) fn of(backend: Backend) -> Result<Vec<Found>> {
     match backend {
-        Backend::Cpu => {
-            Ok(vec![Found::new(Device::flex(), format!("the CPU, with {} kernels", Cpu::best().name()), None)])
-        }
+        Backend::Cpu => Ok(vec![Found::new(
+            Device::flex(),
+            format!("the CPU, with {} kernels", Cpu::best().name()),
+            None,
+        )]),
         #[cfg(feature = "wgpu")]
         Backend::Wgpu => wgpu(),
         #[cfg(feature = "cuda")]
@@ -82,26 +105,42 @@ fn wgpu() -> Result<Vec<Found>> {
     use burn::tensor::{DeviceKind, DeviceType};
 
     let all = Device::enumerate(DeviceType::Wgpu).into_vec();
-    let kinds: [fn(usize) -> DeviceKind; 3] =
-        [DeviceKind::DiscreteGpu, DeviceKind::IntegratedGpu, DeviceKind::VirtualGpu];
+    let kinds: [fn(usize) -> DeviceKind; 3] = [
+        DeviceKind::DiscreteGpu,
+        DeviceKind::IntegratedGpu,
+        DeviceKind::VirtualGpu,
+    ];
     let of_kind = |kind: fn(usize) -> DeviceKind| -> Vec<_> {
-        (0..all.len()).map(|index| Device::wgpu(kind(index))).filter(|device| all.contains(device)).collect()
+        (0..all.len())
+            .map(|index| Device::wgpu(kind(index)))
+            .filter(|device| all.contains(device))
+            .collect()
     };
-    let best = kinds.map(of_kind).into_iter().find(|devices| !devices.is_empty()).unwrap_or(all);
+    let best = kinds
+        .map(of_kind)
+        .into_iter()
+        .find(|devices| !devices.is_empty())
+        .unwrap_or(all);
     if best.is_empty() {
         return Err(Error::Device(
-            "wgpu finds no adapter; install a Vulkan, Metal or DirectX 12 driver, or give cpu".into(),
+            "wgpu finds no adapter; install a Vulkan, Metal or DirectX 12 driver, or give cpu"
+                .into(),
         ));
     }
     let describe = |device: Device| {
         let about = device.identity().unwrap_or_default();
-        let identity = about
-            .physical
-            .map(|card| card.pci_address.map_or_else(|| format!("{:?}", card.luid), |address| address.to_string()));
+        let identity = about.physical.map(|card| {
+            card.pci_address
+                .map_or_else(|| format!("{:?}", card.luid), |address| address.to_string())
+        });
         let name = format!(
             "{} through wgpu{}",
             about.name,
-            if identity.is_none() { ", a software driver and no GPU" } else { "" }
+            if identity.is_none() {
+                ", a software driver and no GPU"
+            } else {
+                ""
+            }
         );
         Found::new(device, name, identity)
     };
@@ -113,8 +152,8 @@ fn cuda() -> Result<Vec<Found>> {
     use cudarc::driver::{DriverError, result, sys};
 
     let none = |cause: String| {
-        let visible =
-            std::env::var("CUDA_VISIBLE_DEVICES").map(|list| format!(", with CUDA_VISIBLE_DEVICES set to `{list}`"));
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES")
+            .map(|list| format!(", with CUDA_VISIBLE_DEVICES set to `{list}`"));
         Error::Device(format!(
             "no CUDA device is visible ({cause}){}; ask for a GPU, or give cpu",
             visible.unwrap_or_default()
@@ -140,12 +179,14 @@ fn cuda() -> Result<Vec<Found>> {
             Some(uuid),
         ))
     };
-    let found: Result<Vec<_>, DriverError> =
-        result::init().and_then(|()| result::device::get_count()).and_then(|count| (0..count).map(describe).collect());
+    let found: Result<Vec<_>, DriverError> = result::init()
+        .and_then(|()| result::device::get_count())
+        .and_then(|count| (0..count).map(describe).collect());
     let found = found.map_err(|error| none(error.to_string()))?;
     if found.is_empty() {
         return Err(none("the driver lists none".into()));
     }
-    ashloom_core::kernels::cuda::check_compiler().map_err(|error| Error::Device(error.to_string()))?;
+    ashloom_core::kernels::cuda::check_compiler()
+        .map_err(|error| Error::Device(error.to_string()))?;
     Ok(found)
 }

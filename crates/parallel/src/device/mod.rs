@@ -22,7 +22,11 @@ pub(crate) enum Backend {
     Cuda,
 }
 
-const BACKENDS: [(&str, Backend); 3] = [("cpu", Backend::Cpu), ("wgpu", Backend::Wgpu), ("cuda", Backend::Cuda)];
+const BACKENDS: [(&str, Backend); 3] = [
+    ("cpu", Backend::Cpu),
+    ("wgpu", Backend::Wgpu),
+    ("cuda", Backend::Cuda),
+];
 
 /// Where to compute: `cpu`; `wgpu` or `cuda`, for a device of its own for each rank; or one device for all, as `cuda:1`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,8 +40,15 @@ impl FromStr for DeviceChoice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (name, index) = text.split_once(':').map_or((text, None), |(name, index)| (name, Some(index.parse())));
-        match (BACKENDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)), index.transpose()) {
+        let (name, index) = text
+            .split_once(':')
+            .map_or((text, None), |(name, index)| (name, Some(index.parse())));
+        match (
+            BACKENDS
+                .iter()
+                .find(|(known, _)| known.eq_ignore_ascii_case(name)),
+            index.transpose(),
+        ) {
             (Some(&(_, backend)), Ok(index)) if backend != Backend::Cpu || index.is_none() => {
                 Ok(Self { backend, index })
             }
@@ -71,7 +82,9 @@ impl fmt::Display for Backend {
 impl fmt::Display for DeviceChoice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.backend)?;
-        self.index.iter().try_for_each(|index| write!(f, ":{index}"))
+        self.index
+            .iter()
+            .try_for_each(|index| write!(f, ":{index}"))
     }
 }
 
@@ -84,11 +97,20 @@ impl DeviceChoice {
 
     /// The name of each device of this kind that the process can use, or why there is none.
     pub fn visible(self) -> Result<Vec<String>> {
-        Ok(inventory::of(self.backend)?.into_iter().map(|found| found.name).collect())
+        Ok(inventory::of(self.backend)?
+            .into_iter()
+            .map(|found| found.name)
+            .collect())
     }
 
     /// The device of a rank, among the `visible` ones, from its place among the ranks on its machine.
-    fn ordinal(self, visible: usize, local_rank: usize, local_ranks: usize, may_share: bool) -> Result<usize> {
+    fn ordinal(
+        self,
+        visible: usize,
+        local_rank: usize,
+        local_ranks: usize,
+        may_share: bool,
+    ) -> Result<usize> {
         let backend = self.backend;
         match self.index {
             Some(index) if index < visible => Ok(index),
@@ -106,7 +128,8 @@ impl DeviceChoice {
     /// Checks what can be known before there are ranks, and returns the first one's device.
     pub(crate) fn check(self, local_ranks: usize, may_share: bool) -> Result<Found> {
         let mut visible = inventory::of(self.backend)?;
-        self.ordinal(visible.len(), 0, local_ranks, may_share).map(|ordinal| visible.swap_remove(ordinal))
+        self.ordinal(visible.len(), 0, local_ranks, may_share)
+            .map(|ordinal| visible.swap_remove(ordinal))
     }
 
     /// This rank's device, and the best transport for its tensors. Collective, unless it is the CPU.
@@ -143,15 +166,29 @@ impl DeviceChoice {
         let host = Job::current()?.host();
         let hosts = world.exchange("choosing devices", host.to_owned())?;
         let on_host = |hosts: &[String]| hosts.iter().filter(|other| *other == host).count();
-        let ordinal = self.ordinal(visible.len(), on_host(&hosts[..world.rank()]), on_host(&hosts), may_share)?;
+        let ordinal = self.ordinal(
+            visible.len(),
+            on_host(&hosts[..world.rank()]),
+            on_host(&hosts),
+            may_share,
+        )?;
         let found = visible.swap_remove(ordinal);
-        let identities = world
-            .exchange("comparing devices", found.identity.as_ref().map(|identity| format!("{identity} on {host}")))?;
+        let identities = world.exchange(
+            "comparing devices",
+            found
+                .identity
+                .as_ref()
+                .map(|identity| format!("{identity} on {host}")),
+        )?;
         match first_shared(&identities).filter(|_| !may_share && self.index.is_none()) {
             Some((a, b, identity)) => Err(Error::Device(format!(
                 "ranks {a} and {b} would both use the GPU {identity}; give each its own, or add --share-devices"
             ))),
-            None => Ok(Found { ordinal, is_shared: first_shared(&identities).is_some(), ..found }),
+            None => Ok(Found {
+                ordinal,
+                is_shared: first_shared(&identities).is_some(),
+                ..found
+            }),
         }
     }
 }
@@ -159,13 +196,18 @@ impl DeviceChoice {
 /// Two ranks with one device. Numbers cannot show that, since under Slurm each rank's own may be number 0.
 fn first_shared(identities: &[Option<String>]) -> Option<(usize, usize, &str)> {
     let mut seen = std::collections::HashMap::new();
-    let mut known = identities.iter().enumerate().filter_map(|(rank, identity)| Some((rank, identity.as_deref()?)));
+    let mut known = identities
+        .iter()
+        .enumerate()
+        .filter_map(|(rank, identity)| Some((rank, identity.as_deref()?)));
     known.find_map(|(rank, identity)| Some((seen.insert(identity, rank)?, rank, identity)))
 }
 
 /// Waits for all work that this thread has given `device`.
 pub(crate) fn synchronize(device: &Device) -> Result<()> {
-    device.sync().map_err(|error| Error::Communication(format!("the device failed: {error}")))
+    device
+        .sync()
+        .map_err(|error| Error::Communication(format!("the device failed: {error}")))
 }
 
 #[test]
@@ -177,17 +219,43 @@ fn each_rank_gets_the_device_that_its_place_and_the_choice_call_for() {
             .map_err(|error| error.to_string())
     };
     // The driver numbers the visible devices from 0, so `2,3` and `3,1` are both just two.
-    assert_eq!([ordinal("cuda", 2, 1, 2, false), ordinal("cuda", 2, 0, 2, false)], [Ok(1), Ok(0)]);
-    assert_eq!(ordinal("cuda", 1, 3, 4, false), Ok(0));
-    assert!(ordinal("cuda", 2, 0, 4, false).unwrap_err().contains("--share-devices"));
-    assert_eq!([ordinal("cuda", 2, 3, 4, true), ordinal("wgpu:1", 2, 0, 4, false)], [Ok(1), Ok(1)]);
-    assert!(ordinal("cuda:2", 2, 0, 1, false).unwrap_err().contains("no device cuda:2"));
-    assert!(
-        ["gpu", "cpu:0", "cuda:"].iter().all(|name| ordinal(name, 1, 0, 1, false).unwrap_err().contains("give cpu"))
+    assert_eq!(
+        [
+            ordinal("cuda", 2, 1, 2, false),
+            ordinal("cuda", 2, 0, 2, false)
+        ],
+        [Ok(1), Ok(0)]
     );
+    assert_eq!(ordinal("cuda", 1, 3, 4, false), Ok(0));
+    assert!(
+        ordinal("cuda", 2, 0, 4, false)
+            .unwrap_err()
+            .contains("--share-devices")
+    );
+    assert_eq!(
+        [
+            ordinal("cuda", 2, 3, 4, true),
+            ordinal("wgpu:1", 2, 0, 4, false)
+        ],
+        [Ok(1), Ok(1)]
+    );
+    assert!(
+        ordinal("cuda:2", 2, 0, 1, false)
+            .unwrap_err()
+            .contains("no device cuda:2")
+    );
+    assert!(["gpu", "cpu:0", "cuda:"].iter().all(|name| {
+        ordinal(name, 1, 0, 1, false)
+            .unwrap_err()
+            .contains("give cpu")
+    }));
 
-    let named =
-        |names: [Option<&str>; 4]| first_shared(&names.map(|name| name.map(String::from))).map(|(a, b, _)| (a, b));
+    let named = |names: [Option<&str>; 4]| {
+        first_shared(&names.map(|name| name.map(String::from))).map(|(a, b, _)| (a, b))
+    };
     assert_eq!(named([Some("a"), None, Some("b"), None]), None);
-    assert_eq!(named([Some("a"), Some("b"), Some("c"), Some("b")]), Some((1, 3)));
+    assert_eq!(
+        named([Some("a"), Some("b"), Some("c"), Some("b")]),
+        Some((1, 3))
+    );
 }

@@ -11,8 +11,8 @@ use crate::mesh::Mesh;
 use crate::plan::Plan;
 use crate::state::{GradientStore, OptimizerState, WeightStore};
 use crate::{
-    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard, Training,
-    WeightReader, Weights,
+    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard,
+    Training, WeightReader, Weights,
 };
 
 /// The settings that all ranks build their [`Engine`] from.
@@ -37,7 +37,11 @@ impl Engine {
     /// Starts the settings of an engine with fresh weights from seed 0, all of them frozen.
     pub fn builder(model: impl Into<Arc<Model>>, layout: Layout) -> EngineBuilder {
         let model = model.into();
-        let (training, weights, rules) = (vec![None; model.params().len()], Weights::Fresh, LoadRules::default());
+        let (training, weights, rules) = (
+            vec![None; model.params().len()],
+            Weights::Fresh,
+            LoadRules::default(),
+        );
         EngineBuilder {
             model,
             layout,
@@ -63,12 +67,19 @@ impl EngineBuilder {
 
     /// How each parameter is trained; `None` freezes it, so that it has no gradient and no optimizer state.
     pub fn training(self, training: impl FnMut(&Param) -> Option<Training>) -> Self {
-        Self { training: self.model.params().iter().map(training).collect(), ..self }
+        Self {
+            training: self.model.params().iter().map(training).collect(),
+            ..self
+        }
     }
 
     /// Where the first weights come from.
     pub fn weights(self, weights: Weights, rules: LoadRules) -> Self {
-        Self { weights, rules, ..self }
+        Self {
+            weights,
+            rules,
+            ..self
+        }
     }
 
     /// Adds a hook.
@@ -79,7 +90,10 @@ impl EngineBuilder {
 
     /// Trains by a schedule of your own, in place of the layout's.
     pub fn schedule(self, schedule: Schedule) -> Self {
-        Self { schedule: Some(schedule), ..self }
+        Self {
+            schedule: Some(schedule),
+            ..self
+        }
     }
 
     /// Where to compute; by default on the CPU.
@@ -101,14 +115,20 @@ impl EngineBuilder {
 
     /// Lets several ranks use one GPU, which is otherwise taken for a mistake.
     pub fn share_devices(self) -> Self {
-        Self { may_share_devices: true, ..self }
+        Self {
+            may_share_devices: true,
+            ..self
+        }
     }
 
     /// Captures each chunk's forward and backward work on a GPU once, and replays it from then on.
     ///
     /// The model's code then runs only during the capture, so it must not depend on anything but its tensors.
     pub fn graphs(self) -> Self {
-        Self { graphs: true, ..self }
+        Self {
+            graphs: true,
+            ..self
+        }
     }
 
     /// Uses the portable definitions of all operations in place of the fused kernels. Slow; for checking them.
@@ -131,8 +151,14 @@ impl EngineBuilder {
         self.check_layout()?;
         if !self.device.is_cpu() {
             let job = Job::current()?;
-            let ranks_here = if job.processes() > 1 { job.here().len() } else { self.layout.ranks() };
-            self.device.check(ranks_here, self.may_share_devices)?.check(self.kernels.precision)?;
+            let ranks_here = if job.processes() > 1 {
+                job.here().len()
+            } else {
+                self.layout.ranks()
+            };
+            self.device
+                .check(ranks_here, self.may_share_devices)?
+                .check(self.kernels.precision)?;
         }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
     }
@@ -143,8 +169,10 @@ impl EngineBuilder {
         if self.graphs {
             graphs::check(layout, self.schedule.as_ref(), self.device)?;
         }
-        if let Some(schedule) =
-            self.schedule.as_ref().filter(|own| (own.stages(), own.chunks()) != (layout.pp, layout.chunks()))
+        if let Some(schedule) = self
+            .schedule
+            .as_ref()
+            .filter(|own| (own.stages(), own.chunks()) != (layout.pp, layout.chunks()))
         {
             let (stages, chunks) = (schedule.stages(), schedule.chunks());
             return Err(Error::Layout(format!(
@@ -166,12 +194,24 @@ impl EngineBuilder {
             )));
         }
         let rank = world.rank();
-        let plan = Arc::new(Plan::new(self.model.clone(), layout.clone(), self.seed, self.training.clone(), rank)?);
+        let plan = Arc::new(Plan::new(
+            self.model.clone(),
+            layout.clone(),
+            self.seed,
+            self.training.clone(),
+            rank,
+        )?);
 
-        let (found, world) = self.device.connect(self.may_share_devices, &self.kernels, world)?;
+        let (found, world) = self
+            .device
+            .connect(self.may_share_devices, &self.kernels, world)?;
         found.check(self.kernels.precision)?;
         found.check_buffers(&plan)?;
-        let Selected { kernels, mut fast_paths, warnings } = found.select_kernels(&self.kernels, self.head_dim())?;
+        let Selected {
+            kernels,
+            mut fast_paths,
+            warnings,
+        } = found.select_kernels(&self.kernels, self.head_dim())?;
         // A program with its own loop has no log, and must not be slow without a word.
         for warning in &warnings {
             let _ = writeln!(io::stderr(), "warning: on rank {rank}, {warning}");
@@ -180,8 +220,14 @@ impl EngineBuilder {
             fast_paths.push(FastPath::Nccl);
         }
 
-        let hooks = Hooks { rank, all: self.hooks.iter().cloned().collect() };
-        let mesh = Mesh::new(Group::new("world", world, hooks.clone(), found.device), &plan)?;
+        let hooks = Hooks {
+            rank,
+            all: self.hooks.iter().cloned().collect(),
+        };
+        let mesh = Mesh::new(
+            Group::new("world", world, hooks.clone(), found.device),
+            &plan,
+        )?;
         let weights = Arc::new(WeightStore::new(kernels.clone()));
         let gradients = Arc::new(GradientStore::default());
         let optimizer = Arc::new(OptimizerState::default());
@@ -216,6 +262,7 @@ impl EngineBuilder {
     /// The size of the model's attention heads, if their axis has the usual name.
     fn head_dim(&self) -> Option<usize> {
         let mut axes = self.model.params().iter().flat_map(Param::axes);
-        axes.find(|axis| axis.name() == "heads").map(|axis| axis.width())
+        axes.find(|axis| axis.name() == "heads")
+            .map(|axis| axis.width())
     }
 }

@@ -18,8 +18,18 @@ pub struct Generation<'a> {
 impl Engine {
     /// Starts an empty text, of which the model will see at most the last `window` tokens.
     pub fn generation(&self, window: usize) -> Generation<'_> {
-        let cache = self.model().parts().iter().all(|part| part.is_tokenwise()).then(RefCell::default);
-        Generation { engine: self, window: window.clamp(1, self.model().max_positions()), tokens: Vec::new(), cache }
+        let cache = self
+            .model()
+            .parts()
+            .iter()
+            .all(|part| part.is_tokenwise())
+            .then(RefCell::default);
+        Generation {
+            engine: self,
+            window: window.clamp(1, self.model().max_positions()),
+            tokens: Vec::new(),
+            cache,
+        }
     }
 }
 
@@ -27,7 +37,9 @@ impl Generation<'_> {
     /// Appends at least one token, and returns the logits of the one after them. Collective, and for layouts with pp 1.
     pub fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         if tokens.is_empty() || self.engine.layout().pp > 1 {
-            return Err(Error::Misuse("generation needs at least one new token, and a layout with pp 1".into()));
+            return Err(Error::Misuse(
+                "generation needs at least one new token, and a layout with pp 1".into(),
+            ));
         }
         self.tokens.extend(tokens);
         if self.tokens.len() > self.window {
@@ -37,12 +49,23 @@ impl Generation<'_> {
             self.cache = self.cache.take().map(|_| RefCell::default());
         }
         let unread = &self.tokens[self.cache.as_ref().map_or(0, |cache| cache.borrow().len())..];
-        let batch = [Batch::new(vec![Sample::new(unread.to_vec(), vec![None; unread.len()])], 0)?];
+        let batch = [Batch::new(
+            vec![Sample::new(unread.to_vec(), vec![None; unread.len()])],
+            0,
+        )?];
         batch[0].check(self.engine.model())?;
-        let goal = Goal::Logits { last_only: true, cache: self.cache.as_ref() };
+        let goal = Goal::Logits {
+            last_only: true,
+            cache: self.cache.as_ref(),
+        };
         let outcome = Executor::run(self.engine, goal, 0, &batch, Counts::default())?;
         Term::run_checks(&outcome.terms)?;
-        self.cache.iter().for_each(|cache| cache.borrow_mut().advance(unread.len()));
-        Ok(outcome.logits.map(|logits| Values::of(logits).to_vec()).unwrap_or_default())
+        self.cache
+            .iter()
+            .for_each(|cache| cache.borrow_mut().advance(unread.len()));
+        Ok(outcome
+            .logits
+            .map(|logits| Values::of(logits).to_vec())
+            .unwrap_or_default())
     }
 }

@@ -37,7 +37,11 @@ impl Total {
             Divisor::Own(count) => (count, Divisor::Own(0.0)),
             other => (0.0, other),
         };
-        Self { sum_bits: sum.to_bits(), count_bits: count.to_bits(), divisor }
+        Self {
+            sum_bits: sum.to_bits(),
+            count_bits: count.to_bits(),
+            divisor,
+        }
     }
 
     fn sum(self) -> f64 {
@@ -49,7 +53,11 @@ impl Total {
     }
 
     fn add_to(self, totals: &mut BTreeMap<String, Self>, name: String) {
-        let total = totals.entry(name).or_insert(Self { divisor: self.divisor, sum_bits: 0, count_bits: 0 });
+        let total = totals.entry(name).or_insert(Self {
+            divisor: self.divisor,
+            sum_bits: 0,
+            count_bits: 0,
+        });
         total.sum_bits = (total.sum() + self.sum()).to_bits();
         total.count_bits = (total.count() + self.count()).to_bits();
     }
@@ -57,7 +65,12 @@ impl Total {
 
 impl Losses {
     /// `sums` holds the value of each of this rank's `terms`.
-    pub(super) fn total(world: &Group, terms: Vec<Term>, sums: &[f32], counts: Counts) -> Result<Self> {
+    pub(super) fn total(
+        world: &Group,
+        terms: Vec<Term>,
+        sums: &[f32],
+        counts: Counts,
+    ) -> Result<Self> {
         let mut own = BTreeMap::new();
         for (term, &sum) in terms.into_iter().zip(sums) {
             Total::new(sum.into(), term.divisor).add_to(&mut own, term.name);
@@ -78,6 +91,11 @@ impl Losses {
             terms.insert(name, mean);
         }
         let loss = terms.remove(Term::LOSS).unwrap_or(0.0);
-        Ok(Self { loss, targets: counts.targets, tokens: counts.tokens, terms })
+        Ok(Self {
+            loss,
+            targets: counts.targets,
+            tokens: counts.tokens,
+            terms,
+        })
     }
 }

@@ -111,10 +111,15 @@ impl Engine {
         micro_batch: usize,
         mut sample: impl FnMut(usize) -> Result<Sample, E>,
     ) -> Result<Vec<Batch>, E> {
-        let size = self.plan.layout.micro_batch_size(batch, self.plan.layout.tp, Some(micro_batch))?;
+        let size =
+            self.plan
+                .layout
+                .micro_batch_size(batch, self.plan.layout.tp, Some(micro_batch))?;
         let rows = self.rows(batch);
         let micro_batch = |first| {
-            let samples = (first..first + size).map(&mut sample).collect::<Result<_, E>>()?;
+            let samples = (first..first + size)
+                .map(&mut sample)
+                .collect::<Result<_, E>>()?;
             Ok(Batch::new(samples, first).map_err(Error::from)?)
         };
         rows.step_by(size).map(micro_batch).collect()
@@ -140,15 +145,29 @@ impl Engine {
         };
         self.gradients.clear();
         self.steps_run += 1;
-        let outcome = Executor::run(self, Goal::Gradients(&schedule), step, micro_batches, counts)?;
+        let outcome = Executor::run(
+            self,
+            Goal::Gradients(&schedule),
+            step,
+            micro_batches,
+            counts,
+        )?;
 
         // Each read makes a GPU run dry, so what `gradient_norm` will need is read together with the losses.
         let is_on_gpu = !host::is_cpu(&self.device());
-        let squares = is_on_gpu.then(|| self.squares_of(&outcome.gradients)).transpose()?;
-        let summary = self.read_summary(&outcome.terms, squares.as_ref().and_then(|squares| squares.unread()))?;
+        let squares = is_on_gpu
+            .then(|| self.squares_of(&outcome.gradients))
+            .transpose()?;
+        let summary = self.read_summary(
+            &outcome.terms,
+            squares.as_ref().and_then(|squares| squares.unread()),
+        )?;
         let (sums, partial_squares) = summary.split_at(outcome.terms.len());
         let losses = Losses::total(&self.mesh.world, outcome.terms, sums, counts)?;
-        self.gradients.set_reduced(outcome.gradients, squares.map(|squares| squares.finish(partial_squares)));
+        self.gradients.set_reduced(
+            outcome.gradients,
+            squares.map(|squares| squares.finish(partial_squares)),
+        );
         Ok(losses)
     }
 
@@ -163,8 +182,17 @@ impl Engine {
     /// The whole logits of this rank's `batch`, `[batch, seq, vocab]`; `None` on all stages but the last.
     pub fn logits(&self, batch: &Batch) -> Result<Option<Tensor<3>>> {
         batch.check(&self.plan.model)?;
-        let goal = Goal::Logits { last_only: false, cache: None };
-        let outcome = Executor::run(self, goal, 0, std::slice::from_ref(batch), Counts::default())?;
+        let goal = Goal::Logits {
+            last_only: false,
+            cache: None,
+        };
+        let outcome = Executor::run(
+            self,
+            goal,
+            0,
+            std::slice::from_ref(batch),
+            Counts::default(),
+        )?;
         Term::run_checks(&outcome.terms)?;
         Ok(outcome.logits)
     }
@@ -172,7 +200,11 @@ impl Engine {
     /// Every rank's small `value`, in rank order; also a barrier. All ranks must name the same `operation`.
     ///
     /// Values travel as JSON, so send a float that may not be finite as its bits.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&self, operation: &str, value: T) -> Result<Vec<T>> {
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        operation: &str,
+        value: T,
+    ) -> Result<Vec<T>> {
         self.mesh.world.exchange(operation, value)
     }
 
@@ -190,7 +222,13 @@ impl Engine {
     fn read_summary(&self, terms: &[Term], more: Option<Tensor<1>>) -> Result<Vec<f32>> {
         // The read would never return if ranks had started different collectives.
         self.mesh.world.transport().compare_calls()?;
-        Ok(host::read_all(terms.iter().map(|term| term.sum.clone()).chain(more).collect())?)
+        Ok(host::read_all(
+            terms
+                .iter()
+                .map(|term| term.sum.clone())
+                .chain(more)
+                .collect(),
+        )?)
     }
 
     /// Checks this rank's micro-batches, and measures the global batch, whose size every gradient is divided by.
@@ -204,11 +242,16 @@ impl Engine {
             own.targets += batch.target_count() as u64;
         }
         // Naming the number makes ranks that differ in it fail here, not in the middle of a reduction.
-        let all = self.mesh.data.exchange(&format!("a batch of {} micro-batches", micro_batches.len()), own)?;
-        Ok(all.into_iter().fold(Counts::default(), |sum, counts| Counts {
-            tokens: sum.tokens + counts.tokens,
-            targets: sum.targets + counts.targets,
-            sequences: sum.sequences + counts.sequences,
-        }))
+        let all = self.mesh.data.exchange(
+            &format!("a batch of {} micro-batches", micro_batches.len()),
+            own,
+        )?;
+        Ok(all
+            .into_iter()
+            .fold(Counts::default(), |sum, counts| Counts {
+                tokens: sum.tokens + counts.tokens,
+                targets: sum.targets + counts.targets,
+                sequences: sum.sequences + counts.sequences,
+            }))
     }
 }

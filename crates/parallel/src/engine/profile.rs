@@ -39,7 +39,10 @@ pub struct DeviceProfile {
 impl Engine {
     /// Runs `work`, and on a GPU counts and times each kernel that it launches. One rank of a process may do so at a time.
     #[doc(hidden)]
-    pub fn profile<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> Result<(R, Option<DeviceProfile>)> {
+    pub fn profile<R>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> R,
+    ) -> Result<(R, Option<DeviceProfile>)> {
         #[cfg(feature = "gpu")]
         if !host::is_cpu(&self.device()) {
             use ashloom_core::kernels::gpu::{Gpu, profile};
@@ -52,8 +55,19 @@ impl Engine {
             };
             let mut kernels: Vec<_> = recorded.kernels.into_iter().map(kernel_time).collect();
             kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-            let profile::Profile { peak_bytes, reserved_bytes, .. } = recorded;
-            return Ok((result, Some(DeviceProfile { kernels, peak_bytes, reserved_bytes })));
+            let profile::Profile {
+                peak_bytes,
+                reserved_bytes,
+                ..
+            } = recorded;
+            return Ok((
+                result,
+                Some(DeviceProfile {
+                    kernels,
+                    peak_bytes,
+                    reserved_bytes,
+                }),
+            ));
         }
         Ok((work(self), None))
     }
@@ -64,12 +78,23 @@ impl Engine {
         let dtype = self.kernels.compute_dtype();
         let mut fastest = 0.0f64;
         for rows in (8..=MOST_ROWS.ilog2()).map(|power| 1usize << power) {
-            let values = host::flat((0..(rows * rows) as u64).map(|at| Key::new(at).uniform() as f32 - 0.5).collect());
+            let values = host::flat(
+                (0..(rows * rows) as u64)
+                    .map(|at| Key::new(at).uniform() as f32 - 0.5)
+                    .collect(),
+            );
             let values = host::cast(host::send_to(values, self.device()), dtype);
-            let matrix = Matrix { values, row_len: rows, transposed: false };
+            let matrix = Matrix {
+                values,
+                row_len: rows,
+                transposed: false,
+            };
             let round = |products| -> ModelResult<Duration> {
                 let started = Instant::now();
-                let product = || self.kernels.matmul(matrix.clone(), matrix.clone(), Destination::New(dtype));
+                let product = || {
+                    self.kernels
+                        .matmul(matrix.clone(), matrix.clone(), Destination::New(dtype))
+                };
                 let mut last = product()?;
                 for _ in 1..products {
                     last = product()?;
@@ -80,7 +105,8 @@ impl Engine {
             // The first product compiles its kernel.
             round(1)?;
             let time = round(PRODUCTS_IN_A_ROUND)?;
-            fastest = fastest.max((2 * PRODUCTS_IN_A_ROUND * rows.pow(3)) as f64 / time.as_secs_f64());
+            fastest =
+                fastest.max((2 * PRODUCTS_IN_A_ROUND * rows.pow(3)) as f64 / time.as_secs_f64());
             if time > LONG_ENOUGH {
                 break;
             }

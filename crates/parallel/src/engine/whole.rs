@@ -17,24 +17,44 @@ pub(super) struct Whole<'a> {
 
 impl<'a> Whole<'a> {
     pub(super) fn new(plan: &'a Plan, mesh: &'a Mesh, param: usize) -> Self {
-        Self { param: plan.param(param), placement: &plan.placements[&param], mesh }
+        Self {
+            param: plan.param(param),
+            placement: &plan.placements[&param],
+            mesh,
+        }
     }
 
     /// The parameter's shape as three dimensions, with `len` values along the cut one in the middle.
     fn around(&self, cut: &Cut, len: usize) -> [usize; 3] {
         let shape = self.param.shape();
-        [shape[..cut.dim].iter().product(), len, shape[cut.dim + 1..].iter().product()]
+        [
+            shape[..cut.dim].iter().product(),
+            len,
+            shape[cut.dim + 1..].iter().product(),
+        ]
     }
 
     /// The whole tensor of which this rank has `window`. All its holders must call this, and all get the same.
     pub(super) fn gather(&self, window: Tensor<1>) -> Result<Tensor<1>> {
-        let held = self.mesh.shards.run(Collective::AllGather(vec![self.placement.held.len()]), window)?;
-        let Some(cut) = &self.placement.cut else { return Ok(held) };
+        let held = self.mesh.shards.run(
+            Collective::AllGather(vec![self.placement.held.len()]),
+            window,
+        )?;
+        let Some(cut) = &self.placement.cut else {
+            return Ok(held);
+        };
 
         // Each rank puts its own values among zeros, and an all-reduce joins them.
         let range = cut.share.values(cut.axis);
-        let placed = host::place(held.reshape(self.around(cut, range.len())), 1, range, cut.axis.values());
-        self.mesh.tensor.run(Collective::AllReduce, cut.share.once(placed).flatten(0, 2))
+        let placed = host::place(
+            held.reshape(self.around(cut, range.len())),
+            1,
+            range,
+            cut.axis.values(),
+        );
+        self.mesh
+            .tensor
+            .run(Collective::AllReduce, cut.share.once(placed).flatten(0, 2))
     }
 
     /// This rank's window of `whole`. It is a copy, since a view would keep the whole alive.
@@ -46,7 +66,10 @@ impl<'a> Whole<'a> {
         let mut held = whole;
         if let Some(cut) = &self.placement.cut {
             let range = cut.share.values(cut.axis);
-            held = held.reshape(self.around(cut, cut.axis.values())).narrow(1, range.start, range.len()).flatten(0, 2);
+            held = held
+                .reshape(self.around(cut, cut.axis.values()))
+                .narrow(1, range.start, range.len())
+                .flatten(0, 2);
         }
         let window = host::window(&held, stored.window());
         if stored.is_empty() {

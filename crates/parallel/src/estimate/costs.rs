@@ -38,19 +38,35 @@ impl Costs {
     /// norm's input and output. That is exact for the blocks of Llama and GPT-2.
     pub(super) fn of(model: &Model, layout: &Layout) -> Self {
         let values = |axis: Axis| tensor::share(layout, axis, 0).values(axis).len() as f64;
-        let held: Vec<f64> =
-            model.params().iter().map(|param| param.axes().iter().copied().map(values).product()).collect();
-        let first_table =
-            model.parts()[0].params().iter().map(|&param| model.params()[param].axes()).find(|axes| axes.len() == 2);
+        let held: Vec<f64> = model
+            .params()
+            .iter()
+            .map(|param| param.axes().iter().copied().map(values).product())
+            .collect();
+        let first_table = model.parts()[0]
+            .params()
+            .iter()
+            .map(|&param| model.params()[param].axes())
+            .find(|axes| axes.len() == 2);
         let hidden = first_table.map_or(0.0, |axes| axes[1].values() as f64);
-        let passed = if layout.sequence_parallel { hidden / layout.tp as f64 } else { hidden };
-        let is_hidden =
-            |axis: &Axis| axis.values() as f64 == hidden && !layout.split_axes.iter().any(|name| name == axis.name());
+        let passed = if layout.sequence_parallel {
+            hidden / layout.tp as f64
+        } else {
+            hidden
+        };
+        let is_hidden = |axis: &Axis| {
+            axis.values() as f64 == hidden
+                && !layout.split_axes.iter().any(|name| name == axis.name())
+        };
         let (head, mut logits) = (model.parts().len() - 1, 0.0);
         let mut add = |cost: &mut PartCost, part: usize, param: &Param| match param.axes() {
             [_, _, ..] if part == 0 => {}
             axes @ [_, _, ..] => {
-                let inner = axes.iter().copied().find(|axis| !is_hidden(axis)).unwrap_or(axes[0]);
+                let inner = axes
+                    .iter()
+                    .copied()
+                    .find(|axis| !is_hidden(axis))
+                    .unwrap_or(axes[0]);
                 cost.weight_flops += 6.0 * held[param.index()];
                 if inner.name() == "heads" {
                     // One causal attention in the part: two products, each over half of the keys.
@@ -59,23 +75,41 @@ impl Costs {
                 if part == head && inner.values() == model.vocab_size() {
                     logits = values(inner);
                 } else {
-                    (cost.kept, cost.widest) = (cost.kept + values(inner), cost.widest.max(values(inner)));
+                    (cost.kept, cost.widest) =
+                        (cost.kept + values(inner), cost.widest.max(values(inner)));
                 }
             }
-            [axis] if is_hidden(axis) && !param.path().ends_with("bias") => cost.kept += passed + hidden,
+            [axis] if is_hidden(axis) && !param.path().ends_with("bias") => {
+                cost.kept += passed + hidden
+            }
             _ => {}
         };
         let of_part = |(index, part): (usize, &ashloom_core::engine::Part)| {
-            let mut cost = PartCost { widest: hidden, ..PartCost::default() };
-            part.params().iter().for_each(|&param| add(&mut cost, index, &model.params()[param]));
+            let mut cost = PartCost {
+                widest: hidden,
+                ..PartCost::default()
+            };
+            part.params()
+                .iter()
+                .for_each(|&param| add(&mut cost, index, &model.params()[param]));
             cost
         };
         let parts = model.parts().iter().enumerate().map(of_part).collect();
-        Self { held, parts, hidden, passed, logits }
+        Self {
+            held,
+            parts,
+            hidden,
+            passed,
+            logits,
+        }
     }
 }
 
 /// The operations of the forward and backward passes for one token: six for each weight of a product, and attention.
 pub fn flops_per_token(model: &Model, seq_len: usize) -> f64 {
-    Costs::of(model, &Layout::default()).parts.iter().map(|part| part.flops(seq_len)).sum()
+    Costs::of(model, &Layout::default())
+        .parts
+        .iter()
+        .map(|part| part.flops(seq_len))
+        .sum()
 }

@@ -86,47 +86,103 @@ impl<'a> Estimator<'a> {
     /// For layouts that all cut the same axes.
     pub fn new(work: Workload<'a>) -> Self {
         let sizes = |specs: Vec<StateSpec>| {
-            let shaped =
-                specs.iter().filter_map(|spec| spec.shape.as_ref()).map(|shape| shape.iter().product::<usize>() as f64);
-            (specs.iter().filter(|spec| spec.shape.is_none()).count() as f64, shaped.sum())
+            let shaped = specs
+                .iter()
+                .filter_map(|spec| spec.shape.as_ref())
+                .map(|shape| shape.iter().product::<usize>() as f64);
+            (
+                specs.iter().filter(|spec| spec.shape.is_none()).count() as f64,
+                shaped.sum(),
+            )
         };
         let params = work.model.params().iter().zip(work.training);
-        let state = params.map(|(param, training)| Some(sizes(training.as_ref()?.optimizer.state(param)))).collect();
-        Self { work, state, costs: HashMap::new(), timings: HashMap::new() }
+        let state = params
+            .map(|(param, training)| Some(sizes(training.as_ref()?.optimizer.state(param))))
+            .collect();
+        Self {
+            work,
+            state,
+            costs: HashMap::new(),
+            timings: HashMap::new(),
+        }
     }
 
     /// The bytes of the weights and the optimizer's state, which is the same under every layout.
     pub fn checkpoint_bytes(&self) -> u64 {
-        let values = self.state.iter().map(|state| state.unwrap_or_default()).zip(self.work.model.params());
-        (VALUE_BYTES * values.map(|((times, other), param)| (1.0 + times) * param.count() as f64 + other).sum::<f64>())
-            as u64
+        let values = self
+            .state
+            .iter()
+            .map(|state| state.unwrap_or_default())
+            .zip(self.work.model.params());
+        (VALUE_BYTES
+            * values
+                .map(|((times, other), param)| (1.0 + times) * param.count() as f64 + other)
+                .sum::<f64>()) as u64
     }
 
     /// Once a pipeline is full, further micro-batches add neither idle time nor, but under GPipe, activations.
     fn timing(&mut self, layout: &Layout, micro_batches: usize) -> Result<Timing> {
         let simulated = micro_batches.min(2 * layout.pp);
-        let key = (layout.schedule.to_string(), layout.pp, layout.chunks(), simulated);
+        let key = (
+            layout.schedule.to_string(),
+            layout.pp,
+            layout.chunks(),
+            simulated,
+        );
         if !self.timings.contains_key(&key) {
-            let (schedule, thirds) = (Schedule::of(layout, simulated)?, (3 * layout.chunks() / layout.pp) as f64);
-            let idle = schedule.idle_time(|work| if work == Work::Backward { 2.0 } else { 1.0 }) / thirds;
-            self.timings
-                .insert(key.clone(), (idle, (0..layout.pp).map(|stage| schedule.peak_activations(stage)).collect()));
+            let (schedule, thirds) = (
+                Schedule::of(layout, simulated)?,
+                (3 * layout.chunks() / layout.pp) as f64,
+            );
+            let idle =
+                schedule.idle_time(|work| if work == Work::Backward { 2.0 } else { 1.0 }) / thirds;
+            self.timings.insert(
+                key.clone(),
+                (
+                    idle,
+                    (0..layout.pp)
+                        .map(|stage| schedule.peak_activations(stage))
+                        .collect(),
+                ),
+            );
         }
         let (idle, peaks) = self.timings[&key].clone();
-        Ok((idle, if layout.schedule == ScheduleKind::Gpipe { vec![micro_batches; layout.pp] } else { peaks }))
+        Ok((
+            idle,
+            if layout.schedule == ScheduleKind::Gpipe {
+                vec![micro_batches; layout.pp]
+            } else {
+                peaks
+            },
+        ))
     }
 
     /// `layout` must have passed [`Layout::check`], and `micro_batch` must come from [`Layout::micro_batch_size`].
     pub fn of(&mut self, layout: &Layout, micro_batch: usize) -> Result<Estimate> {
-        let Workload { model, batch, seq_len, .. } = self.work;
-        let (stages, micro_batches) = (Stages::new(layout, model)?, batch / layout.dp / micro_batch);
+        let Workload {
+            model,
+            batch,
+            seq_len,
+            ..
+        } = self.work;
+        let (stages, micro_batches) =
+            (Stages::new(layout, model)?, batch / layout.dp / micro_batch);
         let (idle, peaks) = self.timing(layout, micro_batches)?;
         let key = (layout.tp, layout.sequence_parallel);
-        self.costs.entry(key).or_insert_with(|| Costs::of(model, layout));
+        self.costs
+            .entry(key)
+            .or_insert_with(|| Costs::of(model, layout));
         let (costs, tokens) = (&self.costs[&key], micro_batch * seq_len);
         let mut sums = vec![Sums::default(); layout.pp];
-        for (param, (&held, state)) in model.params().iter().zip(costs.held.iter().zip(&self.state)) {
-            stages.holders(param).iter().for_each(|&stage| sums[stage].add(held, *state, layout.shards() as f64));
+        for (param, (&held, state)) in model
+            .params()
+            .iter()
+            .zip(costs.held.iter().zip(&self.state))
+        {
+            stages
+                .holders(param)
+                .iter()
+                .for_each(|&stage| sums[stage].add(held, *state, layout.shards() as f64));
         }
         let ranks = (0..layout.pp).map(|stage| {
             let parts = stages.parts_on(stage).collect();
@@ -141,17 +197,34 @@ impl<'a> Estimator<'a> {
                 chunks_held: peaks[stage],
             }
         });
-        let (mut estimate, mut busy, mut slowest, mut sending) =
-            (Estimate { stages: Vec::new(), communication_bytes: 0, idle: 0.0, time: 0.0 }, 0.0, 0f64, 0f64);
+        let (mut estimate, mut busy, mut slowest, mut sending) = (
+            Estimate {
+                stages: Vec::new(),
+                communication_bytes: 0,
+                idle: 0.0,
+                time: 0.0,
+            },
+            0.0,
+            0f64,
+            0f64,
+        );
         for rank in ranks {
             let ([tensor, other], flops) = (rank.bytes_sent(), rank.flops());
             let slowness = |ranks| FLOPS_PER_BYTE[usize::from(ranks > RANKS_PER_MACHINE)];
             sending = sending.max(tensor * slowness(layout.tp) + other * slowness(layout.ranks()));
-            (busy, slowest) = (busy + flops * micro_batches as f64 / layout.pp as f64, slowest.max(flops));
-            estimate.communication_bytes = estimate.communication_bytes.max((tensor + other) as u64);
+            (busy, slowest) = (
+                busy + flops * micro_batches as f64 / layout.pp as f64,
+                slowest.max(flops),
+            );
+            estimate.communication_bytes =
+                estimate.communication_bytes.max((tensor + other) as u64);
             estimate.stages.push(rank.memory());
         }
         let computing = slowest * (micro_batches as f64 + idle);
-        Ok(Estimate { idle: (1.0 - busy / computing).max(0.0), time: computing + sending, ..estimate })
+        Ok(Estimate {
+            idle: (1.0 - busy / computing).max(0.0),
+            time: computing + sending,
+            ..estimate
+        })
     }
 }

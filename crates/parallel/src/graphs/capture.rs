@@ -24,23 +24,34 @@ impl Graph {
             let result = catch_unwind(AssertUnwindSafe(|| work.run()))
                 .unwrap_or_else(|panic| Err(uncapturable(&Error::of_panic(&*panic).to_string())));
             result.unwrap_or_else(|error| {
-                noted.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+                noted
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .get_or_insert(error);
                 Results::default()
             })
         });
         let graph = burn::tensor::capture(device, closure);
-        let failure = failure.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let failure = failure
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
         match failure {
             Some(error) => Err(error),
             None if !graph.is_hardware() => Err(uncapturable("the device refused")),
-            None => Ok(Self { graph, thread: thread::current().id() }),
+            None => Ok(Self {
+                graph,
+                thread: thread::current().id(),
+            }),
         }
     }
 
     /// The results are the graph's own buffers, which the next replay overwrites.
     pub(super) fn replay(&mut self) -> Result<Results> {
         if thread::current().id() != self.thread {
-            return Err(Error::Misuse("an engine with graphs must stay on the thread that first trained it".into()));
+            return Err(Error::Misuse(
+                "an engine with graphs must stay on the thread that first trained it".into(),
+            ));
         }
         // SAFETY: the closure owns every tensor that it reads, and the graph those that it writes. None of them leaves
         // this module but as a copy, and this is the thread, and so the stream, of the capture and of every refill.
@@ -68,10 +79,13 @@ pub(super) fn copy_of<const D: usize>(tensor: &Tensor<D>) -> Tensor<D> {
 pub(super) fn overwrite<const D: usize, K: Basic>(target: &Tensor<D, K>, source: Tensor<D, K>) {
     use burn::backend::{BackendTensor, DispatchTensorKind, cubecl::dtype_to_storage_type};
 
-    let [target, source] = [target.clone(), source].map(|tensor| match tensor.into_dispatch().kind {
-        DispatchTensorKind::Cube(BackendTensor::Float(tensor) | BackendTensor::Int(tensor)) => tensor,
-        _ => unreachable!("graphs hold untracked tensors on a GPU"),
-    });
+    let [target, source] =
+        [target.clone(), source].map(|tensor| match tensor.into_dispatch().kind {
+            DispatchTensorKind::Cube(BackendTensor::Float(tensor) | BackendTensor::Int(tensor)) => {
+                tensor
+            }
+            _ => unreachable!("graphs hold untracked tensors on a GPU"),
+        });
     let (client, dtype) = (target.client.clone(), dtype_to_storage_type(target.dtype));
     burn::cubecl::std::tensor::copy_into(&client, source.binding(), target.binding(), dtype);
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ashloom_core::engine::{Activations, CachedInput, Counts, InputCache, Pass, Record, StepInputs, Term};
+use ashloom_core::engine::{
+    Activations, CachedInput, Counts, InputCache, Pass, Record, StepInputs, Term,
+};
 use ashloom_core::kernels::Kernels;
 use ashloom_core::{Batch, Model};
 use burn::Tensor;
@@ -34,8 +36,15 @@ pub(crate) struct Results {
 impl Buffers {
     pub(super) fn like(input: &Activations, gradients: Option<&[Tensor<3>]>) -> Self {
         let copies = |tensors: &[Tensor<3>]| tensors.iter().map(copy_of).collect();
-        let input = Activations { tensors: copies(&input.tensors), carried: input.carried.clone() };
-        Self { input, gradients: gradients.map(copies), input_cache: InputCache::default() }
+        let input = Activations {
+            tensors: copies(&input.tensors),
+            carried: input.carried.clone(),
+        };
+        Self {
+            input,
+            gradients: gradients.map(copies),
+            input_cache: InputCache::default(),
+        }
     }
 
     pub(super) fn refill(
@@ -45,9 +54,18 @@ impl Buffers {
         input: Activations,
         gradients: Option<Vec<Tensor<3>>>,
     ) {
-        let own = self.input.tensors.iter().chain(self.gradients.iter().flatten());
-        own.zip(input.tensors.into_iter().chain(gradients.into_iter().flatten()))
-            .for_each(|(own, new)| overwrite(own, new));
+        let own = self
+            .input
+            .tensors
+            .iter()
+            .chain(self.gradients.iter().flatten());
+        own.zip(
+            input
+                .tensors
+                .into_iter()
+                .chain(gradients.into_iter().flatten()),
+        )
+        .for_each(|(own, new)| overwrite(own, new));
         for pair in self.input_cache.rebuild(inputs, device) {
             match pair {
                 (CachedInput::Floats(own), CachedInput::Floats(new)) => overwrite(&own, new),
@@ -84,7 +102,9 @@ impl ChunkWork {
             model: engine.plan.model.clone(),
             runtime: Arc::new(runtime),
             kernels: engine.kernels.clone(),
-            parts: parts.map(|part| (part, engine.plan.record_of(part))).collect(),
+            parts: parts
+                .map(|part| (part, engine.plan.record_of(part)))
+                .collect(),
             recompute: engine.layout().recompute,
             batch: inputs.batch.clone(),
             numbers: (inputs.counts, inputs.seed, inputs.step),
@@ -93,17 +113,34 @@ impl ChunkWork {
     }
 
     pub(super) fn run(&self) -> Result<Results> {
-        let (buffers, (counts, seed, step)) =
-            (self.buffers.lock().unwrap_or_else(PoisonError::into_inner), self.numbers);
-        let inputs = StepInputs { batch: &self.batch, counts, seed, step };
+        let (buffers, (counts, seed, step)) = (
+            self.buffers.lock().unwrap_or_else(PoisonError::into_inner),
+            self.numbers,
+        );
+        let inputs = StepInputs {
+            batch: &self.batch,
+            counts,
+            seed,
+            step,
+        };
         let pass = Pass {
             training: true,
-            ..Pass::new(&self.model, self.runtime.clone(), self.kernels.clone(), inputs, &buffers.input_cache)
+            ..Pass::new(
+                &self.model,
+                self.runtime.clone(),
+                self.kernels.clone(),
+                inputs,
+                &buffers.input_cache,
+            )
         };
         let (mut x, mut terms, mut saved) = (buffers.input.clone(), Vec::new(), Vec::new());
         for &(part, record) in &self.parts {
             let records_now = buffers.gradients.is_some() && !self.recompute;
-            let step = pass.forward(part, x.clone(), if records_now { record } else { Record::Nothing })?;
+            let step = pass.forward(
+                part,
+                x.clone(),
+                if records_now { record } else { Record::Nothing },
+            )?;
             saved.extend((record != Record::Nothing).then_some((part, record, x, step.tape)));
             terms.extend(step.terms);
             x = step.output;
@@ -114,18 +151,38 @@ impl ChunkWork {
             ));
         }
         let Some(mut gradients) = buffers.gradients.clone() else {
-            return Ok(Results { output: x, terms, ..Results::default() });
+            return Ok(Results {
+                output: x,
+                terms,
+                ..Results::default()
+            });
         };
         for (part, record, input, tape) in saved.into_iter().rev() {
-            let tape = if tape.is_some() { tape } else { pass.forward(part, input, record)?.tape };
-            gradients = tape.ok_or_else(|| Error::Misuse("a part recorded nothing".into()))?.backward(gradients)?;
+            let tape = if tape.is_some() {
+                tape
+            } else {
+                pass.forward(part, input, record)?.tape
+            };
+            gradients = tape
+                .ok_or_else(|| Error::Misuse("a part recorded nothing".into()))?
+                .backward(gradients)?;
         }
-        let params: BTreeSet<_> = self.parts.iter().flat_map(|&(part, _)| self.model.parts()[part].params()).collect();
-        let of_weights = params
-            .into_iter()
-            .filter_map(|&param| Some((param, self.runtime.gradients.take_accumulator(param).complete?)));
+        let params: BTreeSet<_> = self
+            .parts
+            .iter()
+            .flat_map(|&(part, _)| self.model.parts()[part].params())
+            .collect();
+        let of_weights = params.into_iter().filter_map(|&param| {
+            Some((
+                param,
+                self.runtime.gradients.take_accumulator(param).complete?,
+            ))
+        });
         Ok(Results {
-            output: Activations { tensors: gradients, carried: Vec::new() },
+            output: Activations {
+                tensors: gradients,
+                carried: Vec::new(),
+            },
             terms: Vec::new(),
             of_weights: of_weights.collect(),
         })

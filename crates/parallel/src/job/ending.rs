@@ -27,10 +27,19 @@ pub(super) fn at_exit() {
 }
 
 pub(super) fn end(job: &Job, status: i32, report: Option<impl FnOnce()>) {
-    let Some(session) = job.session.as_ref().filter(|_| !HAS_ENDED.swap(true, SeqCst)) else { return };
+    let Some(session) = job
+        .session
+        .as_ref()
+        .filter(|_| !HAS_ENDED.swap(true, SeqCst))
+    else {
+        return;
+    };
     session.post.begin(false);
     // Finalizing would wait for ever for a process that does not come to it.
-    let late_error = match report.is_none().then(|| job.exchange("the end of the program", ())) {
+    let late_error = match report
+        .is_none()
+        .then(|| job.exchange("the end of the program", ()))
+    {
         Some(Ok(_)) => return session.finalize(status),
         other => other.and_then(Result::err),
     };
@@ -47,7 +56,9 @@ pub(super) fn end(job: &Job, status: i32, report: Option<impl FnOnce()>) {
             abort(session, status)
         }
         (None, error) => {
-            error.filter(|_| !had_failed).inspect(|error| eprintln!("error: rank {}: {error}", job.index));
+            error
+                .filter(|_| !had_failed)
+                .inspect(|error| eprintln!("error: rank {}: {error}", job.index));
             abort(session, 1)
         }
     }

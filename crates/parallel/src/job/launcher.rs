@@ -15,19 +15,32 @@ impl Launcher {
     pub(super) fn find(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let read = |name, rank, size| {
             let number = |key| variable(key)?.trim().parse().ok();
-            Some(Self { name, rank: number(rank)?, size: number(size)? })
+            Some(Self {
+                name,
+                rank: number(rank)?,
+                size: number(size)?,
+            })
         };
-        let open_mpi = read("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+        let open_mpi = read(
+            "Open MPI's mpirun",
+            "OMPI_COMM_WORLD_RANK",
+            "OMPI_COMM_WORLD_SIZE",
+        );
         let pmi = read("mpiexec", "PMI_RANK", "PMI_SIZE");
         // A batch script has Slurm's other variables without being a step.
         let slurm = read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
         let torch = read(TORCHRUN, "RANK", "WORLD_SIZE");
         // Scripts copy Slurm's numbers into these, and containers come with a world of one.
         let is_its_own = |torch: &Self| {
-            torch.size > 1 && slurm.is_none_or(|step| (step.rank, step.size) != (torch.rank, torch.size))
+            torch.size > 1
+                && slurm.is_none_or(|step| (step.rank, step.size) != (torch.rank, torch.size))
         };
         let surely_torch = torch.filter(|_| variable("TORCHELASTIC_RUN_ID").is_some());
-        surely_torch.or(open_mpi).or(pmi).or(torch.filter(is_its_own)).or(slurm)
+        surely_torch
+            .or(open_mpi)
+            .or(pmi)
+            .or(torch.filter(is_its_own))
+            .or(slurm)
     }
 }
 
@@ -40,13 +53,32 @@ fn the_innermost_launcher_wins() {
         (STEP.into(), Some(("srun", 1, 2))),
         (format!("{STEP} RANK=1 WORLD_SIZE=2"), Some(("srun", 1, 2))),
         (format!("{STEP} RANK=0 WORLD_SIZE=1"), Some(("srun", 1, 2))),
-        (format!("{STEP} RANK=5 WORLD_SIZE=8"), Some((TORCHRUN, 5, 8))),
-        (format!("{STEP} RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a"), Some((TORCHRUN, 0, 1))),
-        (format!("{STEP} OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4"), Some(("Open MPI's mpirun", 3, 4))),
-        (format!("{STEP} PMI_RANK=2 PMI_SIZE=6"), Some(("mpiexec", 2, 6))),
+        (
+            format!("{STEP} RANK=5 WORLD_SIZE=8"),
+            Some((TORCHRUN, 5, 8)),
+        ),
+        (
+            format!("{STEP} RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a"),
+            Some((TORCHRUN, 0, 1)),
+        ),
+        (
+            format!("{STEP} OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4"),
+            Some(("Open MPI's mpirun", 3, 4)),
+        ),
+        (
+            format!("{STEP} PMI_RANK=2 PMI_SIZE=6"),
+            Some(("mpiexec", 2, 6)),
+        ),
     ] {
-        let variable =
-            |key: &str| variables.split(' ').find_map(|pair| Some(pair.strip_prefix(key)?.strip_prefix('=')?.into()));
-        assert_eq!(Launcher::find(variable).map(|found| (found.name, found.rank, found.size)), expected, "{variables}");
+        let variable = |key: &str| {
+            variables
+                .split(' ')
+                .find_map(|pair| Some(pair.strip_prefix(key)?.strip_prefix('=')?.into()))
+        };
+        assert_eq!(
+            Launcher::find(variable).map(|found| (found.name, found.rank, found.size)),
+            expected,
+            "{variables}"
+        );
     }
 }

@@ -60,14 +60,19 @@ impl Job {
             #[cfg(feature = "mpi")]
             session: None,
         };
-        let Some(Launcher { name, size, .. }) = launcher.filter(|launcher| launcher.size > 1) else { return Ok(alone) };
+        let Some(Launcher { name, size, .. }) = launcher.filter(|launcher| launcher.size > 1)
+        else {
+            return Ok(alone);
+        };
         let refuse = |remedy: &str| {
             Error::Layout(format!(
                 "{name} started {size} copies of this program, which cannot reach each other and would each train alone; {remedy}"
             ))
         };
         if name == TORCHRUN {
-            return Err(refuse("use mpirun or `srun --mpi=pmix`, or start one copy without RANK and WORLD_SIZE"));
+            return Err(refuse(
+                "use mpirun or `srun --mpi=pmix`, or start one copy without RANK and WORLD_SIZE",
+            ));
         }
         #[cfg(not(feature = "mpi"))]
         return Err(refuse("build it with the `mpi` feature, or start one copy"));
@@ -76,11 +81,19 @@ impl Job {
             let session = Session::start(Self::DEFAULT_DEADLINE)?;
             let (index, processes) = (session.rank, session.processes.clone());
             if processes.len() != size {
-                return Err(refuse("use `srun --mpi=pmix`, or the mpirun of the MPI library that it was built with"));
+                return Err(refuse(
+                    "use `srun --mpi=pmix`, or the mpirun of the MPI library that it was built with",
+                ));
             }
             ending::at_exit();
             let all = Some(Postal::all(session.post.clone(), "job", index, size));
-            Ok(Self { index, processes, all, session: Some(session), ..alone })
+            Ok(Self {
+                index,
+                processes,
+                all,
+                session: Some(session),
+                ..alone
+            })
         }
     }
 
@@ -97,7 +110,11 @@ impl Job {
     /// The numbers of the processes on this machine.
     #[doc(hidden)]
     pub fn here(&self) -> Range<usize> {
-        let first = self.processes.iter().position(|process| process.host == self.host()).unwrap_or(0);
+        let first = self
+            .processes
+            .iter()
+            .position(|process| process.host == self.host())
+            .unwrap_or(0);
         first..first + process::host_sizes(&self.processes)[self.host()]
     }
 
@@ -136,10 +153,16 @@ impl Job {
         if layout.dp == 1 && count.is_multiple_of(model_ranks) {
             layout.dp = count / model_ranks;
         }
-        self.check_ranks(layout.ranks()).map_err(|error| Error::Layout(format!("with {layout}, {error}")))?;
-        let is_spanned = process::host_sizes(&self.processes).values().any(|size| !size.is_multiple_of(layout.tp));
+        self.check_ranks(layout.ranks())
+            .map_err(|error| Error::Layout(format!("with {layout}, {error}")))?;
+        let is_spanned = process::host_sizes(&self.processes)
+            .values()
+            .any(|size| !size.is_multiple_of(layout.tp));
         Ok(is_spanned.then(|| {
-            format!("warning: tp {} spans machines, which is slow; start a multiple of it on each", layout.tp)
+            format!(
+                "warning: tp {} spans machines, which is slow; start a multiple of it on each",
+                layout.tp
+            )
         }))
     }
 
@@ -158,7 +181,9 @@ impl Job {
     pub fn set_deadline(&self, deadline: Duration) {
         *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) = deadline;
         #[cfg(feature = "mpi")]
-        self.session.iter().for_each(|session| session.post.set_deadline(deadline));
+        self.session
+            .iter()
+            .for_each(|session| session.post.set_deadline(deadline));
     }
 
     /// The time that [`Job::set_deadline`] set.
@@ -168,9 +193,15 @@ impl Job {
     }
 
     /// Every process's small `value`, in order; also a barrier. Call it outside [`launch`](crate::launch).
-    pub fn exchange<T: Serialize + DeserializeOwned>(&self, operation: &str, value: T) -> Result<Vec<T>> {
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        operation: &str,
+        value: T,
+    ) -> Result<Vec<T>> {
         match &self.all {
-            Some(all) => Group::plain("job", std::sync::Arc::new(all.clone())).exchange(operation, value),
+            Some(all) => {
+                Group::plain("job", std::sync::Arc::new(all.clone())).exchange(operation, value)
+            }
             None => Ok(vec![value]),
         }
     }
@@ -186,7 +217,10 @@ impl Job {
     /// If any process of a job has failed, the lowest that did so on its own reports, and all exit with its status.
     pub fn conclude(_status: u8, report: Option<impl FnOnce()>) {
         #[cfg(feature = "mpi")]
-        if let Some(Ok(job)) = JOB.get().filter(|job| job.as_ref().is_ok_and(|job| job.session.is_some())) {
+        if let Some(Ok(job)) = JOB
+            .get()
+            .filter(|job| job.as_ref().is_ok_and(|job| job.session.is_some()))
+        {
             return ending::end(job, _status.into(), report);
         }
         report.into_iter().for_each(|report| report());

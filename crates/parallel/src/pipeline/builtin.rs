@@ -40,14 +40,18 @@ impl fmt::Display for ScheduleKind {
 impl Schedule {
     /// The schedule that `layout` names, for a step of `micro_batches` on each data-parallel rank.
     pub fn of(layout: &Layout, micro_batches: usize) -> Result<Self> {
-        let Layout { pp, schedule: kind, .. } = *layout;
+        let Layout {
+            pp, schedule: kind, ..
+        } = *layout;
         if !micro_batches.is_multiple_of(kind.micro_batch_multiple(pp)) {
             return Err(Error::Layout(format!(
                 "the {kind} schedule needs a multiple of pp {pp} micro-batches, not {micro_batches}"
             )));
         }
         Self::new(
-            (0..pp).map(|stage| stage_actions(layout, stage, micro_batches)).collect(),
+            (0..pp)
+                .map(|stage| stage_actions(layout, stage, micro_batches))
+                .collect(),
             layout.chunks(),
             micro_batches,
         )
@@ -73,9 +77,22 @@ pub(super) fn forward_actions(layout: &Layout, stage: usize, micro_batches: usiz
 fn stage_actions(layout: &Layout, stage: usize, micro_batches: usize) -> Vec<Action> {
     let (pp, is_split) = (layout.pp, layout.schedule == ScheduleKind::ZeroBubble);
     let chunks: Vec<_> = (stage..layout.chunks()).step_by(pp).rev().collect();
-    let backward = in_rounds(if is_split { Work::BackwardInput } else { Work::Backward }, &chunks, pp, micro_batches);
-    let mut weights =
-        if is_split { in_rounds(Work::BackwardWeights, &chunks, pp, micro_batches) } else { Vec::new() }.into_iter();
+    let backward = in_rounds(
+        if is_split {
+            Work::BackwardInput
+        } else {
+            Work::Backward
+        },
+        &chunks,
+        pp,
+        micro_batches,
+    );
+    let mut weights = if is_split {
+        in_rounds(Work::BackwardWeights, &chunks, pp, micro_batches)
+    } else {
+        Vec::new()
+    }
+    .into_iter();
     let mut forward = forward_actions(layout, stage, micro_batches).into_iter();
 
     let later_stages = pp - 1 - stage;

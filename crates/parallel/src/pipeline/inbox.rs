@@ -30,7 +30,11 @@ pub(super) struct Inbox<'a> {
 impl<'a> Inbox<'a> {
     pub(super) fn new(pipeline: &'a Group, mut expected: Vec<(Turn, u64)>) -> Self {
         expected.sort();
-        Self { pipeline, expected: expected.into(), early: HashMap::new() }
+        Self {
+            pipeline,
+            expected: expected.into(),
+            early: HashMap::new(),
+        }
     }
 
     /// The message with `tag`, after all that come before it.
@@ -39,15 +43,19 @@ impl<'a> Inbox<'a> {
             if let Some(message) = self.early.remove(&tag) {
                 return Ok(message);
             }
-            let Some((turn, next_tag)) = self.expected.pop_front() else { return self.pipeline.receive(sender, tag) };
-            self.early.insert(next_tag, self.pipeline.receive(turn.sender, next_tag)?);
+            let Some((turn, next_tag)) = self.expected.pop_front() else {
+                return self.pipeline.receive(sender, tag);
+            };
+            self.early
+                .insert(next_tag, self.pipeline.receive(turn.sender, next_tag)?);
         }
     }
 
     /// Receives all messages that come before `turn`. Call it before sending the message of that turn.
     pub(super) fn catch_up_to(&mut self, turn: Turn) -> Result<()> {
         while let Some((earlier, tag)) = self.expected.pop_front_if(|(next, _)| *next < turn) {
-            self.early.insert(tag, self.pipeline.receive(earlier.sender, tag)?);
+            self.early
+                .insert(tag, self.pipeline.receive(earlier.sender, tag)?);
         }
         Ok(())
     }

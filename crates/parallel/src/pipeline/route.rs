@@ -19,17 +19,26 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub(super) fn of(plan: &Plan, Action { work, chunk, micro_batch }: Action) -> Self {
+    pub(super) fn of(
+        plan: &Plan,
+        Action {
+            work,
+            chunk,
+            micro_batch,
+        }: Action,
+    ) -> Self {
         let chunks = plan.stages.chunk_count();
         let next = Some(chunk + 1).filter(|&next| next < chunks);
         let previous = chunk.checked_sub(1);
         // Gradients stop at the first part that has anything to train.
-        let needs_gradient = |chunk: &usize| plan.stages.parts_of(*chunk).end > plan.first_trainable_part;
+        let needs_gradient =
+            |chunk: &usize| plan.stages.parts_of(*chunk).end > plan.first_trainable_part;
         let (source, destination) = match work {
             Work::Forward => (previous, next),
-            Work::Backward | Work::BackwardInput => {
-                (next.filter(|_| needs_gradient(&chunk)), previous.filter(needs_gradient))
-            }
+            Work::Backward | Work::BackwardInput => (
+                next.filter(|_| needs_gradient(&chunk)),
+                previous.filter(needs_gradient),
+            ),
             Work::BackwardWeights => (None, None),
         };
 
@@ -37,7 +46,15 @@ impl Route {
         let transfer = |other: usize, sender: usize, receiver: usize| Transfer {
             stage: other % plan.layout.pp,
             tag: ((micro_batch * chunks + receiver) * 2) as u64 + u64::from(is_forward),
-            sent_by: Action::new(if is_forward { Work::Forward } else { Work::BackwardInput }, sender, micro_batch),
+            sent_by: Action::new(
+                if is_forward {
+                    Work::Forward
+                } else {
+                    Work::BackwardInput
+                },
+                sender,
+                micro_batch,
+            ),
         };
         Self {
             incoming: source.map(|source| transfer(source, source, chunk)),

@@ -18,7 +18,11 @@ impl Stages {
     pub(crate) fn new(layout: &Layout, model: &Model) -> Result<Self> {
         let (count, blocks) = (layout.chunks(), model.block_count());
         if count > blocks {
-            let how = if count > layout.pp { " interleaved" } else { "" };
+            let how = if count > layout.pp {
+                " interleaved"
+            } else {
+                ""
+            };
             let remedy = if count > layout.pp {
                 "lower pp or interleave, or use another schedule".into()
             } else {
@@ -29,9 +33,15 @@ impl Stages {
                 layout.pp
             )));
         }
-        let sizes = layout.blocks_per_chunk.clone().unwrap_or_else(|| balance(&costs(model), count));
-        let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
-        let is_idle = |(chunk, &size): (usize, &usize)| size == 0 && chunk != 0 && chunk != count - 1;
+        let sizes = layout
+            .blocks_per_chunk
+            .clone()
+            .unwrap_or_else(|| balance(&costs(model), count));
+        let total = sizes
+            .iter()
+            .fold(0usize, |total, &size| total.saturating_add(size));
+        let is_idle =
+            |(chunk, &size): (usize, &usize)| size == 0 && chunk != 0 && chunk != count - 1;
         if sizes.len() != count || total != blocks || sizes.iter().enumerate().any(is_idle) {
             return Err(Error::Layout(format!(
                 "blocks_per_chunk is {sizes:?}; give {count} numbers that add up to {blocks}, with 0 only first or last"
@@ -40,12 +50,21 @@ impl Stages {
         let mut chunks = Vec::<Range<usize>>::new();
         for (chunk, size) in sizes.into_iter().enumerate() {
             let start = chunks.last().map_or(0, |previous| previous.end);
-            chunks.push(start..start + size + usize::from(chunk == 0) + usize::from(chunk == count - 1));
+            chunks.push(
+                start..start + size + usize::from(chunk == 0) + usize::from(chunk == count - 1),
+            );
         }
-        let mut stages = Self { pp: layout.pp, chunks, holders: Vec::new() };
+        let mut stages = Self {
+            pp: layout.pp,
+            chunks,
+            holders: Vec::new(),
+        };
         let mut holders = vec![Vec::new(); model.params().len()];
         for stage in 0..layout.pp {
-            for &param in stages.parts_on(stage).flat_map(|part| model.parts()[part].params()) {
+            for &param in stages
+                .parts_on(stage)
+                .flat_map(|part| model.parts()[part].params())
+            {
                 if holders[param].last() != Some(&stage) {
                     holders[param].push(stage);
                 }
@@ -64,7 +83,11 @@ impl Stages {
     }
 
     pub(crate) fn parts_on(&self, stage: usize) -> impl Iterator<Item = usize> {
-        self.chunks.iter().skip(stage).step_by(self.pp).flat_map(Range::clone)
+        self.chunks
+            .iter()
+            .skip(stage)
+            .step_by(self.pp)
+            .flat_map(Range::clone)
     }
 
     pub(crate) fn holders(&self, param: &Param) -> &[usize] {
@@ -74,10 +97,19 @@ impl Stages {
 
 /// Multiply-adds per token of each part: one per weight, except that the embedding reads one row of each table.
 fn costs(model: &Model) -> Vec<f64> {
-    let cost =
-        |index, param: &Param| if index == 0 { param.shape().last().copied().unwrap_or(1) } else { param.count() };
+    let cost = |index, param: &Param| {
+        if index == 0 {
+            param.shape().last().copied().unwrap_or(1)
+        } else {
+            param.count()
+        }
+    };
     let of_part = |(index, part): (usize, &ashloom_core::engine::Part)| {
-        1.0 + part.params().iter().map(|&param| cost(index, &model.params()[param]) as f64).sum::<f64>()
+        1.0 + part
+            .params()
+            .iter()
+            .map(|&param| cost(index, &model.params()[param]) as f64)
+            .sum::<f64>()
     };
     model.parts().iter().enumerate().map(of_part).collect()
 }

@@ -3,7 +3,15 @@ use super::{Action, Schedule, ScheduleKind, Work};
 use crate::Layout;
 
 fn schedule(kind: ScheduleKind, pp: usize, interleave: usize, micro_batches: usize) -> Schedule {
-    Schedule::of(&Layout { schedule: kind, interleave, ..Layout::new(1, 1, pp) }, micro_batches).unwrap()
+    Schedule::of(
+        &Layout {
+            schedule: kind,
+            interleave,
+            ..Layout::new(1, 1, pp)
+        },
+        micro_batches,
+    )
+    .unwrap()
 }
 
 /// The formulas are those of Narayanan et al. 2021 (section 2.2) and Qi et al. 2023 (table 2, ZB-H1).
@@ -17,13 +25,22 @@ fn idle_times_match_the_published_formulas() {
             Work::BackwardWeights => weights,
         };
         for (pp, rounds) in (1..=64).flat_map(|pp| [(pp, 1), (pp, 2)]) {
-            let idle = |kind, interleave| schedule(kind, pp, interleave, rounds * pp).idle_time(cost);
+            let idle =
+                |kind, interleave| schedule(kind, pp, interleave, rounds * pp).idle_time(cost);
             let plain = (pp - 1) as f64 * (forward + input + weights);
             assert_eq!(idle(ScheduleKind::Gpipe, 1), plain, "pp {pp}");
             assert_eq!(idle(ScheduleKind::OneFOneB, 1), plain, "pp {pp}");
             // Costs are per chunk, and a chunk is 1/v of a stage: the same number is 1/v of the idle time.
-            assert_eq!(idle(ScheduleKind::Interleaved, 2 + pp % 2), plain, "pp {pp}");
-            assert_eq!(idle(ScheduleKind::ZeroBubble, 1), (pp - 1) as f64 * (forward + input - weights), "pp {pp}");
+            assert_eq!(
+                idle(ScheduleKind::Interleaved, 2 + pp % 2),
+                plain,
+                "pp {pp}"
+            );
+            assert_eq!(
+                idle(ScheduleKind::ZeroBubble, 1),
+                (pp - 1) as f64 * (forward + input - weights),
+                "pp {pp}"
+            );
         }
     }
 }
@@ -46,7 +63,11 @@ fn schedules_print() {
         schedule(ScheduleKind::OneFOneB, 2, 1, 3).to_string(),
         "stage 0: F0 F1 B0 F2 B1 B2\nstage 1: F0 B0 F1 B1 F2 B2\n"
     );
-    assert!(schedule(ScheduleKind::Interleaved, 2, 2, 2).to_string().starts_with("stage 0: F0@0 F1@0 F0@2 F1@2 B0@2"));
+    assert!(
+        schedule(ScheduleKind::Interleaved, 2, 2, 2)
+            .to_string()
+            .starts_with("stage 0: F0@0 F1@0 F0@2 F1@2 B0@2")
+    );
 }
 
 #[test]
@@ -59,11 +80,16 @@ fn the_checker_refuses_deadlocks_and_skipped_repeated_or_misplaced_work() {
     };
     for (stage, index) in (0..2).flat_map(|stage| (0..6).map(move |index| (stage, index))) {
         let action = sound.actions(stage)[index];
-        assert!(refusal(&|stages| stages[stage].retain(|other| *other != action)).contains("skips"));
+        assert!(
+            refusal(&|stages| stages[stage].retain(|other| *other != action)).contains("skips")
+        );
         assert!(refusal(&|stages| stages[stage].push(action)).contains("repeats"));
         assert!(refusal(&|stages| stages[1 - stage].push(action)).contains("not its work"));
     }
-    assert!(refusal(&|stages| stages[0].push(Action::new(Work::Backward, 0, 0))).contains("both whole and in halves"));
+    assert!(
+        refusal(&|stages| stages[0].push(Action::new(Work::Backward, 0, 0)))
+            .contains("both whole and in halves")
+    );
     assert!(refusal(&|stages| stages[1].swap(0, 1)).contains("deadlock"));
     // Each order is sound alone, but stage 0 wants a gradient before it sends what stage 1 wants first.
     let crossed = |stages: &mut Vec<Vec<Action>>| {

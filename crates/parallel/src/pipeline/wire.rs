@@ -24,10 +24,19 @@ pub(super) fn encode(Activations { tensors, carried }: Activations) -> Result<Me
     let describe = |axis: Axis| (axis.name().to_owned(), axis.size(), axis.width());
     let header = Header {
         shapes: tensors.iter().map(|tensor| tensor.dims()).collect(),
-        carried: carried.into_iter().map(|(name, axis)| (name, axis.map(describe))).collect(),
+        carried: carried
+            .into_iter()
+            .map(|(name, axis)| (name, axis.map(describe)))
+            .collect(),
     };
-    let tensors = tensors.into_iter().map(|tensor| tensor.flatten(0, 2)).collect();
-    Ok(Message { header: serde_json::to_vec(&header).map_err(garbled)?, tensors })
+    let tensors = tensors
+        .into_iter()
+        .map(|tensor| tensor.flatten(0, 2))
+        .collect();
+    Ok(Message {
+        header: serde_json::to_vec(&header).map_err(garbled)?,
+        tensors,
+    })
 }
 
 pub(super) fn decode(message: Message, model: &Model) -> Result<Activations> {
@@ -42,7 +51,12 @@ pub(super) fn decode(message: Message, model: &Model) -> Result<Activations> {
         known.map(|known| Axis::new(known.name(), size).of_width(width))
     };
     Ok(Activations {
-        tensors: message.tensors.into_iter().zip(shapes).map(|(tensor, shape)| tensor.reshape(shape)).collect(),
+        tensors: message
+            .tensors
+            .into_iter()
+            .zip(shapes)
+            .map(|(tensor, shape)| tensor.reshape(shape))
+            .collect(),
         carried: carried
             .into_iter()
             .map(|(name, axis)| Ok((name, axis.map(restore).transpose()?)))

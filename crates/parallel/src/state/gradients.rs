@@ -46,8 +46,17 @@ impl GradientStore {
     }
 
     /// Runs `job` on the gradient of `param`, now or, within [`GradientStore::deferring`], later.
-    pub(crate) fn add(&self, param: usize, placement: GradientPlacement, job: GradientJob) -> Result<()> {
-        let contribution = Deferred { param, placement, job };
+    pub(crate) fn add(
+        &self,
+        param: usize,
+        placement: GradientPlacement,
+        job: GradientJob,
+    ) -> Result<()> {
+        let contribution = Deferred {
+            param,
+            placement,
+            job,
+        };
         if let Some(deferred) = &mut lock(&self.0).deferred {
             deferred.push(contribution);
             return Ok(());
@@ -62,21 +71,42 @@ impl GradientStore {
         (result, lock(&self.0).deferred.take().unwrap_or_default())
     }
 
-    pub(crate) fn accumulate(&self, Deferred { param, placement, job }: Deferred) -> Result<()> {
+    pub(crate) fn accumulate(
+        &self,
+        Deferred {
+            param,
+            placement,
+            job,
+        }: Deferred,
+    ) -> Result<()> {
         let mut state = lock(&self.0);
         let accumulator = state.accumulators.entry(param).or_default();
-        let sum =
-            if placement == GradientPlacement::Partial { &mut accumulator.partial } else { &mut accumulator.complete };
+        let sum = if placement == GradientPlacement::Partial {
+            &mut accumulator.partial
+        } else {
+            &mut accumulator.complete
+        };
         *sum = Some(job(sum.take())?);
         Ok(())
     }
 
     pub(crate) fn take_accumulator(&self, param: usize) -> Accumulator {
-        lock(&self.0).accumulators.remove(&param).unwrap_or_default()
+        lock(&self.0)
+            .accumulators
+            .remove(&param)
+            .unwrap_or_default()
     }
 
-    pub(crate) fn set_reduced(&self, reduced: BTreeMap<usize, Tensor<1>>, squares: Option<BTreeMap<usize, f64>>) {
-        *lock(&self.0) = State { reduced, squares, ..State::default() };
+    pub(crate) fn set_reduced(
+        &self,
+        reduced: BTreeMap<usize, Tensor<1>>,
+        squares: Option<BTreeMap<usize, f64>>,
+    ) {
+        *lock(&self.0) = State {
+            reduced,
+            squares,
+            ..State::default()
+        };
     }
 
     pub(crate) fn reduced(&self, param: usize) -> Option<Tensor<1>> {

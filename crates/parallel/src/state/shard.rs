@@ -41,6 +41,9 @@ impl Shard {
 
     /// The optimizer's state, in the order it declared; empty before the first update.
     pub fn state(&self) -> impl Iterator<Item = (StateSpec, Tensor<1>)> {
-        self.plan.state_specs(self.index).into_iter().zip(self.optimizer.tensors(self.index))
+        self.plan
+            .state_specs(self.index)
+            .into_iter()
+            .zip(self.optimizer.tensors(self.index))
     }
 }

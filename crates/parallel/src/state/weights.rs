@@ -28,43 +28,74 @@ pub(crate) struct WeightStore {
 
 impl WeightStore {
     pub(crate) fn new(kernels: Arc<dyn Kernels>) -> Self {
-        Self { kernels, weights: Mutex::default() }
+        Self {
+            kernels,
+            weights: Mutex::default(),
+        }
     }
 
     /// This rank's window of `param`; empty if it has none.
     pub(crate) fn stored(&self, param: usize) -> Tensor<1> {
-        let stored = lock(&self.weights).get(&param).and_then(|weight| weight.stored.clone());
+        let stored = lock(&self.weights)
+            .get(&param)
+            .and_then(|weight| weight.stored.clone());
         stored.unwrap_or_else(|| host::flat(Vec::new()))
     }
 
     /// Removes the window with all copies made from it. It then has one owner, and can be updated in place.
     pub(crate) fn take_stored(&self, param: usize) -> Tensor<1> {
-        let stored = lock(&self.weights).remove(&param).and_then(|weight| weight.stored);
+        let stored = lock(&self.weights)
+            .remove(&param)
+            .and_then(|weight| weight.stored);
         stored.unwrap_or_else(|| host::flat(Vec::new()))
     }
 
     pub(crate) fn set_stored(&self, param: usize, window: Tensor<1>) {
-        lock(&self.weights).insert(param, Weight { stored: Some(window), ..Weight::default() });
+        lock(&self.weights).insert(
+            param,
+            Weight {
+                stored: Some(window),
+                ..Weight::default()
+            },
+        );
     }
 
     /// This rank's windows of `params` as they are gathered: matrices in the compute type, which also halves the bytes
     /// of a bf16 all-gather. With `keeps_casts` each matrix is cast once per update, however often it is asked for.
-    pub(crate) fn windows_to_gather(&self, params: &[&Param], keeps_casts: bool) -> Result<Vec<Tensor<1>>> {
+    pub(crate) fn windows_to_gather(
+        &self,
+        params: &[&Param],
+        keeps_casts: bool,
+    ) -> Result<Vec<Tensor<1>>> {
         let dtype = self.kernels.compute_dtype();
-        let mut windows: Vec<_> = params.iter().map(|param| self.stored(param.index())).collect();
+        let mut windows: Vec<_> = params
+            .iter()
+            .map(|param| self.stored(param.index()))
+            .collect();
         if dtype == DType::F32 {
             return Ok(windows);
         }
         let mut weights = lock(&self.weights);
         let mut uncast = Vec::new();
-        for (at, param) in params.iter().enumerate().filter(|(_, param)| param.is_multiplied()) {
-            match weights.get(&param.index()).and_then(|weight| weight.cast.clone()) {
+        for (at, param) in params
+            .iter()
+            .enumerate()
+            .filter(|(_, param)| param.is_multiplied())
+        {
+            match weights
+                .get(&param.index())
+                .and_then(|weight| weight.cast.clone())
+            {
                 Some(cast) => windows[at] = cast,
-                None if windows[at].dims() == [0] => windows[at] = Tensor::empty([0], (&Device::flex(), dtype)),
+                None if windows[at].dims() == [0] => {
+                    windows[at] = Tensor::empty([0], (&Device::flex(), dtype))
+                }
                 None => uncast.push(at),
             }
         }
-        let casts = self.kernels.cast_weights(uncast.iter().map(|&at| windows[at].clone()).collect())?;
+        let casts = self
+            .kernels
+            .cast_weights(uncast.iter().map(|&at| windows[at].clone()).collect())?;
         for (at, cast) in uncast.into_iter().zip(casts) {
             if keeps_casts {
                 weights.entry(params[at].index()).or_default().cast = Some(cast.clone());

@@ -31,7 +31,10 @@ impl Published {
     /// Reads the headers of the weights in `folder`.
     pub fn open(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
         let (folder, buffers) = (folder.into(), Buffers::new(budget));
-        let files: Vec<_> = file_names(&folder)?.iter().map(|name| folder.join(name)).collect();
+        let files: Vec<_> = file_names(&folder)?
+            .iter()
+            .map(|name| folder.join(name))
+            .collect();
         let mut tensors = BTreeMap::new();
         for (file, location) in files.iter().enumerate() {
             let header = Header::read(&mut ReadAhead::open(location.clone(), &buffers)?)?;
@@ -39,14 +42,31 @@ impl Published {
                 let bytes = (header.bytes.len() + info.data_offsets.0) as u64
                     ..(header.bytes.len() + info.data_offsets.1) as u64;
                 if tensors
-                    .insert(name.clone(), Stored { file, bytes, dtype: info.dtype, shape: info.shape.clone() })
+                    .insert(
+                        name.clone(),
+                        Stored {
+                            file,
+                            bytes,
+                            dtype: info.dtype,
+                            shape: info.shape.clone(),
+                        },
+                    )
                     .is_some()
                 {
-                    return Err(Error::damaged(&location.describe(), format!("`{name}` is also in another file")));
+                    return Err(Error::damaged(
+                        &location.describe(),
+                        format!("`{name}` is also in another file"),
+                    ));
                 }
             }
         }
-        Ok(Self { folder, buffers, files, tensors, open: None })
+        Ok(Self {
+            folder,
+            buffers,
+            files,
+            tensors,
+            open: None,
+        })
     }
 
     /// The folder.
@@ -56,14 +76,19 @@ impl Published {
 
     /// Each tensor's name and shape.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.tensors.iter().map(|(name, stored)| (name.as_str(), stored.shape.as_slice()))
+        self.tensors
+            .iter()
+            .map(|(name, stored)| (name.as_str(), stored.shape.as_slice()))
     }
 
     /// How the tensor `name` is stored, if it exists and in a way that can be read.
     pub fn dtype(&self, name: &str) -> Result<Dtype> {
         let stored = self.stored(name)?;
         Dtype::from_header(stored.dtype).ok_or_else(|| {
-            let reason = format!("`{name}` is stored as {:?}; use weights in f32, f16 or bf16", stored.dtype);
+            let reason = format!(
+                "`{name}` is stored as {:?}; use weights in f32, f16 or bf16",
+                stored.dtype
+            );
             Error::unsupported(&self.files[stored.file].describe(), reason)
         })
     }
@@ -72,7 +97,11 @@ impl Published {
     pub fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
         let (dtype, stored) = (self.dtype(name)?, self.stored(name)?);
         region.check(name, &stored.shape, out.len())?;
-        let (number, bytes, whole) = (stored.file, stored.bytes.clone(), Region::whole(&stored.shape));
+        let (number, bytes, whole) = (
+            stored.file,
+            stored.bytes.clone(),
+            Region::whole(&stored.shape),
+        );
         let mut file = match self.open.take() {
             Some((open, file)) if open == number => file,
             other => {
@@ -96,7 +125,9 @@ impl Published {
     }
 
     fn stored(&self, name: &str) -> Result<&Stored> {
-        self.tensors.get(name).ok_or_else(|| Error::Request(format!("{} has no tensor `{name}`", self.folder)))
+        self.tensors
+            .get(name)
+            .ok_or_else(|| Error::Request(format!("{} has no tensor `{name}`", self.folder)))
     }
 }
 
@@ -119,10 +150,16 @@ fn file_names(folder: &Location) -> Result<BTreeSet<String>> {
         return Err(Error::unsupported(&folder.describe(), reason));
     }
     let bytes = file.read(256 << 20)?;
-    let index: Index = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .map_err(|error| Error::damaged(&file.describe(), format!("it is not an index ({error})")))?;
+    let index: Index =
+        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+            .map_err(|error| {
+                Error::damaged(&file.describe(), format!("it is not an index ({error})"))
+            })?;
     match index.weight_map.values().find(|name| !is_plain_name(name)) {
-        Some(name) => Err(Error::damaged(&file.describe(), format!("the file name `{name}` leaves the folder"))),
+        Some(name) => Err(Error::damaged(
+            &file.describe(),
+            format!("the file name `{name}` leaves the folder"),
+        )),
         None => Ok(index.weight_map.into_values().collect()),
     }
 }

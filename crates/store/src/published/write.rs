@@ -18,8 +18,9 @@ pub fn write_published<E: From<Error>>(
     budget: Budget,
     mut source: impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let bytes_of =
-        |(_, (dtype, shape)): &(&String, &(Dtype, Vec<usize>))| dtype.size() * shape.iter().product::<usize>();
+    let bytes_of = |(_, (dtype, shape)): &(&String, &(Dtype, Vec<usize>))| {
+        dtype.size() * shape.iter().product::<usize>()
+    };
     let (mut values, mut scratch, mut weight_map) = (Vec::new(), Vec::new(), BTreeMap::new());
     let mut shards = in_files(tensors.iter(), bytes_of, shard_bytes);
     let count = shards.len();
@@ -27,9 +28,10 @@ pub fn write_published<E: From<Error>>(
     for (number, shard) in (1..).zip(&mut shards) {
         // Wider types first, so that every tensor is aligned for a reader that maps the file.
         shard.sort_by_key(|(_, (dtype, _))| std::cmp::Reverse(dtype.size()));
-        let header = Header::encode(
-            shard.iter().map(|(name, (dtype, shape))| (name.to_string(), dtype.in_header(), shape.clone())),
-        )?;
+        let header =
+            Header::encode(shard.iter().map(|(name, (dtype, shape))| {
+                (name.to_string(), dtype.in_header(), shape.clone())
+            }))?;
         let file_name = format!("model-{number:05}-of-{count:05}.safetensors");
         let len = header.len() + shard.iter().map(bytes_of).sum::<usize>();
         let mut file = WriteBehind::create(folder.join(&file_name), len as u64, budget)?;
@@ -47,5 +49,7 @@ pub fn write_published<E: From<Error>>(
     }
     let total_size: usize = tensors.iter().map(|tensor| bytes_of(&tensor)).sum();
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    Ok(folder.join(INDEX).replace(format!("{index:#}\n").as_bytes())?)
+    Ok(folder
+        .join(INDEX)
+        .replace(format!("{index:#}\n").as_bytes())?)
 }

@@ -30,7 +30,10 @@ impl Storage for Disk {
     fn open(&self, path: &Path) -> Result<Box<dyn Source>> {
         // Opening a pipe would wait for ever.
         if !fs::metadata(path)?.is_file() {
-            return Err(std::io::Error::new(ErrorKind::NotFound, "it is not a regular file"));
+            return Err(std::io::Error::new(
+                ErrorKind::NotFound,
+                "it is not a regular file",
+            ));
         }
         let file = File::open(path)?;
         let len = file.metadata()?.len();
@@ -38,11 +41,17 @@ impl Storage for Disk {
     }
 
     fn list(&self, path: &Path) -> Result<Vec<String>> {
-        fs::read_dir(or_current(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        fs::read_dir(or_current(path))?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
-        if fs::symlink_metadata(path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+        if fs::symlink_metadata(path)?.is_dir() {
+            fs::remove_dir_all(path)
+        } else {
+            fs::remove_file(path)
+        }
     }
 
     fn kind(&self) -> Kind<'_> {
@@ -79,12 +88,20 @@ impl FileSystem for Disk {
 }
 
 fn or_current(path: &Path) -> &Path {
-    if path.as_os_str().is_empty() { Path::new(".") } else { path }
+    if path.as_os_str().is_empty() {
+        Path::new(".")
+    } else {
+        path
+    }
 }
 
 impl DiskFile {
     fn new(file: File, len: u64) -> Self {
-        Self { is_direct: AtomicBool::new(system::set_direct(&file, true)), file, len }
+        Self {
+            is_direct: AtomicBool::new(system::set_direct(&file, true)),
+            file,
+            len,
+        }
     }
 
     /// `None` if the transfer must go through the cache: some file systems accept direct I/O only until it is tried.
@@ -101,7 +118,10 @@ impl DiskFile {
 
     fn write_all(&self, mut offset: u64, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let written = progress(system::write_at(&self.file, bytes, offset), ErrorKind::WriteZero)?;
+            let written = progress(
+                system::write_at(&self.file, bytes, offset),
+                ErrorKind::WriteZero,
+            )?;
             (offset, bytes) = (offset + written as u64, &bytes[written..]);
         }
         Ok(())
@@ -130,16 +150,20 @@ fn progress(result: Result<usize>, stalled: ErrorKind) -> Result<usize> {
 
 impl Sink for DiskFile {
     fn write_part(&self, _: usize, offset: u64, part: &Arc<Buffer>) -> Result<()> {
-        self.directly(|| self.write_all(offset, part.in_whole_pages())).unwrap_or_else(|| {
-            self.write_all(offset, part).and_then(|()| self.file.sync_data())?;
-            system::drop_cached_pages(&self.file);
-            Ok(())
-        })
+        self.directly(|| self.write_all(offset, part.in_whole_pages()))
+            .unwrap_or_else(|| {
+                self.write_all(offset, part)
+                    .and_then(|()| self.file.sync_data())?;
+                system::drop_cached_pages(&self.file);
+                Ok(())
+            })
     }
 
     fn finish(&self) -> Result<()> {
         // Direct I/O wrote the last page whole.
-        self.file.set_len(self.len).and_then(|()| self.file.sync_all())?;
+        self.file
+            .set_len(self.len)
+            .and_then(|()| self.file.sync_all())?;
         system::drop_cached_pages(&self.file);
         Ok(())
     }
@@ -152,11 +176,12 @@ impl Source for DiskFile {
 
     fn read_at(&self, offset: u64, buffer: &mut Buffer) -> Result<()> {
         let needed = buffer.len();
-        self.directly(|| self.read_at_least(offset, buffer.in_whole_pages_mut(), needed)).unwrap_or_else(|| {
-            self.read_at_least(offset, buffer, needed)?;
-            system::drop_cached_pages(&self.file);
-            Ok(())
-        })
+        self.directly(|| self.read_at_least(offset, buffer.in_whole_pages_mut(), needed))
+            .unwrap_or_else(|| {
+                self.read_at_least(offset, buffer, needed)?;
+                system::drop_cached_pages(&self.file);
+                Ok(())
+            })
     }
 }
 
@@ -172,7 +197,15 @@ mod system {
     pub(super) fn set_direct(file: &File, is_direct: bool) -> bool {
         // We read ahead ourselves, within the budget.
         let _ = fadvise(file, 0, None, Advice::Random);
-        fcntl_setfl(file, if is_direct { OFlags::DIRECT } else { OFlags::empty() }).is_ok()
+        fcntl_setfl(
+            file,
+            if is_direct {
+                OFlags::DIRECT
+            } else {
+                OFlags::empty()
+            },
+        )
+        .is_ok()
     }
 
     pub(super) fn drop_cached_pages(file: &File) {
@@ -228,7 +261,11 @@ mod positioned {
 fn files_also_work_through_the_page_cache() {
     let folder = tempfile::tempdir().unwrap();
     let file = File::create_new(folder.path().join("file")).unwrap();
-    let cached = DiskFile { file, len: 4099, is_direct: AtomicBool::new(false) };
+    let cached = DiskFile {
+        file,
+        len: 4099,
+        is_direct: AtomicBool::new(false),
+    };
     for (index, offset, len) in [(1, 4096, 3), (0, 0, 4096)] {
         let mut part = Buffer::with_capacity(4096);
         part.extend(&vec![index as u8 + 1; len]);

@@ -13,7 +13,11 @@ pub struct Buffer {
 impl Buffer {
     pub(crate) fn with_capacity(capacity: usize) -> Self {
         let memory = vec![0; capacity.next_multiple_of(PAGE) + PAGE];
-        Self { start: memory.as_ptr().addr().wrapping_neg() % PAGE, memory, len: 0 }
+        Self {
+            start: memory.as_ptr().addr().wrapping_neg() % PAGE,
+            memory,
+            len: 0,
+        }
     }
 
     pub(crate) fn capacity(&self) -> usize {

@@ -17,7 +17,10 @@ struct Transfer<T>(Option<JoinHandle<io::Result<T>>>);
 
 impl<T: Send + 'static> Transfer<T> {
     fn start(transfer: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<Self> {
-        thread::Builder::new().name("checkpoint-io".into()).spawn(transfer).map(|thread| Self(Some(thread)))
+        thread::Builder::new()
+            .name("checkpoint-io".into())
+            .spawn(transfer)
+            .map(|thread| Self(Some(thread)))
     }
 
     fn wait(mut self) -> io::Result<T> {

@@ -26,7 +26,10 @@ pub(crate) struct Buffers {
 
 impl Buffers {
     pub(crate) fn new(budget: Budget) -> Self {
-        Self { chunk: budget.chunk(), spare: Arc::default() }
+        Self {
+            chunk: budget.chunk(),
+            spare: Arc::default(),
+        }
     }
 
     pub(crate) fn chunk(&self) -> usize {
@@ -35,16 +38,28 @@ impl Buffers {
 
     /// A buffer of `len` bytes, with room for a small fetch or for a whole chunk.
     fn take(&self, len: usize) -> Buffer {
-        let spare =
-            self.spare.lock().unwrap_or_else(PoisonError::into_inner).pop().filter(|spare| spare.capacity() >= len);
-        let mut buffer =
-            spare.unwrap_or_else(|| Buffer::with_capacity(if len as u64 <= HEADER_FETCH { len } else { self.chunk }));
+        let spare = self
+            .spare
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop()
+            .filter(|spare| spare.capacity() >= len);
+        let mut buffer = spare.unwrap_or_else(|| {
+            Buffer::with_capacity(if len as u64 <= HEADER_FETCH {
+                len
+            } else {
+                self.chunk
+            })
+        });
         buffer.resize(len);
         buffer
     }
 
     fn give_back(&self, buffer: Buffer) {
-        self.spare.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        self.spare
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(buffer);
     }
 }
 
@@ -64,10 +79,16 @@ pub(crate) struct ReadAhead {
 
 impl ReadAhead {
     pub(crate) fn open(location: Location, buffers: &Buffers) -> Result<Self> {
-        let source = location.storage().open(location.path()).map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::NotADirectory => Error::damaged(&location.describe(), "it is missing"),
-            _ => location.failed("open")(error),
-        })?;
+        let source =
+            location
+                .storage()
+                .open(location.path())
+                .map_err(|error| match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::NotADirectory => {
+                        Error::damaged(&location.describe(), "it is missing")
+                    }
+                    _ => location.failed("open")(error),
+                })?;
         let (source, buffers) = (source.into(), buffers.clone());
         Ok(Self {
             ahead: VecDeque::new(),
@@ -94,23 +115,28 @@ impl ReadAhead {
     }
 
     pub(crate) fn read_at(&mut self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
-        let (end, too_short) =
-            (offset + out.len() as u64, |file: &Self| Error::damaged(&file.path(), "it ends too early"));
+        let (end, too_short) = (offset + out.len() as u64, |file: &Self| {
+            Error::damaged(&file.path(), "it ends too early")
+        });
         if end > self.len() {
             return Err(too_short(self));
         }
         while !out.is_empty() {
             match &self.current {
-                Some((start, buffer)) if (*start..start + buffer.len() as u64).contains(&offset) => {
+                Some((start, buffer))
+                    if (*start..start + buffer.len() as u64).contains(&offset) =>
+                {
                     let available = &buffer[(offset - start) as usize..];
                     let (now, later) = out.split_at_mut(out.len().min(available.len()));
                     now.copy_from_slice(&available[..now.len()]);
                     (offset, out) = (offset + now.len() as u64, later);
                 }
-                _ => self.advance(offset, end).map_err(|error| match error.kind() {
-                    ErrorKind::UnexpectedEof => too_short(self),
-                    _ => self.location.failed("read")(error),
-                })?,
+                _ => self
+                    .advance(offset, end)
+                    .map_err(|error| match error.kind() {
+                        ErrorKind::UnexpectedEof => too_short(self),
+                        _ => self.location.failed("read")(error),
+                    })?,
             }
         }
         Ok(())
@@ -118,14 +144,23 @@ impl ReadAhead {
 
     /// Gives back all buffers.
     pub(crate) fn release(&mut self) {
-        self.current.take().into_iter().for_each(|(_, buffer)| self.buffers.give_back(buffer));
+        self.current
+            .take()
+            .into_iter()
+            .for_each(|(_, buffer)| self.buffers.give_back(buffer));
         self.drop_ahead_until(u64::MAX);
     }
 
     /// Drops the transfers before the one that holds `offset`, or all if none does.
     fn drop_ahead_until(&mut self, offset: u64) {
-        while let Some((_, unwanted)) = self.ahead.pop_front_if(|(range, _)| !range.contains(&offset)) {
-            unwanted.wait().into_iter().for_each(|buffer| self.buffers.give_back(buffer));
+        while let Some((_, unwanted)) = self
+            .ahead
+            .pop_front_if(|(range, _)| !range.contains(&offset))
+        {
+            unwanted
+                .wait()
+                .into_iter()
+                .for_each(|buffer| self.buffers.give_back(buffer));
         }
     }
 
@@ -135,19 +170,34 @@ impl ReadAhead {
         let follows = previous.as_ref().is_some_and(|(start, buffer)| {
             (0..LEAST_FETCH).contains(&offset.wrapping_sub(start + buffer.len() as u64))
         });
-        previous.into_iter().for_each(|(_, buffer)| self.buffers.give_back(buffer));
+        previous
+            .into_iter()
+            .for_each(|(_, buffer)| self.buffers.give_back(buffer));
         self.drop_ahead_until(offset);
         if self.ahead.is_empty() && !follows {
             self.in_order_from = offset;
         }
 
-        let (sure, limit) = (self.expected.0.max(end), self.expected.1.max(end).min(self.len()));
-        let horizon = sure.max(offset + LEAST_FETCH.max(offset - self.in_order_from.min(offset))).min(limit);
-        let mut next = self.ahead.back().map_or(offset - offset % PAGE as u64, |(range, _)| range.end);
+        let (sure, limit) = (
+            self.expected.0.max(end),
+            self.expected.1.max(end).min(self.len()),
+        );
+        let horizon = sure
+            .max(offset + LEAST_FETCH.max(offset - self.in_order_from.min(offset)))
+            .min(limit);
+        let mut next = self
+            .ahead
+            .back()
+            .map_or(offset - offset % PAGE as u64, |(range, _)| range.end);
         while next < horizon && self.ahead.len() <= AHEAD {
-            let range =
-                next..(next + self.buffers.chunk as u64).min(horizon.next_multiple_of(PAGE as u64)).min(self.len());
-            let (source, start, len) = (self.source.clone(), range.start, (range.end - range.start) as usize);
+            let range = next..(next + self.buffers.chunk as u64)
+                .min(horizon.next_multiple_of(PAGE as u64))
+                .min(self.len());
+            let (source, start, len) = (
+                self.source.clone(),
+                range.start,
+                (range.end - range.start) as usize,
+            );
             let mut buffer = self.buffers.take(len);
             if self.ahead.is_empty() && range.end >= horizon {
                 // All that is wanted, so there is nothing to overlap with.
@@ -155,8 +205,10 @@ impl ReadAhead {
                 return Ok(());
             }
             next = range.end;
-            self.ahead
-                .push_back((range, Transfer::start(move || source.read_at(start, &mut buffer).map(|()| buffer))?));
+            self.ahead.push_back((
+                range,
+                Transfer::start(move || source.read_at(start, &mut buffer).map(|()| buffer))?,
+            ));
         }
         let (range, transfer) = self.ahead.pop_front().ok_or(ErrorKind::UnexpectedEof)?;
         self.current = Some((range.start, transfer.wait()?));

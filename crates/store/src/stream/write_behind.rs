@@ -22,8 +22,14 @@ impl WriteBehind {
     /// Creates a file of `len` bytes.
     pub(crate) fn create(location: Location, len: u64, budget: Budget) -> Result<Self> {
         let (part_len, most_parts) = budget.parts(&location)?;
-        let part_len = part_len.min(usize::try_from(len).unwrap_or(usize::MAX)).max(1);
-        let sink = location.storage().create(location.path(), len).map_err(location.failed("create"))?.into();
+        let part_len = part_len
+            .min(usize::try_from(len).unwrap_or(usize::MAX))
+            .max(1);
+        let sink = location
+            .storage()
+            .create(location.path(), len)
+            .map_err(location.failed("create"))?
+            .into();
         Ok(Self {
             in_flight: VecDeque::new(),
             sink,
@@ -49,24 +55,52 @@ impl WriteBehind {
 
     /// Writes the rest, makes the file durable, and returns how many bytes its buffers had.
     pub(crate) fn finish(self) -> Result<usize> {
-        let Self { in_flight, sink, location, part_len, part, parts_started, .. } = self;
+        let Self {
+            in_flight,
+            sink,
+            location,
+            part_len,
+            part,
+            parts_started,
+            ..
+        } = self;
         let buffered = (in_flight.len() + 1) * part_len;
-        let last = sink.write_part(parts_started, (parts_started * part_len) as u64, &Arc::new(part));
-        let earlier = in_flight.into_iter().try_for_each(|transfer| transfer.wait().map(drop));
-        earlier.and(last).and_then(|()| sink.finish()).map_err(location.failed("write"))?;
+        let last = sink.write_part(
+            parts_started,
+            (parts_started * part_len) as u64,
+            &Arc::new(part),
+        );
+        let earlier = in_flight
+            .into_iter()
+            .try_for_each(|transfer| transfer.wait().map(drop));
+        earlier
+            .and(last)
+            .and_then(|()| sink.finish())
+            .map_err(location.failed("write"))?;
         Ok(buffered)
     }
 
     fn send_part(&mut self) -> io::Result<()> {
         let part = Arc::new(std::mem::replace(&mut self.part, Buffer::with_capacity(0)));
-        let (sink, index, offset) =
-            (self.sink.clone(), self.parts_started, (self.parts_started * self.part_len) as u64);
-        self.in_flight.push_back(Transfer::start(move || sink.write_part(index, offset, &part).map(|()| part))?);
+        let (sink, index, offset) = (
+            self.sink.clone(),
+            self.parts_started,
+            (self.parts_started * self.part_len) as u64,
+        );
+        self.in_flight.push_back(Transfer::start(move || {
+            sink.write_part(index, offset, &part).map(|()| part)
+        })?);
         self.parts_started += 1;
 
         let is_full = self.in_flight.len() == self.most_parts;
-        let oldest = self.in_flight.pop_front_if(|_| is_full).map(Transfer::wait).transpose()?;
-        self.part = oldest.and_then(Arc::into_inner).unwrap_or_else(|| Buffer::with_capacity(self.part_len));
+        let oldest = self
+            .in_flight
+            .pop_front_if(|_| is_full)
+            .map(Transfer::wait)
+            .transpose()?;
+        self.part = oldest
+            .and_then(Arc::into_inner)
+            .unwrap_or_else(|| Buffer::with_capacity(self.part_len));
         self.part.resize(0);
         Ok(())
     }

@@ -12,15 +12,33 @@ use crate::{Error, Result};
 const MOST_TOKENS_PER_STEP: usize = 1 << 28;
 
 fn require(holds: bool, key: &str, value: impl std::fmt::Debug, wanted: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Input(format!("{key} is {value:?}; give {wanted}"))) }
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::Input(format!("{key} is {value:?}; give {wanted}")))
+    }
 }
 
 fn not_negative(key: &str, value: Option<f64>) -> Result<()> {
-    value.map_or(Ok(()), |value| require(value >= 0.0 && value.is_finite(), key, value, "a number of at least 0"))
+    value.map_or(Ok(()), |value| {
+        require(
+            value >= 0.0 && value.is_finite(),
+            key,
+            value,
+            "a number of at least 0",
+        )
+    })
 }
 
 fn below_one(key: &str, value: Option<f64>) -> Result<()> {
-    value.map_or(Ok(()), |value| require((0.0..1.0).contains(&value), key, value, "a number of at least 0 and below 1"))
+    value.map_or(Ok(()), |value| {
+        require(
+            (0.0..1.0).contains(&value),
+            key,
+            value,
+            "a number of at least 0 and below 1",
+        )
+    })
 }
 
 impl RunConfig {
@@ -31,13 +49,24 @@ impl RunConfig {
 
     pub(crate) fn check_machine(&self) -> Result<()> {
         let seconds = self.run.deadline_seconds;
-        require((1.0..=1e9).contains(&seconds), "run.deadline_seconds", seconds, "at least 1")
+        require(
+            (1.0..=1e9).contains(&seconds),
+            "run.deadline_seconds",
+            seconds,
+            "at least 1",
+        )
     }
 
     pub(crate) fn check_seq_len(&self, model: &Model) -> Result<usize> {
         let (seq_len, positions) = (self.seq_len(model), model.max_positions());
         let wanted = format!("1 to {positions}, the model's positions");
-        require((1..=positions).contains(&seq_len), "run.seq_len (--seq-len)", seq_len, &wanted).map(|()| seq_len)
+        require(
+            (1..=positions).contains(&seq_len),
+            "run.seq_len (--seq-len)",
+            seq_len,
+            &wanted,
+        )
+        .map(|()| seq_len)
     }
 
     fn check_sources(&self) -> Result<()> {
@@ -48,8 +77,10 @@ impl RunConfig {
             ));
         }
         let mut names = BTreeSet::new();
-        for (name, paths) in
-            sources.iter().map(|one| (&one.name, &one.paths)).chain(sets.iter().map(|one| (&one.name, &one.paths)))
+        for (name, paths) in sources
+            .iter()
+            .map(|one| (&one.name, &one.paths))
+            .chain(sets.iter().map(|one| (&one.name, &one.paths)))
         {
             require(
                 !name.is_empty() && names.insert(name),
@@ -57,9 +88,16 @@ impl RunConfig {
                 name,
                 "each its own",
             )?;
-            require(!paths.is_empty(), &format!("`paths` of `{name}`"), paths, "at least one file or folder")?;
+            require(
+                !paths.is_empty(),
+                &format!("`paths` of `{name}`"),
+                paths,
+                "at least one file or folder",
+            )?;
         }
-        sources.iter().try_for_each(|one| not_negative(&format!("the weight of `{}`", one.name), Some(one.weight)))?;
+        sources.iter().try_for_each(|one| {
+            not_negative(&format!("the weight of `{}`", one.name), Some(one.weight))
+        })?;
         let total: f64 = sources.iter().map(|one| one.weight).sum();
         require(
             sources.is_empty() || total.is_normal(),
@@ -90,20 +128,46 @@ impl RunConfig {
             )?;
         }
         self.parallel.check(model)?;
-        threads_per_rank(self.parallel.ranks().div_ceil(Job::current()?.processes()), run.threads)?;
-        Ok(self.parallel.micro_batch_size(run.batch, seq_len, run.micro_batch)?)
+        threads_per_rank(
+            self.parallel.ranks().div_ceil(Job::current()?.processes()),
+            run.threads,
+        )?;
+        Ok(self
+            .parallel
+            .micro_batch_size(run.batch, seq_len, run.micro_batch)?)
     }
 
     /// Checks the settings that only training reads.
     pub(crate) fn check_training(&self) -> Result<()> {
-        let Self { run, optim, eval, checkpoint, .. } = self;
-        require((1..=1 << 40).contains(&run.steps), "run.steps (--steps)", run.steps, "1 to 2^40")?;
-        require(i64::try_from(run.seed).is_ok(), "run.seed (--seed)", run.seed, "one below 2^63, which TOML can hold")?;
+        let Self {
+            run,
+            optim,
+            eval,
+            checkpoint,
+            ..
+        } = self;
+        require(
+            (1..=1 << 40).contains(&run.steps),
+            "run.steps (--steps)",
+            run.steps,
+            "1 to 2^40",
+        )?;
+        require(
+            i64::try_from(run.seed).is_ok(),
+            "run.seed (--seed)",
+            run.seed,
+            "one below 2^63, which TOML can hold",
+        )?;
         below_one("data.validation", Some(self.data.validation))?;
         not_negative("optim.lr (--lr)", Some(optim.lr))?;
         not_negative("optim.min_lr", optim.min_lr)?;
         if let Some(min_lr) = optim.min_lr {
-            require(min_lr <= optim.lr, "optim.min_lr", min_lr, &format!("at most the learning rate, {}", optim.lr))?;
+            require(
+                min_lr <= optim.lr,
+                "optim.min_lr",
+                min_lr,
+                &format!("at most the learning rate, {}", optim.lr),
+            )?;
         }
         if let Some(steps) = optim.decay_steps {
             require(
@@ -113,7 +177,10 @@ impl RunConfig {
                 &format!("1 to {}, the run's steps", run.steps),
             )?;
         }
-        optim.betas.iter().try_for_each(|&beta| below_one("a value of optim.betas", Some(beta)))?;
+        optim
+            .betas
+            .iter()
+            .try_for_each(|&beta| below_one("a value of optim.betas", Some(beta)))?;
         below_one("optim.momentum", optim.momentum)?;
         require(
             (optim.eps as f32).is_normal() && optim.eps > 0.0,
@@ -128,7 +195,12 @@ impl RunConfig {
             not_negative("a group's lr_scale", group.lr_scale)?;
             not_negative("a group's weight_decay", group.weight_decay)?;
         }
-        require(eval.batches > 0, "eval.batches", 0, "at least 1, or set eval.every to 0")?;
+        require(
+            eval.batches > 0,
+            "eval.batches",
+            0,
+            "at least 1, or set eval.every to 0",
+        )?;
         not_negative("checkpoint.every_minutes", Some(checkpoint.every_minutes))?;
         if let Some(url) = &checkpoint.url {
             require(
@@ -138,6 +210,11 @@ impl RunConfig {
                 "an object store, such as s3://bucket/run",
             )?;
         }
-        require(checkpoint.keep > 0, "checkpoint.keep", 0, "at least 1, or the run could not resume")
+        require(
+            checkpoint.keep > 0,
+            "checkpoint.keep",
+            0,
+            "at least 1, or the run could not resume",
+        )
     }
 }

@@ -51,8 +51,17 @@ pub struct MixtureSource {
 
 impl MixtureSource {
     /// A source of these files.
-    pub fn new(name: &str, paths: impl IntoIterator<Item = impl Into<PathBuf>>, weight: f64) -> Self {
-        Self { name: name.into(), paths: paths.into_iter().map(Into::into).collect(), weight, field: None }
+    pub fn new(
+        name: &str,
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        weight: f64,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            paths: paths.into_iter().map(Into::into).collect(),
+            weight,
+            field: None,
+        }
     }
 }
 
@@ -72,7 +81,11 @@ pub struct EvalSection {
 
 impl Default for EvalSection {
     fn default() -> Self {
-        Self { every: 250, batches: 20, set: Vec::new() }
+        Self {
+            every: 250,
+            batches: 20,
+            set: Vec::new(),
+        }
     }
 }
 
@@ -93,6 +106,10 @@ pub struct EvalSet {
 impl EvalSet {
     /// A validation set of these files.
     pub fn new(name: &str, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { name: name.into(), paths: paths.into_iter().map(Into::into).collect(), field: None }
+        Self {
+            name: name.into(),
+            paths: paths.into_iter().map(Into::into).collect(),
+            field: None,
+        }
     }
 }

@@ -42,14 +42,19 @@ impl RunConfig {
     pub(crate) fn join_job(&mut self) -> crate::Result<(&'static Job, Option<String>)> {
         self.check_machine()?;
         let job = Job::current()?;
-        job.set_deadline(std::time::Duration::from_secs_f64(self.run.deadline_seconds));
+        job.set_deadline(std::time::Duration::from_secs_f64(
+            self.run.deadline_seconds,
+        ));
         Ok((job, job.fit(&mut self.parallel)?))
     }
 
     pub(crate) fn load_rules(&self) -> LoadRules {
         let mut rules = LoadRules::default();
-        (rules.initialize, rules.ignore, rules.budget) =
-            (self.load.initialize.clone(), self.load.ignore.clone(), self.checkpoint.memory_budget);
+        (rules.initialize, rules.ignore, rules.budget) = (
+            self.load.initialize.clone(),
+            self.load.ignore.clone(),
+            self.checkpoint.memory_budget,
+        );
         rules
     }
 }
@@ -88,7 +93,10 @@ pub struct RunSection {
     /// The type of products and kept activations.
     pub precision: Precision,
     /// The fast GPU paths not to use.
-    #[serde(deserialize_with = "read::one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        deserialize_with = "read::one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub disabled_fast_paths: Vec<FastPath>,
 }
 
@@ -201,12 +209,21 @@ pub struct ParamGroup {
 impl ParamGroup {
     /// A group that changes nothing yet.
     pub fn new(pattern: &str) -> Self {
-        Self { pattern: pattern.into(), optimizer: None, lr_scale: None, weight_decay: None, frozen: None }
+        Self {
+            pattern: pattern.into(),
+            optimizer: None,
+            lr_scale: None,
+            weight_decay: None,
+            frozen: None,
+        }
     }
 
     /// A group that is not trained.
     pub fn frozen(pattern: &str) -> Self {
-        Self { frozen: Some(true), ..Self::new(pattern) }
+        Self {
+            frozen: Some(true),
+            ..Self::new(pattern)
+        }
     }
 }
 

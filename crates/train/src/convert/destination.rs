@@ -21,7 +21,10 @@ pub struct Destination {
 
 impl<L: Into<Location>> From<L> for Destination {
     fn from(folder: L) -> Self {
-        Self { folder: folder.into(), overwrite: false }
+        Self {
+            folder: folder.into(),
+            overwrite: false,
+        }
     }
 }
 
@@ -45,7 +48,12 @@ impl Destination {
     ) -> Result<()> {
         let folder = &self.folder;
         budget.check_for(folder)?;
-        let real = |location: &Location| location.describe().canonicalize().unwrap_or_else(|_| location.describe());
+        let real = |location: &Location| {
+            location
+                .describe()
+                .canonicalize()
+                .unwrap_or_else(|_| location.describe())
+        };
         if matches!(source.weights(), Weights::Published(own) | Weights::Checkpoint(own) if real(own) == real(folder))
             || folder.is_file()?
         {
@@ -53,15 +61,22 @@ impl Destination {
                 "{folder} is the model itself, or a file; name another folder with --to"
             )));
         }
-        let mut old: Vec<_> = folder.list()?.into_iter().filter(|name| name != STAGING).collect();
+        let mut old: Vec<_> = folder
+            .list()?
+            .into_iter()
+            .filter(|name| name != STAGING)
+            .collect();
         if let Some(name) = old.iter().min().filter(|_| !self.overwrite) {
             return Err(Error::Input(format!(
                 "{folder} is not empty (it has {name}); name another folder, or add --overwrite"
             )));
         }
         old.sort_by_key(|name| !is_mark(name));
-        let remove_old =
-            || old.iter().filter(|name| is_of_a_model(name)).try_for_each(|name| folder.join(name).remove());
+        let remove_old = || {
+            old.iter()
+                .filter(|name| is_of_a_model(name))
+                .try_for_each(|name| folder.join(name).remove())
+        };
         if folder.is_in_object_store() {
             remove_old()?;
             return write(folder);
@@ -73,7 +88,9 @@ impl Destination {
             remove_old()?;
             let mut new = staging.list()?;
             new.sort_by_key(|name| is_mark(name));
-            Ok(new.iter().try_for_each(|name| staging.join(name).rename(&folder.join(name)))?)
+            Ok(new
+                .iter()
+                .try_for_each(|name| staging.join(name).rename(&folder.join(name)))?)
         });
         result.and(staging.remove().map_err(Error::from))
     }

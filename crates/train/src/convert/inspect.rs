@@ -56,9 +56,16 @@ impl Inspection {
             .filter(|tensor| param_of_state(&tensor.name).is_none())
             .map(count)
             .fold(0, u64::saturating_add);
-        let bytes =
-            tensors.iter().map(|tensor| count(tensor) * tensor.dtype.size() as u64).fold(0, u64::saturating_add);
-        Self { parameters, bytes, tensors, ..self }
+        let bytes = tensors
+            .iter()
+            .map(|tensor| count(tensor) * tensor.dtype.size() as u64)
+            .fold(0, u64::saturating_add);
+        Self {
+            parameters,
+            bytes,
+            tensors,
+            ..self
+        }
     }
 
     fn of_checkpoint(checkpoint: &Checkpoint) -> Self {
@@ -93,7 +100,11 @@ impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let facts = [
             (self.kind, Some(self.location.clone())),
-            ("format", self.format_version.map(|version| format!("version {version}, {} file(s)", self.files.len()))),
+            (
+                "format",
+                self.format_version
+                    .map(|version| format!("version {version}, {} file(s)", self.files.len())),
+            ),
             ("model", self.model_type.clone()),
             ("step", self.step.map(|step| step.to_string())),
             ("layout", self.layout.clone()),
@@ -102,14 +113,23 @@ impl fmt::Display for Inspection {
         ];
         // Names come from a file, and must not reach a terminal as control codes.
         let shown = |text: &str| text.replace(char::is_control, "\u{fffd}");
-        facts
+        facts.iter().try_for_each(|(name, fact)| {
+            fact.iter()
+                .try_for_each(|fact| writeln!(f, "{name:12} {}", shown(fact)))
+        })?;
+        let width = self
+            .tensors
             .iter()
-            .try_for_each(|(name, fact)| fact.iter().try_for_each(|fact| writeln!(f, "{name:12} {}", shown(fact))))?;
-        let width = self.tensors.iter().map(|tensor| tensor.name.len()).max().unwrap_or(0).min(120);
+            .map(|tensor| tensor.name.len())
+            .max()
+            .unwrap_or(0)
+            .min(120);
         writeln!(f)?;
-        self.tensors.iter().try_for_each(|TensorSummary { name, dtype, shape }| {
-            writeln!(f, "{:width$}  {dtype:4}  {shape:?}", shown(name))
-        })
+        self.tensors
+            .iter()
+            .try_for_each(|TensorSummary { name, dtype, shape }| {
+                writeln!(f, "{:width$}  {dtype:4}  {shape:?}", shown(name))
+            })
     }
 }
 
@@ -125,7 +145,12 @@ pub fn verify(registry: &Registry, model: &str, budget: Budget) -> Result<Inspec
     examine(registry, model, budget, true)
 }
 
-fn examine(registry: &Registry, model: &str, budget: Budget, reads_all: bool) -> Result<Inspection> {
+fn examine(
+    registry: &Registry,
+    model: &str,
+    budget: Budget,
+    reads_all: bool,
+) -> Result<Inspection> {
     if let Some(folder) = registry.find_checkpoint(model)? {
         let mut checkpoint = Checkpoint::open(folder, budget)?;
         if reads_all {
@@ -139,7 +164,11 @@ fn examine(registry: &Registry, model: &str, budget: Budget, reads_all: bool) ->
     let (params, is_stored) = (source.model().params(), *source.weights() != Weights::Fresh);
     let mut reader = WeightReader::open(source.model(), source.weights(), &rules, 0)?;
     let tensors = params.iter().map(|param| {
-        Ok(TensorSummary { name: param.path().to_owned(), dtype: reader.dtype(param)?, shape: param.shape() })
+        Ok(TensorSummary {
+            name: param.path().to_owned(),
+            dtype: reader.dtype(param)?,
+            shape: param.shape(),
+        })
     });
     let inspection = Inspection {
         kind: if is_stored { "huggingface" } else { "config" },
@@ -149,7 +178,10 @@ fn examine(registry: &Registry, model: &str, budget: Budget, reads_all: bool) ->
     };
     let inspection = inspection.with_tensors(tensors.collect::<Result<_>>()?);
     if reads_all && is_stored {
-        let (mut progress, mut values) = (ByteProgress::new("read", inspection.bytes), vec![0.0; 64 << 10]);
+        let (mut progress, mut values) = (
+            ByteProgress::new("read", inspection.bytes),
+            vec![0.0; 64 << 10],
+        );
         for (param, tensor) in params.iter().zip(&inspection.tensors) {
             for window in Region::whole(&tensor.shape).windows(values.len()) {
                 reader.read(param, &window, &mut values[..window.len()])?;

@@ -31,7 +31,9 @@ pub(super) fn map_in_order<T: Send, U: Send>(
             }
             Ok(batch)
         };
-        let (batch, done) = rayon::join(read, || items.into_par_iter().with_max_len(4).map(&work).collect());
+        let (batch, done) = rayon::join(read, || {
+            items.into_par_iter().with_max_len(4).map(&work).collect()
+        });
         (items, results) = (batch?, done);
     }
     Ok(())

@@ -24,19 +24,36 @@ pub(super) struct Entry {
 }
 
 fn default_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let usual = || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("ashloom"));
+    let variable = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let usual = || {
+        Some(
+            variable("XDG_CACHE_HOME")
+                .or_else(|| Some(env::home_dir()?.join(".cache")))?
+                .join("ashloom"),
+        )
+    };
     variable("ASHLOOM_CACHE").or_else(usual)
 }
 
 impl Entry {
     /// `settings` are all else that the result depends on.
-    pub(super) fn of(files: &[DataFile], settings: impl Hash, folder: Option<&Path>) -> Result<Self> {
+    pub(super) fn of(
+        files: &[DataFile],
+        settings: impl Hash,
+        folder: Option<&Path>,
+    ) -> Result<Self> {
         let remedy = "set data.cache or ASHLOOM_CACHE to a folder that you can write to";
         // A pipe has no identity to know it by later.
         if total_bytes(files) < WORTH_KEEPING || files.iter().any(|file| !file.path.is_file()) {
             let scratch = tempfile::tempdir().map_err(Error::io("write to", &env::temp_dir()))?;
-            return Ok(Self { prefix: scratch.path().join("tokens"), scratch: Some(scratch) });
+            return Ok(Self {
+                prefix: scratch.path().join("tokens"),
+                scratch: Some(scratch),
+            });
         }
         let mut key = Xxh3::new();
         (RECIPE, settings).hash(&mut key);
@@ -51,9 +68,14 @@ impl Entry {
             }
         }
         let folder = folder.map(Path::to_owned).or_else(default_folder);
-        let folder = folder.ok_or_else(|| Error::Input(format!("there is no home folder for a cache; {remedy}")))?;
+        let folder = folder.ok_or_else(|| {
+            Error::Input(format!("there is no home folder for a cache; {remedy}"))
+        })?;
         let prefix = folder.join(format!("{:032x}", key.digest128()));
-        partial::create_parent(&prefix, remedy).map(|()| Self { prefix, scratch: None })
+        partial::create_parent(&prefix, remedy).map(|()| Self {
+            prefix,
+            scratch: None,
+        })
     }
 
     pub(super) fn is_kept(&self) -> bool {

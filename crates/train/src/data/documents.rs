@@ -46,41 +46,90 @@ pub(super) struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
-    pub(super) fn new(files: &'a [DataFile], field: &'a str, tokenizer: &'a Tokenizer, meter: Meter) -> Self {
-        Self { files: files.iter(), field, tokenizer, meter, records: None, document: None, empty: 0 }
+    pub(super) fn new(
+        files: &'a [DataFile],
+        field: &'a str,
+        tokenizer: &'a Tokenizer,
+        meter: Meter,
+    ) -> Self {
+        Self {
+            files: files.iter(),
+            field,
+            tokenizer,
+            meter,
+            records: None,
+            document: None,
+            empty: 0,
+        }
     }
 
     /// Empty documents give no piece.
     pub(super) fn next(&mut self) -> Result<Option<Piece>> {
         loop {
             let is_first = self.document.is_none();
-            let document = if is_first { self.next_document()? } else { self.document.take() };
-            let Some(mut document) = document else { return Ok(None) };
+            let document = if is_first {
+                self.next_document()?
+            } else {
+                self.document.take()
+            };
+            let Some(mut document) = document else {
+                return Ok(None);
+            };
             let cut = document.find_cut(self.tokenizer)?;
             let end = cut.map_or(document.text.len(), |(at, _)| at);
-            let (text, context_tokens) = (document.text[document.context..end].to_owned(), document.context_tokens);
+            let (text, context_tokens) = (
+                document.text[document.context..end].to_owned(),
+                document.context_tokens,
+            );
             if let Some((at, context_tokens)) = cut {
                 let context = document.context_before(at);
-                self.document = Some(Document { context, start: at, context_tokens, ..document });
+                self.document = Some(Document {
+                    context,
+                    start: at,
+                    context_tokens,
+                    ..document
+                });
             }
             if !text.is_empty() {
-                return Ok(Some(Piece { text, context_tokens, is_first, is_last: cut.is_none() }));
+                return Ok(Some(Piece {
+                    text,
+                    context_tokens,
+                    is_first,
+                    is_last: cut.is_none(),
+                }));
             }
             self.empty += 1;
         }
     }
 
     fn next_document(&mut self) -> Result<Option<Document>> {
-        let document = |text, rest, origin| Document { text, context: 0, start: 0, context_tokens: 0, rest, origin };
+        let document = |text, rest, origin| Document {
+            text,
+            context: 0,
+            start: 0,
+            context_tokens: 0,
+            rest,
+            origin,
+        };
         loop {
             if let Some(record) = self.records.as_mut().and_then(Iterator::next).transpose()? {
-                return Ok(Some(document(record.text(self.field)?, None, record.origin())));
+                return Ok(Some(document(
+                    record.text(self.field)?,
+                    None,
+                    record.origin(),
+                )));
             }
             self.records = None;
-            let Some(file) = self.files.next() else { return Ok(None) };
+            let Some(file) = self.files.next() else {
+                return Ok(None);
+            };
             if file.format == Format::Text {
                 let rest = Some(self.meter.open_text(&file.path)?);
-                return Ok(Some(document(String::new(), rest, file.path.display().to_string())));
+                return Ok(Some(document(
+                    String::new(),
+                    rest,
+                    file.path.display().to_string(),
+                )));
             }
             self.records = Some(records::open(file, &[self.field], &self.meter)?);
         }
@@ -101,10 +150,15 @@ impl Document {
             let word_end = pairs.find(|&(before, (_, after))| {
                 tokenizer.is_bytes() || (before.is_alphanumeric() && !after.is_alphanumeric())
             });
-            let Some(at) = word_end.map(|(_, (offset, _))| from + offset) else { continue };
+            let Some(at) = word_end.map(|(_, (offset, _))| from + offset) else {
+                continue;
+            };
             let context = self.context_before(at);
             let alone = tokenizer.encode(&self.text[context..at])?;
-            if tokenizer.encode(&self.text[context..self.text.ceil_char_boundary(at + CONTEXT)])?.starts_with(&alone) {
+            if tokenizer
+                .encode(&self.text[context..self.text.ceil_char_boundary(at + CONTEXT)])?
+                .starts_with(&alone)
+            {
                 return Ok(Some((at, alone.len())));
             }
         }
@@ -122,7 +176,9 @@ impl Document {
     /// Reads on until `len` bytes follow the start, if the document has them.
     fn has(&mut self, len: usize) -> Result<bool> {
         while self.text.len() < self.start + len {
-            let Some(rest) = &mut self.rest else { return Ok(false) };
+            let Some(rest) = &mut self.rest else {
+                return Ok(false);
+            };
             self.text.drain(..self.context);
             self.start -= std::mem::take(&mut self.context);
             if !rest.read_into(&mut self.text)? {

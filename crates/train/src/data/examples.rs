@@ -28,13 +28,20 @@ pub(super) struct ExampleEncoder<'a> {
 
 impl<'a> ExampleEncoder<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, end_of_text: Option<u32>) -> Result<Self> {
-        Ok(Self { tokenizer, template: tokenizer.chat_template(), start: tokenizer.frame()?.0, end_of_text })
+        Ok(Self {
+            tokenizer,
+            template: tokenizer.chat_template(),
+            start: tokenizer.frame()?.0,
+            end_of_text,
+        })
     }
 
     pub(super) fn encode(&self, record: &Record) -> Result<Example> {
         if record.bytes > LARGEST_EXAMPLE {
             let limit = LARGEST_EXAMPLE >> 20;
-            return Err(record.refuse(format!("is longer than the limit of {limit} MiB for one example; shorten it")));
+            return Err(record.refuse(format!(
+                "is longer than the limit of {limit} MiB for one example; shorten it"
+            )));
         }
         match ["messages", "prompt", "completion"].map(|name| record.get(name)) {
             [Some(messages), ..] => self.conversation(record, &messages_of(record, &messages)?, 0),
@@ -64,14 +71,27 @@ impl<'a> ExampleEncoder<'a> {
             None if !completion.ends_with('\n') => ids.extend(self.tokenizer.encode("\n")?),
             _ => {}
         }
-        let (tokens, answer_start) = ([&self.start[..], &ids].concat(), self.start.len() + prompt_ids.len());
-        Ok(Example { is_answer: (0..tokens.len()).map(|at| at >= answer_start).collect(), tokens })
+        let (tokens, answer_start) = (
+            [&self.start[..], &ids].concat(),
+            self.start.len() + prompt_ids.len(),
+        );
+        Ok(Example {
+            is_answer: (0..tokens.len()).map(|at| at >= answer_start).collect(),
+            tokens,
+        })
     }
 
     /// The assistant's messages from `first_answer` on are the answers.
-    fn conversation(&self, record: &Record, messages: &[Value], first_answer: usize) -> Result<Example> {
-        let template =
-            self.template.as_ref().map_err(|error| record.refuse(format!("is a conversation, and {error}")))?;
+    fn conversation(
+        &self,
+        record: &Record,
+        messages: &[Value],
+        first_answer: usize,
+    ) -> Result<Example> {
+        let template = self
+            .template
+            .as_ref()
+            .map_err(|error| record.refuse(format!("is a conversation, and {error}")))?;
         let (text, answers) = template
             .with_answers(messages, record.get("tools"), first_answer)
             .map_err(|problem| record.refuse(problem))?;
@@ -81,7 +101,10 @@ impl<'a> ExampleEncoder<'a> {
             let first = spans.partition_point(|span| span.end <= start && span.start < start);
             let after = spans.partition_point(|span| span.start < end).max(first);
             // The end token may follow white space, as Llama 2's does.
-            let is_blank = |at: &usize| text.get(spans[*at].clone()).is_some_and(|text| text.trim().is_empty());
+            let is_blank = |at: &usize| {
+                text.get(spans[*at].clone())
+                    .is_some_and(|text| text.trim().is_empty())
+            };
             let closing = (after..tokens.len()).find(|at| !is_blank(at));
             let end_token = closing.filter(|&at| self.tokenizer.is_special(tokens[at]));
             is_answer[first..end_token.map_or(after, |at| at + 1)].fill(true);
@@ -91,11 +114,17 @@ impl<'a> ExampleEncoder<'a> {
 }
 
 fn messages_of(record: &Record, list: &Value) -> Result<Vec<Value>, Error> {
-    let messages: Vec<_> = list.try_iter().into_iter().flatten().filter(|_| list.kind() == ValueKind::Seq).collect();
+    let messages: Vec<_> = list
+        .try_iter()
+        .into_iter()
+        .flatten()
+        .filter(|_| list.kind() == ValueKind::Seq)
+        .collect();
     let is_whole = |message: &Value| {
         let field = |name| message.get_attr(name).unwrap_or_default();
         field("role").as_str().is_some()
-            && (matches!(field("content").kind(), ValueKind::String | ValueKind::Seq) || field("tool_calls").is_true())
+            && (matches!(field("content").kind(), ValueKind::String | ValueKind::Seq)
+                || field("tool_calls").is_true())
     };
     if messages.is_empty() || !messages.iter().all(is_whole) {
         return Err(record.refuse(

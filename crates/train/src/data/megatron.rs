@@ -23,19 +23,33 @@ pub(super) fn read_index(path: &Path) -> io::Result<(u64, u64)> {
     let mut number_at = |offset: u64, bytes: usize| {
         let mut number = [0; 8];
         file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut number[..bytes]).map(|()| u64::from_le_bytes(number))
+        file.read_exact(&mut number[..bytes])
+            .map(|()| u64::from_le_bytes(number))
     };
-    let start =
-        [number_at(0, 8)?.to_le_bytes(), number_at(8, 8)?.to_le_bytes(), number_at(16, 2)?.to_le_bytes()].concat();
-    let found = TYPES.into_iter().find(|&(code, _)| start.starts_with(START) && start[START.len()] == code);
-    let (_, token_bytes) = found.ok_or_else(|| io::Error::other("its header is not one of 16- or 32-bit tokens"))?;
+    let start = [
+        number_at(0, 8)?.to_le_bytes(),
+        number_at(8, 8)?.to_le_bytes(),
+        number_at(16, 2)?.to_le_bytes(),
+    ]
+    .concat();
+    let found = TYPES
+        .into_iter()
+        .find(|&(code, _)| start.starts_with(START) && start[START.len()] == code);
+    let (_, token_bytes) =
+        found.ok_or_else(|| io::Error::other("its header is not one of 16- or 32-bit tokens"))?;
     let (sequences, boundaries) = (number_at(18, 8)?, number_at(26, 8)?);
-    if u128::from(file_bytes - HEADER_BYTES) < 12 * u128::from(sequences) + 8 * u128::from(boundaries) {
+    if u128::from(file_bytes - HEADER_BYTES)
+        < 12 * u128::from(sequences) + 8 * u128::from(boundaries)
+    {
         return Err(io::Error::other("it is cut short"));
     }
-    let Some(last) = sequences.checked_sub(1) else { return Ok((token_bytes, 0)) };
-    let (length, offset) =
-        (number_at(HEADER_BYTES + 4 * last, 4)?, number_at(HEADER_BYTES + 4 * sequences + 8 * last, 8)?);
+    let Some(last) = sequences.checked_sub(1) else {
+        return Ok((token_bytes, 0));
+    };
+    let (length, offset) = (
+        number_at(HEADER_BYTES + 4 * last, 4)?,
+        number_at(HEADER_BYTES + 4 * sequences + 8 * last, 8)?,
+    );
     Ok((token_bytes, offset.saturating_add(length * token_bytes)))
 }
 
@@ -73,10 +87,19 @@ impl MegatronWriter {
     }
 
     pub(super) fn extend(&mut self, tokens: &[u32]) -> Result<()> {
-        (self.open, self.token_count) = (self.open + tokens.len() as u64, self.token_count + tokens.len() as u64);
+        (self.open, self.token_count) = (
+            self.open + tokens.len() as u64,
+            self.token_count + tokens.len() as u64,
+        );
         self.tokens.write(&match self.kind.1 {
-            2 => tokens.iter().flat_map(|&token| (token as u16).to_le_bytes()).collect::<Vec<_>>(),
-            _ => tokens.iter().flat_map(|token| token.to_le_bytes()).collect(),
+            2 => tokens
+                .iter()
+                .flat_map(|&token| (token as u16).to_le_bytes())
+                .collect::<Vec<_>>(),
+            _ => tokens
+                .iter()
+                .flat_map(|token| token.to_le_bytes())
+                .collect(),
         })
     }
 
@@ -85,7 +108,8 @@ impl MegatronWriter {
             let length = self.open.min(LONGEST_SEQUENCE);
             self.lengths.write(&(length as u32).to_le_bytes())?;
             (self.open, self.sequences) = (self.open - length, self.sequences + 1);
-            self.continuations.extend((self.open > 0).then_some(self.sequences));
+            self.continuations
+                .extend((self.open > 0).then_some(self.sequences));
         }
         Ok(())
     }
@@ -94,14 +118,24 @@ impl MegatronWriter {
     pub(super) fn finish(mut self, is_durable: bool) -> Result<()> {
         let (path, (code, token_bytes)) = (suffixed(&self.prefix, "idx"), self.kind);
         let mut index = PartialFile::create(path.clone())?;
-        index
-            .write(&[START, &[code], &self.sequences.to_le_bytes(), &(self.documents() + 1).to_le_bytes()].concat())?;
+        index.write(
+            &[
+                START,
+                &[code],
+                &self.sequences.to_le_bytes(),
+                &(self.documents() + 1).to_le_bytes(),
+            ]
+            .concat(),
+        )?;
         let mut lengths = BufReader::new(self.lengths.flushed()?);
         let mut for_each_length = |visit: &mut dyn FnMut([u8; 4]) -> Result<()>| {
             lengths.rewind().map_err(Error::io("write", &path))?;
             (0..self.sequences).try_for_each(|_| {
                 let mut length = [0; 4];
-                lengths.read_exact(&mut length).map_err(Error::io("write", &path)).and_then(|()| visit(length))
+                lengths
+                    .read_exact(&mut length)
+                    .map_err(Error::io("write", &path))
+                    .and_then(|()| visit(length))
             })
         };
         for_each_length(&mut |length| index.write(&length))?;
@@ -111,8 +145,8 @@ impl MegatronWriter {
             end += u64::from(u32::from_le_bytes(length)) * token_bytes;
             index.write(&offset.to_le_bytes())
         })?;
-        let mut boundaries =
-            (0..=self.sequences).filter(|sequence| self.continuations.binary_search(sequence).is_err());
+        let mut boundaries = (0..=self.sequences)
+            .filter(|sequence| self.continuations.binary_search(sequence).is_err());
         boundaries.try_for_each(|sequence| index.write(&sequence.to_le_bytes()))?;
         if is_durable {
             index.sync().and_then(|()| self.tokens.sync())?;
@@ -132,10 +166,28 @@ fn a_long_document_becomes_several_sequences() {
         writer.end_document().unwrap();
     }
     writer.finish(true).unwrap();
-    let wide = |numbers: &[u64]| numbers.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<_>>();
+    let wide = |numbers: &[u64]| {
+        numbers
+            .iter()
+            .flat_map(|number| number.to_le_bytes())
+            .collect::<Vec<_>>()
+    };
     let lengths = [3u32, 1000, 1000, 500, 1000].map(u32::to_le_bytes).concat();
-    let expected = [START, &[4], &wide(&[5, 4]), &lengths, &wide(&[0, 12, 4012, 8012, 10_012]), &wide(&[0, 1, 4, 5])];
-    assert_eq!(fs::read(folder.path().join("a.b.idx")).unwrap(), expected.concat());
-    assert_eq!(read_index(&folder.path().join("a.b.idx")).unwrap(), (4, 14_012));
+    let expected = [
+        START,
+        &[4],
+        &wide(&[5, 4]),
+        &lengths,
+        &wide(&[0, 12, 4012, 8012, 10_012]),
+        &wide(&[0, 1, 4, 5]),
+    ];
+    assert_eq!(
+        fs::read(folder.path().join("a.b.idx")).unwrap(),
+        expected.concat()
+    );
+    assert_eq!(
+        read_index(&folder.path().join("a.b.idx")).unwrap(),
+        (4, 14_012)
+    );
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
 }

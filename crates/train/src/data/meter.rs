@@ -29,13 +29,21 @@ impl Meter {
     }
 
     pub(super) fn open_text(&self, path: &Path) -> Result<TextReader> {
-        TextReader::of_corpus(Metered(File::open(path).map_err(Error::unreadable(path))?, self.clone()), path)
+        TextReader::of_corpus(
+            Metered(
+                File::open(path).map_err(Error::unreadable(path))?,
+                self.clone(),
+            ),
+            path,
+        )
     }
 
     /// Something to call now and then, which shows how far `files` are read.
     pub(super) fn display(&self, files: &[DataFile], is_shown: bool) -> impl FnMut() + use<> {
-        let (meter, mut progress) =
-            (self.clone(), ByteProgress::new("tokenized", if is_shown { total_bytes(files) } else { 0 }));
+        let (meter, mut progress) = (
+            self.clone(),
+            ByteProgress::new("tokenized", if is_shown { total_bytes(files) } else { 0 }),
+        );
         move || progress.set(meter.0.load(Relaxed))
     }
 }

@@ -37,12 +37,19 @@ pub(crate) struct Mixture(Vec<Ingredient>);
 impl Mixture {
     /// Each source comes with its name, for messages, and a positive weight.
     pub(crate) fn new(sources: Vec<(String, Arc<dyn DataSource>, f64)>) -> Result<Self> {
-        let (total, mut by_fingerprint) = (sources.iter().map(|source| source.2).sum::<f64>(), BTreeMap::new());
+        let (total, mut by_fingerprint) = (
+            sources.iter().map(|source| source.2).sum::<f64>(),
+            BTreeMap::new(),
+        );
         for (name, data, weight) in sources {
             if data.count() == 0 {
-                return Err(Error::Input("a data source has no samples; give it at least one".into()));
+                return Err(Error::Input(
+                    "a data source has no samples; give it at least one".into(),
+                ));
             }
-            if let Some((other, ..)) = by_fingerprint.insert(data.fingerprint(), (name.clone(), data, weight / total)) {
+            if let Some((other, ..)) =
+                by_fingerprint.insert(data.fingerprint(), (name.clone(), data, weight / total))
+            {
                 return Err(Error::Input(format!(
                     "{other} and {name} hold the same data; keep one, with both weights"
                 )));
@@ -52,7 +59,12 @@ impl Mixture {
         let mut share_end = 0.0;
         let ingredient = |(fingerprint, (_, data, share))| {
             share_end += share;
-            Ingredient { data, fingerprint, share, share_end }
+            Ingredient {
+                data,
+                fingerprint,
+                share,
+                share_end,
+            }
         };
         Ok(Self(by_fingerprint.into_iter().map(ingredient).collect()))
     }
@@ -66,8 +78,10 @@ impl Mixture {
         match &self.0[..] {
             [only] => only.fingerprint.clone(),
             all => {
-                let parts: Vec<_> =
-                    all.iter().map(|one| format!("{} of {}", one.share as f32, one.fingerprint)).collect();
+                let parts: Vec<_> = all
+                    .iter()
+                    .map(|one| format!("{} of {}", one.share as f32, one.fingerprint))
+                    .collect();
                 parts.join(" + ")
             }
         }
@@ -81,21 +95,34 @@ impl Mixture {
         batch: usize,
         rows: Range<usize>,
     ) -> Result<Vec<Sample>> {
-        let drawn = |one: &Ingredient| position.by_source.get(&one.fingerprint).copied().unwrap_or(0);
-        let (mut counts, mut samples): (Vec<_>, _) = (self.0.iter().map(drawn).collect(), Vec::new());
+        let drawn = |one: &Ingredient| {
+            position
+                .by_source
+                .get(&one.fingerprint)
+                .copied()
+                .unwrap_or(0)
+        };
+        let (mut counts, mut samples): (Vec<_>, _) =
+            (self.0.iter().map(drawn).collect(), Vec::new());
         let offset = Key::new(seed).named("mixture").bits();
         for row in 0..batch {
-            let point = offset.wrapping_add((position.samples + row as u64).wrapping_mul(GOLDEN_STEP));
-            let chosen =
-                self.0.partition_point(|one| one.share_end <= point as f64 / 2f64.powi(64)).min(self.0.len() - 1);
+            let point =
+                offset.wrapping_add((position.samples + row as u64).wrapping_mul(GOLDEN_STEP));
+            let chosen = self
+                .0
+                .partition_point(|one| one.share_end <= point as f64 / 2f64.powi(64))
+                .min(self.0.len() - 1);
             if rows.contains(&row) {
                 let data = &self.0[chosen].data;
-                samples.push(data.sample(SampleOrder::new(seed, data.count()).index(counts[chosen]))?);
+                samples
+                    .push(data.sample(SampleOrder::new(seed, data.count()).index(counts[chosen]))?);
             }
             counts[chosen] += 1;
         }
         position.samples += batch as u64;
-        position.by_source.extend(self.0.iter().map(|one| one.fingerprint.clone()).zip(counts));
+        position
+            .by_source
+            .extend(self.0.iter().map(|one| one.fingerprint.clone()).zip(counts));
         Ok(samples)
     }
 }

@@ -49,8 +49,15 @@ pub trait DataSource: Send + Sync {
 pub fn open(source: &ModelSource, config: &RunConfig) -> Result<Arc<dyn DataSource>> {
     let source = &source.configured(config)?;
     config.check_seq_len(source.model())?;
-    let mut opener = Opener { config, source, is_shown: true, notes: Vec::new() };
-    let data = opener.open(&config.data.paths, None, "the data")?.part(Part::AllBut(0.0), "the data")?;
+    let mut opener = Opener {
+        config,
+        source,
+        is_shown: true,
+        notes: Vec::new(),
+    };
+    let data = opener
+        .open(&config.data.paths, None, "the data")?
+        .part(Part::AllBut(0.0), "the data")?;
     opener.notes.iter().for_each(|note| crate::run::say(note));
     Ok(data)
 }
@@ -75,8 +82,14 @@ impl Part {
     fn describe(self, name: &str) -> (String, &'static str) {
         match self {
             Self::AllBut(0.0) => (name.into(), "give more data or"),
-            Self::AllBut(_) => (format!("{name} left for training"), "give more data, lower data.validation or"),
-            Self::Last(_) => (name.replacen("the", "the held-out", 1), "raise data.validation, set it to 0, or"),
+            Self::AllBut(_) => (
+                format!("{name} left for training"),
+                "give more data, lower data.validation or",
+            ),
+            Self::Last(_) => (
+                name.replacen("the", "the held-out", 1),
+                "raise data.validation, set it to 0, or",
+            ),
         }
     }
 }
@@ -85,7 +98,9 @@ impl Part {
 fn probes(count: u64) -> impl Iterator<Item = Range<u64>> {
     const LEN: u64 = 8192;
     let stride = (count / 256).max(LEN);
-    let starts = (0..count.div_ceil(stride)).map(move |probe| probe * stride).chain([count.saturating_sub(LEN)]);
+    let starts = (0..count.div_ceil(stride))
+        .map(move |probe| probe * stride)
+        .chain([count.saturating_sub(LEN)]);
     starts.map(move |start| start..count.min(start + LEN))
 }
 
@@ -93,5 +108,8 @@ fn check_index(data: &impl DataSource, index: u64) -> Result<()> {
     if index < data.count() {
         return Ok(());
     }
-    Err(Error::Input(format!("there is no sample {index}; the data has {}", data.count())))
+    Err(Error::Input(format!(
+        "there is no sample {index}; the data has {}",
+        data.count()
+    )))
 }

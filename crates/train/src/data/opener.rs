@@ -40,8 +40,16 @@ pub(super) struct Opener<'a> {
 }
 
 impl Opener<'_> {
-    pub(super) fn open(&mut self, paths: &[PathBuf], field: Option<&str>, name: &str) -> Result<Corpus> {
-        let (listing, field) = (Listing::of(paths)?, field.or(self.config.data.field.as_deref()));
+    pub(super) fn open(
+        &mut self,
+        paths: &[PathBuf],
+        field: Option<&str>,
+        name: &str,
+    ) -> Result<Corpus> {
+        let (listing, field) = (
+            Listing::of(paths)?,
+            field.or(self.config.data.field.as_deref()),
+        );
         self.notes.extend(listing.note());
         let (model, files) = (self.source.model(), &listing.files);
         if field.is_none() && records::holds_examples(&files[0])? {
@@ -52,12 +60,20 @@ impl Opener<'_> {
         let mut opened = Vec::new();
         for run in files.chunk_by(|a, b| a.format != Format::Tokens && b.format != Format::Tokens) {
             opened.push(match &run[0] {
-                DataFile { path, format: Format::Tokens } => TokenFile::open(path.clone())?,
+                DataFile {
+                    path,
+                    format: Format::Tokens,
+                } => TokenFile::open(path.clone())?,
                 _ => self.text(run, field)?,
             });
         }
         let seq_len = self.config.seq_len(model);
-        Ok(Corpus::Stream(TokenStream::new(opened, seq_len, model.vocab_size(), self.config.data.document_end)))
+        Ok(Corpus::Stream(TokenStream::new(
+            opened,
+            seq_len,
+            model.vocab_size(),
+            self.config.data.document_end,
+        )))
     }
 
     fn tokenizer_for(&self, file: &DataFile) -> Result<Tokenizer> {
@@ -68,28 +84,44 @@ impl Opener<'_> {
                 file.path.display()
             ))
         })?;
-        tokenizer.check_fits(self.source.model()).map(|()| tokenizer)
+        tokenizer
+            .check_fits(self.source.model())
+            .map(|()| tokenizer)
     }
 
     fn text(&mut self, files: &[DataFile], field: Option<&str>) -> Result<TokenFile> {
         let (tokenizer, data) = (self.tokenizer_for(&files[0])?, &self.config.data);
         let encoder = Encoder::new(&tokenizer, data.end_of_text.as_deref())?;
-        self.notes.extend(encoder.note().filter(|note| !self.notes.contains(note)));
-        let entry = Entry::of(files, (tokenizer.files(), field, encoder.end_of_text), data.cache.as_deref())?;
+        self.notes
+            .extend(encoder.note().filter(|note| !self.notes.contains(note)));
+        let entry = Entry::of(
+            files,
+            (tokenizer.files(), field, encoder.end_of_text),
+            data.cache.as_deref(),
+        )?;
         let path = suffixed(&entry.prefix, "bin");
         if !path.exists() {
             let writer = MegatronWriter::create(&entry.prefix, tokenizer.vocab_size()?)?;
             // Another process may have written it while this one waited.
             if !path.exists() {
-                encoder.write(files, field, writer, self.is_shown)?.finish(entry.is_kept())?;
+                encoder
+                    .write(files, field, writer, self.is_shown)?
+                    .finish(entry.is_kept())?;
             }
         }
-        self.notes.extend(entry.is_kept().then(|| format!("the tokenized text is cached in {}", path.display())));
+        self.notes.extend(
+            entry
+                .is_kept()
+                .then(|| format!("the tokenized text is cached in {}", path.display())),
+        );
         TokenFile::open(path)
     }
 
     fn examples(&self, files: &[DataFile]) -> Result<PackedExamples> {
-        if let Some(other) = files.iter().find(|file| matches!(file.format, Format::Text | Format::Tokens)) {
+        if let Some(other) = files
+            .iter()
+            .find(|file| matches!(file.format, Format::Text | Format::Tokens))
+        {
             return Err(Error::Input(format!(
                 "{} holds examples for fine-tuning and {} does not; leave one out, or make each a [[data.source]]",
                 files[0].path.display(),
@@ -97,14 +129,26 @@ impl Opener<'_> {
             )));
         }
         let (tokenizer, data) = (self.tokenizer_for(&files[0])?, &self.config.data);
-        let (seq_len, end) =
-            (self.config.seq_len(self.source.model()), tokenizer.end_of_text(data.end_of_text.as_deref())?);
-        let entry = Entry::of(files, (tokenizer.files(), seq_len, end), data.cache.as_deref())?;
+        let (seq_len, end) = (
+            self.config.seq_len(self.source.model()),
+            tokenizer.end_of_text(data.end_of_text.as_deref())?,
+        );
+        let entry = Entry::of(
+            files,
+            (tokenizer.files(), seq_len, end),
+            data.cache.as_deref(),
+        )?;
         let path = suffixed(&entry.prefix, "examples");
         if !path.exists() {
             let mut file = PartialFile::create(path.clone())?;
             if !path.exists() {
-                packed::pack(files, &ExampleEncoder::new(&tokenizer, end)?, seq_len, &mut file, self.is_shown)?;
+                packed::pack(
+                    files,
+                    &ExampleEncoder::new(&tokenizer, end)?,
+                    seq_len,
+                    &mut file,
+                    self.is_shown,
+                )?;
                 file.sync().and_then(|()| file.commit())?;
             }
         }

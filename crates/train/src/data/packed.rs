@@ -53,25 +53,50 @@ pub(super) fn pack(
     let meter = Meter::default();
     let mut show_progress = meter.display(files, is_shown);
     let mut all = files.iter().flat_map(|file| {
-        records::open(file, &records::OF_EXAMPLES, &meter).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
+        records::open(file, &records::OF_EXAMPLES, &meter)
+            .unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
     });
     let next = || {
         show_progress();
-        Ok(all.next().transpose()?.map(|record| (record.bytes, record)).map(|(bytes, record)| (record, bytes)))
+        Ok(all
+            .next()
+            .transpose()?
+            .map(|record| (record.bytes, record))
+            .map(|(bytes, record)| (record, bytes)))
     };
-    let mut packer = Packer { file, seq_len, open: Vec::new(), tally: Tally::default() };
-    map_in_order(next, |record| encoder.encode(&record), |example| packer.add(&example))?;
+    let mut packer = Packer {
+        file,
+        seq_len,
+        open: Vec::new(),
+        tally: Tally::default(),
+    };
+    map_in_order(
+        next,
+        |record| encoder.encode(&record),
+        |example| packer.add(&example),
+    )?;
     while !packer.open.is_empty() {
         packer.close(0)?;
     }
-    let Tally { examples, truncated, dropped } = packer.tally;
-    file.write(&[examples, truncated, dropped].map(u64::to_le_bytes).concat())
+    let Tally {
+        examples,
+        truncated,
+        dropped,
+    } = packer.tally;
+    file.write(
+        &[examples, truncated, dropped]
+            .map(u64::to_le_bytes)
+            .concat(),
+    )
 }
 
 impl Packer<'_> {
     fn add(&mut self, Example { tokens, is_answer }: &Example) -> Result<()> {
         // What follows the last answer teaches nothing.
-        let needed = is_answer.iter().rposition(|&is_answer| is_answer).unwrap_or(0);
+        let needed = is_answer
+            .iter()
+            .rposition(|&is_answer| is_answer)
+            .unwrap_or(0);
         let len = needed.min(self.seq_len);
         self.tally.examples += 1;
         self.tally.truncated += u64::from(len < needed);
@@ -80,10 +105,14 @@ impl Packer<'_> {
             return Ok(());
         }
         let fullest = |open: &[Vec<_>], room: usize| {
-            (0..open.len()).filter(|&at| open[at].len() + room <= self.seq_len).max_by_key(|&at| open[at].len())
+            (0..open.len())
+                .filter(|&at| open[at].len() + room <= self.seq_len)
+                .max_by_key(|&at| open[at].len())
         };
         let (fitting, fullest) = (fullest(&self.open, len), fullest(&self.open, 0));
-        if let Some(fullest) = fullest.filter(|_| fitting.is_none() && self.open.len() == OPEN_SAMPLES) {
+        if let Some(fullest) =
+            fullest.filter(|_| fitting.is_none() && self.open.len() == OPEN_SAMPLES)
+        {
             self.close(fullest)?;
         }
         let chosen = fitting.unwrap_or_else(|| {
@@ -91,7 +120,14 @@ impl Packer<'_> {
             self.open.len() - 1
         });
         self.open[chosen].extend((0..len).map(|at| {
-            [tokens[at] | if at == 0 { STARTS } else { 0 }, if is_answer[at + 1] { tokens[at + 1] } else { MASKED }]
+            [
+                tokens[at] | if at == 0 { STARTS } else { 0 },
+                if is_answer[at + 1] {
+                    tokens[at + 1]
+                } else {
+                    MASKED
+                },
+            ]
         }));
         Ok(())
     }
@@ -99,7 +135,13 @@ impl Packer<'_> {
     fn close(&mut self, index: usize) -> Result<()> {
         let mut sample = self.open.remove(index);
         sample.resize(self.seq_len, [STARTS, MASKED]);
-        self.file.write(&sample.into_iter().flatten().flat_map(u32::to_le_bytes).collect::<Vec<_>>())
+        self.file.write(
+            &sample
+                .into_iter()
+                .flatten()
+                .flat_map(u32::to_le_bytes)
+                .collect::<Vec<_>>(),
+        )
     }
 }
 
@@ -113,10 +155,21 @@ pub(super) struct PackedExamples {
 impl PackedExamples {
     pub(super) fn open(path: &Path, seq_len: usize) -> Result<Self> {
         let (map, sample_bytes) = (mapped::map(path)?, seq_len * POSITION_BYTES);
-        let Some(bytes) = map.len().checked_sub(TALLY_BYTES).filter(|bytes| bytes.is_multiple_of(sample_bytes)) else {
-            return Err(Error::Input(format!("{} in the cache is damaged; delete it", path.display())));
+        let Some(bytes) = map
+            .len()
+            .checked_sub(TALLY_BYTES)
+            .filter(|bytes| bytes.is_multiple_of(sample_bytes))
+        else {
+            return Err(Error::Input(format!(
+                "{} in the cache is damaged; delete it",
+                path.display()
+            )));
         };
-        Ok(Self { map: Arc::new(map), seq_len, samples: 0..(bytes / sample_bytes) as u64 })
+        Ok(Self {
+            map: Arc::new(map),
+            seq_len,
+            samples: 0..(bytes / sample_bytes) as u64,
+        })
     }
 
     /// How the examples of the data called `name` fitted.
@@ -126,7 +179,11 @@ impl PackedExamples {
         format!(
             "{}packed the {examples} examples of {name} into {} samples; {truncated} truncated at {} tokens, \
              {dropped} left out for having no answer within them",
-            if truncated + dropped > 0 { "warning: " } else { "" },
+            if truncated + dropped > 0 {
+                "warning: "
+            } else {
+                ""
+            },
             self.samples.end,
             self.seq_len
         )
@@ -136,15 +193,27 @@ impl PackedExamples {
     pub(super) fn part(&self, part: Part, name: &str) -> Result<Self> {
         let samples = part.of(self.samples.end);
         if samples.is_empty() {
-            let ((what, remedy), note) = (part.describe(name), self.note(name).replace("warning: ", ""));
-            return Err(Error::Input(format!("{what} has no sample ({note}); {remedy} change --seq-len")));
+            let ((what, remedy), note) = (
+                part.describe(name),
+                self.note(name).replace("warning: ", ""),
+            );
+            return Err(Error::Input(format!(
+                "{what} has no sample ({note}); {remedy} change --seq-len"
+            )));
         }
-        Ok(Self { samples, ..self.clone() })
+        Ok(Self {
+            samples,
+            ..self.clone()
+        })
     }
 
     fn positions(&self, range: Range<u64>) -> &[u8] {
         let start = self.samples.start as usize * self.seq_len + range.start as usize;
-        mapped::window(&self.map, start * POSITION_BYTES, (range.end - range.start) as usize * POSITION_BYTES)
+        mapped::window(
+            &self.map,
+            start * POSITION_BYTES,
+            (range.end - range.start) as usize * POSITION_BYTES,
+        )
     }
 }
 
@@ -164,7 +233,11 @@ impl DataSource for PackedExamples {
             .map(|word| u32::from_le_bytes(*word))
             .collect();
         let position = |&[input, target]: &[u32; 2]| {
-            documents.push(documents.last().map_or(0, |last| last + u32::from(input & STARTS != 0)));
+            documents.push(
+                documents
+                    .last()
+                    .map_or(0, |last| last + u32::from(input & STARTS != 0)),
+            );
             (input & !STARTS, (target != MASKED).then_some(target))
         };
         let (inputs, targets) = words.as_chunks().0.iter().map(position).unzip();
@@ -175,7 +248,12 @@ impl DataSource for PackedExamples {
 
     fn fingerprint(&self) -> String {
         let mut hash = Xxh3::new();
-        probes(self.count() * self.seq_len as u64).for_each(|window| hash.update(self.positions(window)));
-        format!("{} packed samples with checksum {:016x}", self.count(), hash.digest())
+        probes(self.count() * self.seq_len as u64)
+            .for_each(|window| hash.update(self.positions(window)));
+        format!(
+            "{} packed samples with checksum {:016x}",
+            self.count(),
+            hash.digest()
+        )
     }
 }

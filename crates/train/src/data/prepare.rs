@@ -40,7 +40,12 @@ pub struct Prepared {
 /// Tokenizes text files, JSON Lines, Parquet and folders of them into Megatron's `PREFIX.bin` and `PREFIX.idx`.
 ///
 /// It takes the same memory for any amount of text, and shows its progress on standard error.
-pub fn prepare(inputs: &[PathBuf], tokenizer: &Tokenizer, prefix: &Path, options: &Preparation) -> Result<Prepared> {
+pub fn prepare(
+    inputs: &[PathBuf],
+    tokenizer: &Tokenizer,
+    prefix: &Path,
+    options: &Preparation,
+) -> Result<Prepared> {
     if prefix.file_name().is_none() || prefix.to_string_lossy().ends_with(std::path::is_separator) {
         return Err(Error::Input(format!(
             "--out is `{}`, which names no file; give a prefix such as {}",
@@ -57,11 +62,20 @@ pub fn prepare(inputs: &[PathBuf], tokenizer: &Tokenizer, prefix: &Path, options
             }
             _ => continue,
         };
-        return Err(Error::Input(format!("{} {problem}; give it to `ashloom train` as it is", file.path.display())));
+        return Err(Error::Input(format!(
+            "{} {problem}; give it to `ashloom train` as it is",
+            file.path.display()
+        )));
     }
-    let (encoder, tokens) = (Encoder::new(tokenizer, options.end_of_text.as_deref())?, suffixed(prefix, "bin"));
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(ashloom_parallel::threads_per_rank(1, options.threads)?);
-    let pool = pool.build().map_err(|error| Error::Input(format!("cannot start threads ({error}); use fewer")))?;
+    let (encoder, tokens) = (
+        Encoder::new(tokenizer, options.end_of_text.as_deref())?,
+        suffixed(prefix, "bin"),
+    );
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(ashloom_parallel::threads_per_rank(1, options.threads)?);
+    let pool = pool
+        .build()
+        .map_err(|error| Error::Input(format!("cannot start threads ({error}); use fewer")))?;
     partial::create_parent(prefix, "choose another --out")?;
     let writer = MegatronWriter::create(prefix, tokenizer.vocab_size()?)?;
     if tokens.exists() && !options.overwrite {
@@ -70,11 +84,22 @@ pub fn prepare(inputs: &[PathBuf], tokenizer: &Tokenizer, prefix: &Path, options
             tokens.display()
         )));
     }
-    listing.note().into_iter().chain(encoder.note()).for_each(|note| say(&note));
-    let writer = pool.install(|| encoder.write(&listing.files, options.field.as_deref(), writer, true))?;
-    let prepared = Prepared { documents: writer.documents(), tokens: writer.token_count };
+    listing
+        .note()
+        .into_iter()
+        .chain(encoder.note())
+        .for_each(|note| say(&note));
+    let writer =
+        pool.install(|| encoder.write(&listing.files, options.field.as_deref(), writer, true))?;
+    let prepared = Prepared {
+        documents: writer.documents(),
+        tokens: writer.token_count,
+    };
     if prepared.tokens == 0 {
-        return Err(Error::Input(format!("{} holds no text; name files that do", inputs[0].display())));
+        return Err(Error::Input(format!(
+            "{} holds no text; name files that do",
+            inputs[0].display()
+        )));
     }
     writer.finish(true).map(|()| prepared)
 }
@@ -89,9 +114,15 @@ pub(super) struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, end_of_text: Option<&str>) -> Result<Self> {
-        let ((before, mut after), end_of_text) = (tokenizer.frame()?, tokenizer.end_of_text(end_of_text)?);
+        let ((before, mut after), end_of_text) =
+            (tokenizer.frame()?, tokenizer.end_of_text(end_of_text)?);
         after.extend(end_of_text.filter(|end| after.last() != Some(end)));
-        Ok(Self { tokenizer, before, after, end_of_text })
+        Ok(Self {
+            tokenizer,
+            before,
+            after,
+            end_of_text,
+        })
     }
 
     pub(super) fn note(&self) -> Option<String> {
@@ -113,28 +144,49 @@ impl<'a> Encoder<'a> {
         let mut pieces = Pieces::new(files, field.unwrap_or(records::TEXT), self.tokenizer, meter);
         let mut ahead = pieces.next()?;
         let next = || {
-            let Some(mut piece) = ahead.take() else { return Ok(None) };
+            let Some(mut piece) = ahead.take() else {
+                return Ok(None);
+            };
             ahead = pieces.next()?;
             // Or its last word would run into the next document's first.
-            if self.end_of_text.is_none() && piece.is_last && ahead.is_some() && !piece.text.ends_with('\n') {
+            if self.end_of_text.is_none()
+                && piece.is_last
+                && ahead.is_some()
+                && !piece.text.ends_with('\n')
+            {
                 piece.text.push('\n');
             }
             show_progress();
             let bytes = piece.text.len();
             Ok(Some((piece, bytes)))
         };
-        let encode = |Piece { text, context_tokens, is_first, is_last }| {
+        let encode = |Piece {
+                          text,
+                          context_tokens,
+                          is_first,
+                          is_last,
+                      }| {
             let ids = self.tokenizer.encode(&text)?;
             let [before, after] = [(is_first, &self.before), (is_last, &self.after)]
                 .map(|(applies, tokens)| if applies { &tokens[..] } else { &[] });
-            Ok(([before, ids.get(context_tokens..).unwrap_or_default(), after].concat(), is_last))
+            Ok((
+                [before, ids.get(context_tokens..).unwrap_or_default(), after].concat(),
+                is_last,
+            ))
         };
         map_in_order(next, encode, |(tokens, is_last)| {
             writer.extend(&tokens)?;
-            if is_last { writer.end_document() } else { Ok(()) }
+            if is_last {
+                writer.end_document()
+            } else {
+                Ok(())
+            }
         })?;
         if is_shown && pieces.empty > 0 && writer.token_count > 0 {
-            say(&format!("left out {} document(s) that are empty or null", pieces.empty));
+            say(&format!(
+                "left out {} document(s) that are empty or null",
+                pieces.empty
+            ));
         }
         Ok(writer)
     }

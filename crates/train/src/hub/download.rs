@@ -28,10 +28,12 @@ struct Reporter(Sender<Event>);
 impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
         let _ = self.0.send(match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => Event::Size(*total_bytes),
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
-                Event::Bytes(*bytes_completed)
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
+                Event::Size(*total_bytes)
             }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress {
+                bytes_completed, ..
+            }) => Event::Bytes(*bytes_completed),
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
                 Event::Bytes(files.iter().map(|file| file.bytes_completed).sum())
             }
@@ -50,7 +52,9 @@ struct Repository {
 
 pub(super) fn snapshot(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     let client = HFClient::builder().retry_max_attempts(3).build_sync();
-    let client = client.map_err(|error| Error::Input(format!("cannot use the hub ({error}); check HF_ENDPOINT")))?;
+    let client = client.map_err(|error| {
+        Error::Input(format!("cannot use the hub ({error}); check HF_ENDPOINT"))
+    })?;
     let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
     let mut repository = Repository {
         client: client.model(&name.owner, &name.name),
@@ -59,9 +63,17 @@ pub(super) fn snapshot(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
         is_offline: env::var("HF_HUB_OFFLINE").is_ok_and(is_true),
     };
     // The first file fixes the commit, so that the others match it even if the branch moves on.
-    let first = repository.require(if wanted != Wanted::Tokenizer { CONFIG_FILE } else { Tokenizer::FILE_NAMES[0] })?;
+    let first = repository.require(if wanted != Wanted::Tokenizer {
+        CONFIG_FILE
+    } else {
+        Tokenizer::FILE_NAMES[0]
+    })?;
     let folder = first.parent().unwrap_or(&first).to_owned();
-    repository.revision = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    repository.revision = folder
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned();
     for file in Tokenizer::FILE_NAMES
         .into_iter()
         .filter(|_| wanted != Wanted::Config)
@@ -72,7 +84,13 @@ pub(super) fn snapshot(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     if wanted == Wanted::Model {
         repository.weights()?;
     }
-    Ok(Snapshot { folder, pinned: HubName { revision: Some(repository.revision), ..name.clone() } })
+    Ok(Snapshot {
+        folder,
+        pinned: HubName {
+            revision: Some(repository.revision),
+            ..name.clone()
+        },
+    })
 }
 
 impl Repository {
@@ -80,12 +98,25 @@ impl Repository {
         if self.find(WEIGHTS)?.is_some() {
             return Ok(());
         }
-        let Some(index) = self.find(INDEX)? else { return self.require(WEIGHTS).map(drop) };
-        let index = parse_config(&text::read(&index, 256 << 20, "check the repository")?, INDEX)?;
-        let files = index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, file)| file.as_str());
+        let Some(index) = self.find(INDEX)? else {
+            return self.require(WEIGHTS).map(drop);
+        };
+        let index = parse_config(
+            &text::read(&index, 256 << 20, "check the repository")?,
+            INDEX,
+        )?;
+        let files = index["weight_map"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter_map(|(_, file)| file.as_str());
         // A name that leaves the folder is not fetched, and is refused when the index is read.
-        let files: BTreeSet<_> = files.filter(|file| Path::new(file).file_name() == Some(file.as_ref())).collect();
-        files.into_iter().try_for_each(|file| self.require(file).map(drop))
+        let files: BTreeSet<_> = files
+            .filter(|file| Path::new(file).file_name() == Some(file.as_ref()))
+            .collect();
+        files
+            .into_iter()
+            .try_for_each(|file| self.require(file).map(drop))
     }
 
     /// A file that the repository need not have.
@@ -98,7 +129,10 @@ impl Repository {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(HFError::Request { source, .. }) if source.is_connect() => {
-                say(&format!("warning: cannot reach the hub; using the cached files of {}", self.name));
+                say(&format!(
+                    "warning: cannot reach the hub; using the cached files of {}",
+                    self.name
+                ));
                 self.is_offline = true;
                 Ok(None)
             }
@@ -107,32 +141,51 @@ impl Repository {
     }
 
     fn require(&self, file: &str) -> Result<PathBuf> {
-        self.get(file, self.is_offline)?.map_err(|error| self.explain(file, &error))
+        self.get(file, self.is_offline)?
+            .map_err(|error| self.explain(file, &error))
     }
 
     /// On a thread of its own, because the client would wait for a silent server for ever.
     fn get(&self, file: &str, is_offline: bool) -> Result<HFResult<PathBuf>> {
         let (sender, events) = channel();
-        let (client, revision, name) = (self.client.clone(), self.revision.clone(), file.to_owned());
+        let (client, revision, name) =
+            (self.client.clone(), self.revision.clone(), file.to_owned());
         thread::spawn(move || {
             loop {
-                let request = client.download_file().filename(&name).revision(&revision).local_files_only(is_offline);
+                let request = client
+                    .download_file()
+                    .filename(&name)
+                    .revision(&revision)
+                    .local_files_only(is_offline);
                 match request.progress(Reporter(sender.clone())).send() {
                     // Another process is downloading the same file.
-                    Err(HFError::CacheLockTimeout { .. }) if sender.send(Event::Bytes(0)).is_ok() => {}
+                    Err(HFError::CacheLockTimeout { .. })
+                        if sender.send(Event::Bytes(0)).is_ok() => {}
                     result => break drop(sender.send(Event::Done(result))),
                 }
             }
         });
-        let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60);
+        let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT")
+            .ok()
+            .and_then(|seconds| seconds.parse().ok())
+            .unwrap_or(60);
         let (mut size, mut progress, status) = (0, None, format!("of {file} downloaded"));
         loop {
             match events.recv_timeout(Duration::from_secs(seconds)) {
-                Ok(Event::Size(bytes)) => (size, progress) = (bytes, Some(ByteProgress::new(&status, bytes))),
-                Ok(Event::Bytes(bytes)) => progress.iter_mut().for_each(|progress| progress.set(bytes)),
+                Ok(Event::Size(bytes)) => {
+                    (size, progress) = (bytes, Some(ByteProgress::new(&status, bytes)))
+                }
+                Ok(Event::Bytes(bytes)) => {
+                    progress.iter_mut().for_each(|progress| progress.set(bytes))
+                }
                 // The client keeps whatever answers its request for the contents, even a page about an error.
-                Ok(Event::Done(Ok(path))) if size > 0 && path.metadata().is_ok_and(|about| about.len() != size) => {
-                    let _ = path.canonicalize().and_then(fs::remove_file).and(fs::remove_file(&path));
+                Ok(Event::Done(Ok(path)))
+                    if size > 0 && path.metadata().is_ok_and(|about| about.len() != size) =>
+                {
+                    let _ = path
+                        .canonicalize()
+                        .and_then(fs::remove_file)
+                        .and(fs::remove_file(&path));
                     return Err(self.failure(file, "the server sent something else"));
                 }
                 Ok(Event::Done(result)) => return Ok(result),
@@ -152,7 +205,9 @@ impl Repository {
         let name = &self.name;
         let problem = match error {
             HFError::LocalEntryNotFound { .. } => {
-                format!("the hub's cache lacks its {file}; download it once, with a network and without HF_HUB_OFFLINE")
+                format!(
+                    "the hub's cache lacks its {file}; download it once, with a network and without HF_HUB_OFFLINE"
+                )
             }
             HFError::EntryNotFound { .. } if file == WEIGHTS => {
                 return Error::Input(format!(
@@ -160,17 +215,29 @@ impl Repository {
                      save_pretrained writes"
                 ));
             }
-            HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => {
+            HFError::EntryNotFound { .. }
+            | HFError::RepoNotFound { .. }
+            | HFError::RevisionNotFound { .. } => {
                 format!("the hub has no {file} under that name; check the name and the revision")
             }
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => "the hub does not grant it; check the name, \
+            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                "the hub does not grant it; check the name, \
                 and for a private or gated model accept its terms and set HF_TOKEN"
-                .into(),
+                    .into()
+            }
             _ => {
-                let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-                return self.failure(file, &causes.last().map(ToString::to_string).unwrap_or_default());
+                let causes =
+                    std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+                        error.source()
+                    });
+                return self.failure(
+                    file,
+                    &causes.last().map(ToString::to_string).unwrap_or_default(),
+                );
             }
         };
-        Error::Input(format!("`{name}` is neither a path that exists nor a preset, and {problem}"))
+        Error::Input(format!(
+            "`{name}` is neither a path that exists nor a preset, and {problem}"
+        ))
     }
 }

@@ -32,21 +32,32 @@ pub(crate) struct Snapshot {
 
 impl HubName {
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        let (repository, revision) =
-            text.split_once('@').map_or((text, None), |(name, revision)| (name, Some(revision)));
+        let (repository, revision) = text
+            .split_once('@')
+            .map_or((text, None), |(name, revision)| (name, Some(revision)));
         let (owner, name) = repository.split_once('/')?;
         let is_plain = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+                && part
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        ([owner, name].into_iter().chain(revision.iter().flat_map(|revision| revision.split('/'))).all(is_plain))
-            .then(|| Self { owner: owner.into(), name: name.into(), revision: revision.map(Into::into) })
+        ([owner, name]
+            .into_iter()
+            .chain(revision.iter().flat_map(|revision| revision.split('/')))
+            .all(is_plain))
+        .then(|| Self {
+            owner: owner.into(),
+            name: name.into(),
+            revision: revision.map(Into::into),
+        })
     }
 
     /// The name in `text`, unless that looks more like a path: a mistyped `runs/frist` is not for the hub to hear of.
     pub(crate) fn unless_local(text: &str) -> Option<Self> {
         let is_local = |name: &Self| {
-            name.revision.is_none() && (Path::new(&name.owner).is_dir() || name.name.to_lowercase().ends_with(".json"))
+            name.revision.is_none()
+                && (Path::new(&name.owner).is_dir() || name.name.to_lowercase().ends_with(".json"))
         };
         Self::parse(text).filter(|name| !Path::new(text).exists() && !is_local(name))
     }
@@ -54,8 +65,12 @@ impl HubName {
     /// Whether `text` may stand for this commit: it names the same repository, and no other commit.
     pub(crate) fn is_meant_by(&self, text: &str) -> bool {
         Self::unless_local(text).is_some_and(|other| {
-            let is_commit = other.revision.as_ref().is_some_and(|revision| revision.len() == 40);
-            (&other.owner, &other.name) == (&self.owner, &self.name) && (!is_commit || other.revision == self.revision)
+            let is_commit = other
+                .revision
+                .as_ref()
+                .is_some_and(|revision| revision.len() == 40);
+            (&other.owner, &other.name) == (&self.owner, &self.name)
+                && (!is_commit || other.revision == self.revision)
         })
     }
 
@@ -75,6 +90,8 @@ impl HubName {
 impl fmt::Display for HubName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}/{}", self.owner, self.name)?;
-        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))
+        self.revision
+            .iter()
+            .try_for_each(|revision| write!(f, "@{revision}"))
     }
 }

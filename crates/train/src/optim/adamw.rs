@@ -22,7 +22,10 @@ impl Default for AdamW {
 
 impl Optimizer for AdamW {
     fn state(&self, _: &Param) -> Vec<StateSpec> {
-        vec![StateSpec::per_value("exp_avg"), StateSpec::per_value("exp_avg_sq")]
+        vec![
+            StateSpec::per_value("exp_avg"),
+            StateSpec::per_value("exp_avg_sq"),
+        ]
     }
 
     fn update(&self, update: Update) -> Result<Updated> {

@@ -36,7 +36,15 @@ impl Optimizer for Muon {
     }
 
     fn update(&self, update: Update) -> Result<Updated> {
-        let Update { param, weight, gradient, mut state, lr, weight_decay, .. } = update;
+        let Update {
+            param,
+            weight,
+            gradient,
+            mut state,
+            lr,
+            weight_decay,
+            ..
+        } = update;
         let (&[rows, cols], Some(average)) = (param.shape().as_slice(), state.pop()) else {
             return Err(Error::Config(format!(
                 "Muon is for matrices, and `{}` is none; give it another optimizer",
@@ -46,10 +54,16 @@ impl Optimizer for Muon {
         let fresh = gradient.into_tensor() * (1.0 - self.momentum);
         let average = average * self.momentum + fresh.clone();
         let direction = (average.clone() * self.momentum + fresh).reshape([rows, cols]);
-        let direction =
-            if rows > cols { orthogonalize(direction.transpose()).transpose() } else { orthogonalize(direction) };
+        let direction = if rows > cols {
+            orthogonalize(direction.transpose()).transpose()
+        } else {
+            orthogonalize(direction)
+        };
         let step = lr * 0.2 * (rows.max(cols) as f64).sqrt();
-        Ok((weight * (1.0 - lr * weight_decay) - direction.reshape([rows * cols]) * step, vec![average]))
+        Ok((
+            weight * (1.0 - lr * weight_decay) - direction.reshape([rows * cols]) * step,
+            vec![average],
+        ))
     }
 }
 
@@ -57,7 +71,11 @@ impl Optimizer for Muon {
 fn orthogonalize(x: Tensor<2>) -> Tensor<2> {
     let [a, b, c] = COEFFICIENTS;
     // By rows first: Burn's sum over a whole large tensor is not reproducible.
-    let norm = (x.clone() * x.clone()).sum_dim(1).sum_dim(0).sqrt().clamp_min(1e-7);
+    let norm = (x.clone() * x.clone())
+        .sum_dim(1)
+        .sum_dim(0)
+        .sqrt()
+        .clamp_min(1e-7);
     (0..ITERATIONS).fold(x / norm, |x, _| {
         let gram = x.clone().matmul(x.clone().transpose());
         (gram.clone().matmul(gram.clone()) * c + gram * b).matmul(x.clone()) + x * a

@@ -16,13 +16,26 @@ impl Sgd {
 // ANCHOR: optimizer
 impl Optimizer for Sgd {
     fn state(&self, _: &Param) -> Vec<StateSpec> {
-        if self.momentum > 0.0 { vec![StateSpec::per_value("velocity")] } else { Vec::new() }
+        if self.momentum > 0.0 {
+            vec![StateSpec::per_value("velocity")]
+        } else {
+            Vec::new()
+        }
     }
 
     fn update(&self, update: Update) -> Result<Updated> {
-        let Update { weight, gradient, mut state, lr, weight_decay, .. } = update;
+        let Update {
+            weight,
+            gradient,
+            mut state,
+            lr,
+            weight_decay,
+            ..
+        } = update;
         let direction = match state.pop() {
-            Some(velocity) => state.push_mut(velocity * self.momentum + gradient.into_tensor()).clone(),
+            Some(velocity) => state
+                .push_mut(velocity * self.momentum + gradient.into_tensor())
+                .clone(),
             None => gradient.into_tensor(),
         };
         Ok((weight * (1.0 - lr * weight_decay) - direction * lr, state))

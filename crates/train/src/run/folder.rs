@@ -20,17 +20,28 @@ pub(crate) fn series_in(run: &Location) -> Series {
 /// The newest checkpoint of the run in the folder `run`, wherever its configuration says that they are kept.
 pub(crate) fn newest_of(run: &Location) -> Result<Option<Location>> {
     let config = run.join(CONFIG);
-    let read = || text::decode(config.read(text::LARGEST_SETTINGS).ok()?, CONFIG).ok()?.parse::<toml::Table>().ok();
-    let url = read().and_then(|config| Some(config.get("checkpoint")?.get("url")?.as_str()?.to_owned()));
+    let read = || {
+        text::decode(config.read(text::LARGEST_SETTINGS).ok()?, CONFIG)
+            .ok()?
+            .parse::<toml::Table>()
+            .ok()
+    };
+    let url =
+        read().and_then(|config| Some(config.get("checkpoint")?.get("url")?.as_str()?.to_owned()));
     Ok(series_in(&url.map_or_else(|| Ok(run.clone()), |url| Location::parse(&url))?).newest()?)
 }
 
 /// The checkpoint at `place`, or the newest of the run there.
 pub(crate) fn checkpoint_at(place: &Location) -> Result<Option<Location>> {
     // Without its manifest it is a damaged checkpoint, which the error of opening it should say.
-    let is_named_as_one =
-        Series::step_of(place.path()).is_some() && !place.list()?.is_empty() && !place.join("config.json").is_file()?;
-    if is_named_as_one || place.join(MANIFEST).is_file()? { Ok(Some(place.clone())) } else { newest_of(place) }
+    let is_named_as_one = Series::step_of(place.path()).is_some()
+        && !place.list()?.is_empty()
+        && !place.join("config.json").is_file()?;
+    if is_named_as_one || place.join(MANIFEST).is_file()? {
+        Ok(Some(place.clone()))
+    } else {
+        newest_of(place)
+    }
 }
 
 /// A run folder that this job alone writes to.
@@ -43,9 +54,15 @@ pub(crate) struct RunFolder {
 impl RunFolder {
     /// Creates the folder if need be, and locks it.
     pub(crate) fn open(root: &Path) -> Result<Self> {
-        let refuse =
-            |problem: String| Error::Input(format!("cannot use {} as the run folder: {problem}", root.display()));
-        if let Some(name) = [CONFIG, METRICS].iter().find(|name| root.join(name).exists() && !root.join(LOGS).is_dir())
+        let refuse = |problem: String| {
+            Error::Input(format!(
+                "cannot use {} as the run folder: {problem}",
+                root.display()
+            ))
+        };
+        if let Some(name) = [CONFIG, METRICS]
+            .iter()
+            .find(|name| root.join(name).exists() && !root.join(LOGS).is_dir())
         {
             return Err(refuse(format!(
                 "it is not one, and its {name} would be replaced; move that file, or choose another --out"
@@ -57,18 +74,24 @@ impl RunFolder {
         Location::from(root).create_folder()?;
         let lock = File::create(root.join(".lock")).map_err(unwritable)?;
         match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                Err(refuse("another run is using it; stop that run, or choose another --out".into()))
-            }
+            Err(TryLockError::WouldBlock) => Err(refuse(
+                "another run is using it; stop that run, or choose another --out".into(),
+            )),
             // Some cluster file systems have no locks, and must still be usable.
-            Err(TryLockError::Error(_)) | Ok(()) => Ok(Self { root: root.to_owned(), lock: Some(lock) }),
+            Err(TryLockError::Error(_)) | Ok(()) => Ok(Self {
+                root: root.to_owned(),
+                lock: Some(lock),
+            }),
         }
     }
 
     /// The folder that another process of this job has opened, for this one's log.
     pub(crate) fn join(root: &Path) -> Result<Self> {
         fs::create_dir_all(root.join(LOGS)).map_err(Error::io("create", root))?;
-        Ok(Self { root: root.to_owned(), lock: None })
+        Ok(Self {
+            root: root.to_owned(),
+            lock: None,
+        })
     }
 
     pub(crate) fn location(&self) -> Location {

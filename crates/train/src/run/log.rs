@@ -10,12 +10,20 @@ pub(crate) struct Log(File);
 
 impl Log {
     pub(crate) fn append_to(path: &Path) -> Result<Self> {
-        File::options().create(true).append(true).open(path).map(Self).map_err(Error::io("open", path))
+        File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .map(Self)
+            .map_err(Error::io("open", path))
     }
 
     /// A line that cannot be written is not worth ending a run for.
     pub(crate) fn line(&self, text: &str) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs_f64();
         let _ = (&self.0).write_all(format!("{now:.3} {text}\n").as_bytes());
     }
 }

@@ -36,7 +36,9 @@ pub(crate) struct StepMetrics {
 impl fmt::Display for StepMetrics {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "loss {:.4}", self.loss)?;
-        self.val_loss.iter().try_for_each(|loss| write!(f, "  val_loss {loss:.4}"))?;
+        self.val_loss
+            .iter()
+            .try_for_each(|loss| write!(f, "  val_loss {loss:.4}"))?;
         write!(f, "  {:.0} tokens/s", self.tokens_per_second)
     }
 }
@@ -59,8 +61,13 @@ impl MetricsFile {
 
         let mut curve = Curve::default();
         let mut open = || {
-            let file = File::options().create(true).read(true).append(true).open(&path)?;
-            let (mut reader, mut line, mut read, mut kept) = (BufReader::new(&file), Vec::new(), 0, 0);
+            let file = File::options()
+                .create(true)
+                .read(true)
+                .append(true)
+                .open(&path)?;
+            let (mut reader, mut line, mut read, mut kept) =
+                (BufReader::new(&file), Vec::new(), 0, 0);
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 read += line.len() as u64;
                 match serde_json::from_slice::<Line>(&line) {
@@ -76,7 +83,12 @@ impl MetricsFile {
             file.set_len(kept).map(|()| file)
         };
         let file = open().map_err(Error::io("open", &path))?;
-        Ok(Self { file, events: EventFile::continue_after(&path.with_file_name("tensorboard"), step)?, path, curve })
+        Ok(Self {
+            file,
+            events: EventFile::continue_after(&path.with_file_name("tensorboard"), step)?,
+            path,
+            curve,
+        })
     }
 
     /// The loss of the whole run so far, drawn.
@@ -87,15 +99,33 @@ impl MetricsFile {
     pub(crate) fn append(&mut self, metrics: &StepMetrics) -> Result<()> {
         self.curve.add(metrics.step, metrics.loss);
         let values = serde_json::json!(metrics);
-        let scalars = values.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-        self.events.append(metrics.step, scalars.filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?))))?;
+        let scalars = values
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| *name != "step");
+        self.events.append(
+            metrics.step,
+            scalars.filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?))),
+        )?;
         let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
-        line.and_then(|line| self.file.write_all((line + "\n").as_bytes())).map_err(Error::io("write", &self.path))
+        line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
+            .map_err(Error::io("write", &self.path))
     }
 
     /// Something to call, on any thread, before a checkpoint is committed, so that no step before one is ever missing.
-    pub(crate) fn syncer(&self) -> Result<impl FnOnce() -> ashloom_store::Result<()> + Send + use<>> {
-        let (file, path) = (self.file.try_clone().map_err(Error::io("open", &self.path))?, self.path.clone());
-        Ok(move || file.sync_data().map_err(ashloom_store::Error::io("write", &path)))
+    pub(crate) fn syncer(
+        &self,
+    ) -> Result<impl FnOnce() -> ashloom_store::Result<()> + Send + use<>> {
+        let (file, path) = (
+            self.file
+                .try_clone()
+                .map_err(Error::io("open", &self.path))?,
+            self.path.clone(),
+        );
+        Ok(move || {
+            file.sync_data()
+                .map_err(ashloom_store::Error::io("write", &path))
+        })
     }
 }

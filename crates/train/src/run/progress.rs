@@ -29,8 +29,13 @@ pub(crate) struct Progress {
 impl Progress {
     /// Progress from `done` to `total` of some `unit`.
     pub(crate) fn new(unit: &'static str, done: u64, total: u64, is_shown: bool) -> Self {
-        let bar = (is_shown && stderr().is_terminal()).then(ProgressBar::no_length).filter(|bar| !bar.is_hidden());
-        if let (Some(bar), Ok(style)) = (&bar, ProgressStyle::with_template("{wide_bar} {prefix} {pos}/{len}  {msg}")) {
+        let bar = (is_shown && stderr().is_terminal())
+            .then(ProgressBar::no_length)
+            .filter(|bar| !bar.is_hidden());
+        if let (Some(bar), Ok(style)) = (
+            &bar,
+            ProgressStyle::with_template("{wide_bar} {prefix} {pos}/{len}  {msg}"),
+        ) {
             bar.set_style(style);
             bar.set_prefix(unit);
             bar.set_length(total);
@@ -51,7 +56,11 @@ impl Progress {
     /// For work whose lines tell nothing but how far it is: they are left out where a bar shows that, and otherwise
     /// come at most every few seconds.
     pub(crate) fn sparse(mut self) -> Self {
-        self.least_pause = if self.bar.is_some() { Duration::MAX } else { Duration::from_secs(3) };
+        self.least_pause = if self.bar.is_some() {
+            Duration::MAX
+        } else {
+            Duration::from_secs(3)
+        };
         self
     }
 
@@ -66,20 +75,29 @@ impl Progress {
 
     /// Shows that `done` units are finished. Returns the line for a log if one is due, as it is when `is_notable`.
     pub(crate) fn advance(&mut self, done: u64, status: &str, is_notable: bool) -> Option<String> {
-        let left = self.started.elapsed().as_secs_f64() * (self.total - done) as f64 / (done - self.first) as f64;
+        let left = self.started.elapsed().as_secs_f64() * (self.total - done) as f64
+            / (done - self.first) as f64;
         let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
         if let Some(bar) = &self.bar {
             bar.set_message(format!("{status}  {left:#} left"));
             bar.set_position(done);
         }
-        let (before, twentieth) = (std::mem::replace(&mut self.done, done), self.total.div_ceil(20));
-        let is_regular = before == self.first || done == self.total || done / twentieth > before / twentieth;
+        let (before, twentieth) = (
+            std::mem::replace(&mut self.done, done),
+            self.total.div_ceil(20),
+        );
+        let is_regular =
+            before == self.first || done == self.total || done / twentieth > before / twentieth;
         let is_overdue = self.last_line.elapsed() > LONGEST_SILENCE;
-        if !(is_notable || is_regular || is_overdue) || self.last_line.elapsed() < self.least_pause {
+        if !(is_notable || is_regular || is_overdue) || self.last_line.elapsed() < self.least_pause
+        {
             return None;
         }
         self.last_line = Instant::now();
-        let line = format!("{} {done}/{}  {status}  {left:#} left", self.unit, self.total);
+        let line = format!(
+            "{} {done}/{}  {status}  {left:#} left",
+            self.unit, self.total
+        );
         if self.bar.is_none() || is_notable || is_regular {
             self.say(&line);
         }
@@ -106,7 +124,8 @@ impl ByteProgress {
 
     pub(crate) fn new(verb: &str, total: u64) -> Self {
         Self {
-            progress: Progress::new("MiB", 0, total.div_ceil(Self::MIB), total > Self::MIB).sparse(),
+            progress: Progress::new("MiB", 0, total.div_ceil(Self::MIB), total > Self::MIB)
+                .sparse(),
             verb: verb.into(),
             total,
             done: 0,
@@ -118,7 +137,13 @@ impl ByteProgress {
     }
 
     pub(crate) fn set(&mut self, done: u64) {
-        let shown = |done: u64| if done >= self.total { self.total.div_ceil(Self::MIB) } else { done / Self::MIB };
+        let shown = |done: u64| {
+            if done >= self.total {
+                self.total.div_ceil(Self::MIB)
+            } else {
+                done / Self::MIB
+            }
+        };
         if shown(done) > shown(self.done) {
             self.progress.advance(shown(done), &self.verb, false);
         }

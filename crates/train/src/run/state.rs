@@ -40,7 +40,12 @@ pub(crate) struct RunState {
 impl RunState {
     /// `None` for a checkpoint that the trainer did not write.
     pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Option<Self>> {
-        let state = checkpoint.manifest().metadata.get(RUN).map(Self::deserialize).transpose();
+        let state = checkpoint
+            .manifest()
+            .metadata
+            .get(RUN)
+            .map(Self::deserialize)
+            .transpose();
         state.map_err(|error| {
             Error::Input(format!(
                 "{} holds a run that this release cannot read ({error}); upgrade Ashloom",
@@ -55,7 +60,10 @@ impl RunState {
         if by_source.is_empty() && self.samples > 0 {
             by_source.insert(self.data.clone(), self.samples);
         }
-        Position { samples: self.samples, by_source }
+        Position {
+            samples: self.samples,
+            by_source,
+        }
     }
 
     pub(crate) fn move_to(&mut self, position: Position) {
@@ -64,8 +72,8 @@ impl RunState {
 
     /// Its entry in the manifest's metadata.
     pub(crate) fn metadata(&self) -> Result<(String, Value)> {
-        let state =
-            serde_json::to_value(self).map_err(|error| Error::Input(format!("the run cannot be recorded: {error}")))?;
+        let state = serde_json::to_value(self)
+            .map_err(|error| Error::Input(format!("the run cannot be recorded: {error}")))?;
         Ok((RUN.to_owned(), state))
     }
 }

@@ -10,7 +10,9 @@ use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The settings that decide a run's numbers. The layout, the micro-batch size, paths and saving do not.
 fn decisive(config: &RunConfig) -> BTreeMap<String, Value> {
-    let RunConfig { run, data, optim, .. } = config;
+    let RunConfig {
+        run, data, optim, ..
+    } = config;
     let mut optim = optim.clone();
     optim.min_lr.get_or_insert(optim.lr / 10.0);
     let sections = json!({
@@ -30,7 +32,9 @@ fn decisive(config: &RunConfig) -> BTreeMap<String, Value> {
 pub(crate) fn flattened(sections: &Value) -> BTreeMap<String, Value> {
     let entries = |value: &Value| value.as_object().cloned().unwrap_or_default();
     let of_section = |(section, keys): (String, Value)| {
-        entries(&keys).into_iter().map(move |(key, value)| (format!("{section}.{key}"), value))
+        entries(&keys)
+            .into_iter()
+            .map(move |(key, value)| (format!("{section}.{key}"), value))
     };
     entries(sections).into_iter().flat_map(of_section).collect()
 }
@@ -40,13 +44,21 @@ pub(crate) fn differences<'a>(
     old: &'a BTreeMap<String, Value>,
     new: &'a BTreeMap<String, Value>,
 ) -> impl Iterator<Item = (&'a String, String, String)> {
-    let show = |value: Option<&Value>| value.filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string);
+    let show = |value: Option<&Value>| {
+        value
+            .filter(|value| !value.is_null())
+            .map_or("unset".into(), Value::to_string)
+    };
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    keys.into_iter().map(move |key| (key, show(old.get(key)), show(new.get(key)))).filter(|(_, old, new)| old != new)
+    keys.into_iter()
+        .map(move |key| (key, show(old.get(key)), show(new.get(key))))
+        .filter(|(_, old, new)| old != new)
 }
 
 fn described(old: &BTreeMap<String, Value>, new: &BTreeMap<String, Value>) -> Vec<String> {
-    differences(old, new).map(|(key, old, new)| format!("{key} was {old} and is {new}")).collect()
+    differences(old, new)
+        .map(|(key, old, new)| format!("{key} was {old} and is {new}"))
+        .collect()
 }
 
 pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
@@ -54,10 +66,21 @@ pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
 }
 
 pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<()> {
-    let saved = checkpoint.manifest().metadata.get(MODEL).unwrap_or(&Value::Null);
+    let saved = checkpoint
+        .manifest()
+        .metadata
+        .get(MODEL)
+        .unwrap_or(&Value::Null);
     let found = match source.settings_of(saved) {
-        Some(settings) => described(&settings.into_iter().collect(), &source.settings.clone().into_iter().collect()),
-        None => vec![format!("model_type was {} and is {}", saved["model_type"], source.config()["model_type"])],
+        Some(settings) => described(
+            &settings.into_iter().collect(),
+            &source.settings.clone().into_iter().collect(),
+        ),
+        None => vec![format!(
+            "model_type was {} and is {}",
+            saved["model_type"],
+            source.config()["model_type"]
+        )],
     };
     if found.is_empty() {
         return Ok(());

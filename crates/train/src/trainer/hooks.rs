@@ -59,7 +59,10 @@ impl Moment<'_> {
 
     /// A value of this step's line in `metrics.jsonl`, such as `loss`, `grad_norm`, `val_loss` or a named term.
     pub fn metric(&self, name: &str) -> Option<f64> {
-        serde_json::to_value(&*self.metrics).ok()?.get(name)?.as_f64()
+        serde_json::to_value(&*self.metrics)
+            .ok()?
+            .get(name)?
+            .as_f64()
     }
 
     /// Adds a value to this step's line; rank 0's is the one written.
@@ -85,7 +88,10 @@ impl Moment<'_> {
 pub(super) fn check_names(hooks: &[Arc<dyn TrainHook>]) -> Result<()> {
     let mut seen = BTreeSet::new();
     match hooks.iter().find(|hook| !seen.insert(hook.name())) {
-        Some(hook) => Err(Error::Input(format!("two hooks are named `{}`; give each its own name", hook.name()))),
+        Some(hook) => Err(Error::Input(format!(
+            "two hooks are named `{}`; give each its own name",
+            hook.name()
+        ))),
         None => Ok(()),
     }
 }

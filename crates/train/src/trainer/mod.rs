@@ -83,7 +83,10 @@ impl Trainer {
 
     /// Trains, and validates, on your own data instead of the configuration's files.
     pub fn data(self, train: Arc<dyn DataSource>, validation: Option<Arc<dyn DataSource>>) -> Self {
-        Self { data: Some((train, validation)), ..self }
+        Self {
+            data: Some((train, validation)),
+            ..self
+        }
     }
 
     /// Adds an optimizer that `optim.name` or a group can name.
@@ -94,13 +97,17 @@ impl Trainer {
 
     /// Adds a learning-rate schedule that `optim.schedule` can name.
     pub fn lr_schedule(mut self, name: &str, schedule: impl LrSchedule + 'static) -> Self {
-        self.lr_schedules.insert(name.to_owned(), Arc::new(schedule));
+        self.lr_schedules
+            .insert(name.to_owned(), Arc::new(schedule));
         self
     }
 
     /// Runs the pipeline by a schedule of your own.
     pub fn pipeline_schedule(self, schedule: Schedule) -> Self {
-        Self { pipeline_schedule: Some(schedule), ..self }
+        Self {
+            pipeline_schedule: Some(schedule),
+            ..self
+        }
     }
 
     /// Adds a hook on whole steps.
@@ -117,37 +124,58 @@ impl Trainer {
 
     /// Writes a timeline of every rank's work to `path`, in Chrome's trace format.
     pub fn trace(self, path: impl Into<PathBuf>) -> Self {
-        Self { trace: Some(path.into()), ..self }
+        Self {
+            trace: Some(path.into()),
+            ..self
+        }
     }
 
     /// Goes on from this checkpoint: a branch if it is another run's, a rollback if it is this one's.
     pub fn resume_from(self, checkpoint: impl Into<Location>) -> Self {
-        Self { resume_from: Some(checkpoint.into()), ..self }
+        Self {
+            resume_from: Some(checkpoint.into()),
+            ..self
+        }
     }
 
     /// Accepts, and records, settings that differ from those of the run being resumed.
     pub fn allow_change(self) -> Self {
-        Self { allow_change: true, ..self }
+        Self {
+            allow_change: true,
+            ..self
+        }
     }
 
     /// Saves and returns after `step`, with the schedule unchanged.
     pub fn stop_after(self, step: u64) -> Self {
-        Self { stop_after: Some(step), ..self }
+        Self {
+            stop_after: Some(step),
+            ..self
+        }
     }
 
     /// Saves and returns after the first step that ends with `flag` set, as a signal handler might set it.
     pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
-        Self { stop_flag: flag, ..self }
+        Self {
+            stop_flag: flag,
+            ..self
+        }
     }
 
     /// Keeps the checkpoints under `storage`, as `checkpoint.url` does, for a storage that no URL names.
     pub fn checkpoints_in(self, storage: Location) -> Self {
-        Self { storage: Some(storage), ..self }
+        Self {
+            storage: Some(storage),
+            ..self
+        }
     }
 
     /// Writes nothing to standard error.
     pub fn quiet(self) -> Self {
-        Self { is_quiet: true, ..self }
+        Self {
+            is_quiet: true,
+            ..self
+        }
     }
 
     /// Checks everything, then trains to the last step.
@@ -156,6 +184,8 @@ impl Trainer {
     pub fn run(&self) -> Result<Summary> {
         let mut config = self.config.clone();
         let (job, warning) = config.join_job()?;
-        Plan::new(self, job, config).and_then(|plan| plan.run(warning)).inspect_err(|_| job.fail())
+        Plan::new(self, job, config)
+            .and_then(|plan| plan.run(warning))
+            .inspect_err(|_| job.fail())
     }
 }

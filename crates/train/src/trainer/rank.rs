@@ -43,20 +43,36 @@ struct Rank<'a> {
 }
 
 pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
-    let progress = Progress::new("step", 0, 1, !plan.trainer.is_quiet && plan.job.index() == 0);
+    let progress = Progress::new(
+        "step",
+        0,
+        1,
+        !plan.trainer.is_quiet && plan.job.index() == 0,
+    );
     notes.iter().for_each(|note| progress.say(note));
     progress.say(&format!("the run is already at step {}", start.state.step));
 }
 
 impl Shared<'_> {
     /// Returns the last state, and whether the stop flag ended the run early.
-    pub(super) fn rank_main(&self, engine: &EngineBuilder, world: Arc<dyn Communicator>) -> Attempt<(RunState, bool)> {
-        let (log, is_first) = (Log::append_to(&self.plan.folder.log(world.rank()))?, world.rank() == 0);
+    pub(super) fn rank_main(
+        &self,
+        engine: &EngineBuilder,
+        world: Arc<dyn Communicator>,
+    ) -> Attempt<(RunState, bool)> {
+        let (log, is_first) = (
+            Log::append_to(&self.plan.folder.log(world.rank()))?,
+            world.rank() == 0,
+        );
         let run = || {
             // Nothing in the run folder changes until every rank has its weights.
             let built = Damage::share(engine.build(world.clone()).map_err(Error::from), |own| {
-                let all = world.exchange("starting", serde_json::to_vec(&own).unwrap_or_default())?;
-                Ok(all.iter().map(|bytes| serde_json::from_slice(bytes).ok().flatten()).collect())
+                let all =
+                    world.exchange("starting", serde_json::to_vec(&own).unwrap_or_default())?;
+                Ok(all
+                    .iter()
+                    .map(|bytes| serde_json::from_slice(bytes).ok().flatten())
+                    .collect())
             });
             let (engine, state) = match built? {
                 Ok(engine) => (engine, self.start.state.clone()),
@@ -64,10 +80,18 @@ impl Shared<'_> {
             };
             self.take_over(&engine)?;
             let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
-            let progress = Progress::new("step", state.step, self.last_step, is_first && !self.plan.trainer.is_quiet);
+            let progress = Progress::new(
+                "step",
+                state.step,
+                self.last_step,
+                is_first && !self.plan.trainer.is_quiet,
+            );
             let (metrics, last_save) = (StepMetrics::default(), (Instant::now(), state.step));
             let (run, steps) = (&state.config.run, self.last_step - state.step);
-            let (mixture, rows) = (self.plan.data.train.clone(), (run.batch, engine.rows(run.batch)));
+            let (mixture, rows) = (
+                self.plan.data.train.clone(),
+                (run.batch, engine.rows(run.batch)),
+            );
             Rank {
                 shared: self,
                 batches: Prefetcher::start(mixture, run.seed, state.position(), rows, steps)?,
@@ -93,7 +117,11 @@ impl Shared<'_> {
             series.take_over()?;
         }
         engine.exchange("taking over", ())?;
-        match engine.exchange("looking for the checkpoints", series.is_owned()?)?.iter().position(|&sees| !sees) {
+        match engine
+            .exchange("looking for the checkpoints", series.is_owned()?)?
+            .iter()
+            .position(|&sees| !sees)
+        {
             Some(rank) => Err(Error::Input(format!(
                 "rank {rank} does not see what rank 0 wrote to {}; use a folder that all ranks share, \
                  or an object store with checkpoint.url",
@@ -107,7 +135,11 @@ impl Shared<'_> {
         let (Plan { folder, series, .. }, state) = (self.plan, &self.start.state);
         series.settle()?;
         // Oldest first, so that a kill halfway leaves the run as it was.
-        for step in series.steps()?.into_iter().filter(|&step| step > state.step) {
+        for step in series
+            .steps()?
+            .into_iter()
+            .filter(|&step| step > state.step)
+        {
             series.set_aside(step, "superseded")?;
         }
         folder.write_config(&state.config)?;
@@ -122,12 +154,15 @@ impl Rank<'_> {
             self.train_step()?;
             self.validate()?;
             let (step, saving) = (self.state.step, &self.state.config.checkpoint);
-            let is_overdue =
-                saving.every_minutes > 0.0 && self.last_save.0.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
-            let is_regular = step.is_multiple_of(saving.every) || step.is_multiple_of(saving.keep_every);
+            let is_overdue = saving.every_minutes > 0.0
+                && self.last_save.0.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
+            let is_regular =
+                step.is_multiple_of(saving.every) || step.is_multiple_of(saving.keep_every);
             // Clocks and hooks may differ between ranks, so they agree on what to do.
-            let (is_last, is_flagged) =
-                (step == self.shared.last_step, self.shared.plan.trainer.stop_flag.load(Ordering::Relaxed));
+            let (is_last, is_flagged) = (
+                step == self.shared.last_step,
+                self.shared.plan.trainer.stop_flag.load(Ordering::Relaxed),
+            );
             let [mut stops, is_overdue, is_flagged] =
                 self.any_rank([self.wants_stop || is_last, is_overdue, is_flagged])?;
             let saves = stops || is_flagged || is_overdue || is_regular;
@@ -144,16 +179,25 @@ impl Rank<'_> {
                 self.finish_save()?;
             }
             if stops {
-                self.metrics_file.iter().filter_map(MetricsFile::curve).for_each(|curve| self.progress.say(&curve));
+                self.metrics_file
+                    .iter()
+                    .filter_map(MetricsFile::curve)
+                    .for_each(|curve| self.progress.say(&curve));
                 return Ok((self.state, is_flagged && !is_last));
             }
         }
     }
 
     fn train_step(&mut self) -> Result<()> {
-        let (started, Shared { plan, lr_schedule, .. }) = (Instant::now(), self.shared);
+        let (
+            started,
+            Shared {
+                plan, lr_schedule, ..
+            },
+        ) = (Instant::now(), self.shared);
         let (step, config) = (self.state.step + 1, &self.state.config);
-        let (batch, clip, (samples, position)) = (config.run.batch, config.optim.clip, self.batches.next()?);
+        let (batch, clip, (samples, position)) =
+            (config.run.batch, config.optim.clip, self.batches.next()?);
         let first_row = self.engine.rows(batch).start;
         let sample = |row: usize| Ok::<_, Error>(samples[row - first_row].clone());
         let micro_batches = self.engine.micro_batches(batch, plan.micro_batch, sample)?;
@@ -168,8 +212,11 @@ impl Rank<'_> {
         let state = &mut self.state;
         (state.step, state.tokens) = (step, state.tokens + losses.tokens);
         state.move_to(position);
-        (state.skips, state.loss, state.val_loss) =
-            (if is_finite { 0 } else { state.skips + 1 }, is_finite.then_some(losses.loss), None);
+        (state.skips, state.loss, state.val_loss) = (
+            if is_finite { 0 } else { state.skips + 1 },
+            is_finite.then_some(losses.loss),
+            None,
+        );
         self.metrics = StepMetrics {
             step,
             loss: losses.loss,
@@ -182,10 +229,19 @@ impl Rank<'_> {
         };
         self.call_hooks(|hook, moment| hook.after_gradients(moment))?;
         match skipped {
-            Some(reason) => self.say(&format!("warning: skipped the update of step {step}: {reason}")),
+            Some(reason) => self.say(&format!(
+                "warning: skipped the update of step {step}: {reason}"
+            )),
             None => {
                 // The small addend is PyTorch's.
-                self.engine.update(lr, if clip > 0.0 { (clip / (grad_norm + 1e-6)).min(1.0) } else { 1.0 })?;
+                self.engine.update(
+                    lr,
+                    if clip > 0.0 {
+                        (clip / (grad_norm + 1e-6)).min(1.0)
+                    } else {
+                        1.0
+                    },
+                )?;
                 self.call_hooks(|hook, moment| hook.after_update(moment))?;
             }
         }
@@ -206,7 +262,9 @@ impl Rank<'_> {
 
     fn validate(&mut self) -> Result<()> {
         let (plan, step, config) = (self.shared.plan, self.state.step, &self.state.config);
-        if plan.data.validation.is_empty() || !(step == config.run.steps || step.is_multiple_of(config.eval.every)) {
+        if plan.data.validation.is_empty()
+            || !(step == config.run.steps || step.is_multiple_of(config.eval.every))
+        {
             return Ok(());
         }
         let most = if step == config.run.steps {
@@ -216,37 +274,72 @@ impl Rank<'_> {
         };
         let mut pooled = Vec::new();
         for set in &plan.data.validation {
-            let scores = score(&self.engine, &*set.data, most, step, (config.run.batch, plan.micro_batch), |_, _| ())?;
-            self.metrics.named.extend(set.name.iter().map(|name| (format!("val_loss/{name}"), scores.loss)));
+            let scores = score(
+                &self.engine,
+                &*set.data,
+                most,
+                step,
+                (config.run.batch, plan.micro_batch),
+                |_, _| (),
+            )?;
+            self.metrics.named.extend(
+                set.name
+                    .iter()
+                    .map(|name| (format!("val_loss/{name}"), scores.loss)),
+            );
             pooled.extend(set.is_pooled.then_some(scores));
         }
         let loss = Evaluation::pooled(&pooled).loss;
-        (self.metrics.val_loss, self.state.val_loss) = (Some(loss), loss.is_finite().then_some(loss));
+        (self.metrics.val_loss, self.state.val_loss) =
+            (Some(loss), loss.is_finite().then_some(loss));
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))
     }
 
     fn start_save(&mut self) -> Result<()> {
-        let (source, series, step) = (&self.shared.start.source, self.shared.plan.series.clone(), self.state.step);
+        let (source, series, step) = (
+            &self.shared.start.source,
+            self.shared.plan.series.clone(),
+            self.state.step,
+        );
         let settings = &self.state.config.checkpoint;
         let (retention, sync_metrics) = (
             Retention::new(settings.keep, settings.keep_every),
-            self.metrics_file.as_ref().map(MetricsFile::syncer).transpose()?,
+            self.metrics_file
+                .as_ref()
+                .map(MetricsFile::syncer)
+                .transpose()?,
         );
         let save = Save::new(series.staging(step))
             .budget(settings.memory_budget)
-            .metadata(source.metadata(source.context_len).into_iter().chain([self.state.metadata()?]))
+            .metadata(
+                source
+                    .metadata(source.context_len)
+                    .into_iter()
+                    .chain([self.state.metadata()?]),
+            )
             .files(source.files().clone())
             .commit_with(move |manifest| {
-                sync_metrics.map_or(Ok(()), |sync| sync()).and_then(|()| series.commit(step, manifest, retention))
+                sync_metrics
+                    .map_or(Ok(()), |sync| sync())
+                    .and_then(|()| series.commit(step, manifest, retention))
             });
         self.last_save = (Instant::now(), step);
         Ok(self.engine.start_save(save)?)
     }
 
     fn finish_save(&mut self) -> Result<()> {
-        if let Some(SaveReport { bytes, duration, pause, peak_memory, .. }) = self.engine.finish_save()? {
-            let (checkpoint, [bytes, memory]) =
-                (self.shared.plan.series.at(self.last_save.1), [bytes, peak_memory].map(BinaryBytes));
+        if let Some(SaveReport {
+            bytes,
+            duration,
+            pause,
+            peak_memory,
+            ..
+        }) = self.engine.finish_save()?
+        {
+            let (checkpoint, [bytes, memory]) = (
+                self.shared.plan.series.at(self.last_save.1),
+                [bytes, peak_memory].map(BinaryBytes),
+            );
             let [duration, pause] = [duration, pause].map(|time| time.as_secs_f64());
             self.say(&format!(
                 "saved {checkpoint}: {bytes} in {duration:.2} s, paused {pause:.3} s, peak memory {memory}"
@@ -257,21 +350,36 @@ impl Rank<'_> {
 
     fn any_rank<const N: usize>(&self, own: [bool; N]) -> Result<[bool; N]> {
         let all = self.engine.exchange("the end of a step", own.to_vec())?;
-        Ok(std::array::from_fn(|flag| all.iter().any(|flags| flags.get(flag) == Some(&true))))
+        Ok(std::array::from_fn(|flag| {
+            all.iter().any(|flags| flags.get(flag) == Some(&true))
+        }))
     }
 
-    fn call_hooks(&mut self, call: impl Fn(&dyn TrainHook, &mut Moment) -> Result<(), HookError>) -> Result<()> {
+    fn call_hooks(
+        &mut self,
+        call: impl Fn(&dyn TrainHook, &mut Moment) -> Result<(), HookError>,
+    ) -> Result<()> {
         for hook in &self.shared.plan.trainer.hooks {
             let state = self.state.hooks.entry(hook.name().to_owned()).or_default();
-            let mut moment =
-                Moment { engine: &self.engine, metrics: &mut self.metrics, state, stop: &mut self.wants_stop };
-            call(&**hook, &mut moment).map_err(|source| ashloom_parallel::Error::hook(hook.name(), source))?;
+            let mut moment = Moment {
+                engine: &self.engine,
+                metrics: &mut self.metrics,
+                state,
+                stop: &mut self.wants_stop,
+            };
+            call(&**hook, &mut moment)
+                .map_err(|source| ashloom_parallel::Error::hook(hook.name(), source))?;
         }
         Ok(())
     }
 
     fn introduce(&self) {
-        let (Shared { plan, start, notes, .. }, layout) = (self.shared, self.engine.layout());
+        let (
+            Shared {
+                plan, start, notes, ..
+            },
+            layout,
+        ) = (self.shared, self.engine.layout());
         notes.iter().for_each(|note| self.say(note));
         self.log.line(&format!(
             "rank {} of {}, process {}, {} thread(s)",
@@ -281,33 +389,65 @@ impl Rank<'_> {
             rayon::current_num_threads()
         ));
         if plan.job.processes() > 1 {
-            self.say(&format!("{}; rank 0 has {} thread(s)", plan.job.describe(), rayon::current_num_threads()));
+            self.say(&format!(
+                "{}; rank 0 has {} thread(s)",
+                plan.job.describe(),
+                rayon::current_num_threads()
+            ));
         }
         self.say(&format!(
             "training {} parameters on {} samples; {layout}; micro-batches of {}; {} on {}",
             plan.source.model().param_count(),
-            plan.data.train.sources().map(DataSource::count).sum::<u64>(),
+            plan.data
+                .train
+                .sources()
+                .map(DataSource::count)
+                .sum::<u64>(),
             plan.micro_batch,
             plan.config.run.precision,
             self.engine.device_name()
         ));
         if !plan.config.run.device.is_cpu() {
-            let names: Vec<_> = self.engine.fast_paths().iter().map(|path| path.name()).collect();
-            self.say(&format!("fast paths: {}", if names.is_empty() { "none".into() } else { names.join(" ") }));
+            let names: Vec<_> = self
+                .engine
+                .fast_paths()
+                .iter()
+                .map(|path| path.name())
+                .collect();
+            self.say(&format!(
+                "fast paths: {}",
+                if names.is_empty() {
+                    "none".into()
+                } else {
+                    names.join(" ")
+                }
+            ));
         }
         for warning in self.engine.warnings() {
             self.log.line(&format!("warning: {warning}"));
         }
-        start.checkpoint.iter().for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
-        start.changes.iter().for_each(|change| self.say(&format!("accepted a change: {change}")));
+        start
+            .checkpoint
+            .iter()
+            .for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
+        start
+            .changes
+            .iter()
+            .for_each(|change| self.say(&format!("accepted a change: {change}")));
     }
 
     fn report(&mut self) -> Result<()> {
         let metrics = &self.metrics;
-        if let Some(line) = self.progress.advance(metrics.step, &metrics.to_string(), metrics.val_loss.is_some()) {
+        if let Some(line) = self.progress.advance(
+            metrics.step,
+            &metrics.to_string(),
+            metrics.val_loss.is_some(),
+        ) {
             self.log.line(&line);
         }
-        self.metrics_file.as_mut().map_or(Ok(()), |file| file.append(metrics))
+        self.metrics_file
+            .as_mut()
+            .map_or(Ok(()), |file| file.append(metrics))
     }
 
     fn say(&self, text: &str) {

@@ -37,7 +37,12 @@ struct Stored {
 impl Stored {
     fn of(matrix: &Matrix) -> Self {
         let [rows, row_len] = matrix.stored_shape();
-        Self { rows, row_len, dtype: matrix.values.dtype(), transposed: matrix.transposed }
+        Self {
+            rows,
+            row_len,
+            dtype: matrix.values.dtype(),
+            transposed: matrix.transposed,
+        }
     }
 
     fn layout(self) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
@@ -45,9 +50,18 @@ impl Stored {
             DType::F32 => sys::cudaDataType::CUDA_R_32F,
             DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
             DType::F16 => sys::cudaDataType::CUDA_R_16F,
-            _ => return Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)),
+            _ => {
+                return Err(CublasError(
+                    sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED,
+                ));
+            }
         };
-        lt::create_matrix_layout(dtype, self.row_len as u64, self.rows as u64, self.row_len as i64)
+        lt::create_matrix_layout(
+            dtype,
+            self.row_len as u64,
+            self.rows as u64,
+            self.row_len as i64,
+        )
     }
 }
 
@@ -75,14 +89,18 @@ fn pointer_to<T>(value: &T) -> *const c_void {
 
 impl Plan {
     fn new(handle: sys::cublasLtHandle_t, product: Product) -> Result<Self, CublasError> {
-        use sys::cublasLtMatmulDescAttributes_t::{CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB};
+        use sys::cublasLtMatmulDescAttributes_t::{
+            CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB,
+        };
         use sys::cublasLtMatmulPreferenceAttributes_t::{
             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
         };
 
         // This compute type never rounds `f32` operands to TF32.
-        let operation =
-            lt::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cudaDataType::CUDA_R_32F)?;
+        let operation = lt::create_matmul_desc(
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+            sys::cudaDataType::CUDA_R_32F,
+        )?;
         let a = product.a.layout()?;
         let b = product.b.layout()?;
         let c = product.c.layout()?;
@@ -93,8 +111,18 @@ impl Plan {
         let workspace = WORKSPACE_BYTES as u64;
         // SAFETY: the descriptors were just made, and each attribute is a value of the type and size that it documents.
         let algorithm = unsafe {
-            lt::set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, pointer_to(&transposes_first), 4)?;
-            lt::set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, pointer_to(&transposes_second), 4)?;
+            lt::set_matmul_desc_attribute(
+                operation,
+                CUBLASLT_MATMUL_DESC_TRANSA,
+                pointer_to(&transposes_first),
+                4,
+            )?;
+            lt::set_matmul_desc_attribute(
+                operation,
+                CUBLASLT_MATMUL_DESC_TRANSB,
+                pointer_to(&transposes_second),
+                4,
+            )?;
             lt::set_matmul_pref_attribute(
                 preference,
                 CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
@@ -102,12 +130,23 @@ impl Plan {
                 8,
             )?;
             let scheme = pointer_to(&REPEATABLE_REDUCTION);
-            lt::set_matmul_pref_attribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme, 4)?;
+            lt::set_matmul_pref_attribute(
+                preference,
+                CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                scheme,
+                4,
+            )?;
             let found = lt::get_matmul_algo_heuristic(handle, operation, b, a, c, c, preference);
             lt::destroy_matmul_pref(preference)?;
             found?.algo
         };
-        Ok(Self { operation, a, b, c, algorithm })
+        Ok(Self {
+            operation,
+            a,
+            b,
+            c,
+            algorithm,
+        })
     }
 }
 
@@ -137,7 +176,10 @@ impl Call {
         stream: CUstream,
         [a, b, workspace, c]: [u64; 4],
     ) -> Result<(), CublasError> {
-        let library = match libraries.iter().position(|library| library.device == self.device) {
+        let library = match libraries
+            .iter()
+            .position(|library| library.device == self.device)
+        {
             Some(index) => &mut libraries[index],
             None => libraries.push_mut(Library {
                 device: self.device.clone(),
@@ -185,30 +227,57 @@ pub(crate) struct CublasLt {
 impl CublasLt {
     pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
         check_cublaslt()?;
-        Ok(Self { gpu: gpu.clone(), workspace: gpu.empty(WORKSPACE_BYTES / 4, DType::F32)? })
+        Ok(Self {
+            gpu: gpu.clone(),
+            workspace: gpu.empty(WORKSPACE_BYTES / 4, DType::F32)?,
+        })
     }
 
     /// Both operands must have one type. A sum is added to in place, which is how gradients accumulate in `f32`.
-    pub(crate) fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
+    pub(crate) fn matmul(
+        &self,
+        a: Matrix,
+        b: Matrix,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
         let [rows, depth] = a.shape();
         let [b_depth, columns] = b.shape();
         let (output, accumulates) = self.gpu.product_output(destination, rows * columns)?;
-        let c = Stored { rows, row_len: columns, dtype: output.dtype(), transposed: false };
-        let product = Product { a: Stored::of(&a), b: Stored::of(&b), c };
+        let c = Stored {
+            rows,
+            row_len: columns,
+            dtype: output.dtype(),
+            transposed: false,
+        };
+        let product = Product {
+            a: Stored::of(&a),
+            b: Stored::of(&b),
+            c,
+        };
         if depth != b_depth || output.count() != rows * columns {
-            return Err(Error::Engine(format!("the shapes of {product:?} do not agree").into()));
+            return Err(Error::Engine(
+                format!("the shapes of {product:?} do not agree").into(),
+            ));
         }
 
         let a = Buffer::of(a.values)?;
         let b = Buffer::of(b.values)?;
-        let call = Call { device: self.gpu.device().clone(), product, accumulates };
+        let call = Call {
+            device: self.gpu.device().clone(),
+            product,
+            accumulates,
+        };
         profile::vendor_call("cuBLASLt matmul", || {
-            self.gpu.enqueue(&[&a, &b, &self.workspace], &[&output], move |stream, addresses| {
-                let addresses = std::array::from_fn(|buffer| addresses[buffer]);
-                LIBRARIES
-                    .with_borrow_mut(|libraries| call.run(libraries, stream, addresses))
-                    .map_err(|error| format!("cuBLASLt refused {product:?} with {error}"))
-            });
+            self.gpu.enqueue(
+                &[&a, &b, &self.workspace],
+                &[&output],
+                move |stream, addresses| {
+                    let addresses = std::array::from_fn(|buffer| addresses[buffer]);
+                    LIBRARIES
+                        .with_borrow_mut(|libraries| call.run(libraries, stream, addresses))
+                        .map_err(|error| format!("cuBLASLt refused {product:?} with {error}"))
+                },
+            );
         });
         Ok(output.into_flat())
     }

@@ -6,8 +6,11 @@ use cubecl_cuda::install::cuda_path;
 use crate::{Error, Result};
 
 /// The headers that CubeCL's kernels include, each with the Python package that has it.
-const HEADERS: [(&str, &str); 3] =
-    [("cuda_runtime.h", "nvidia-cuda-runtime"), ("mma.h", "nvidia-cuda-runtime"), ("crt/mma.h", "nvidia-cuda-crt")];
+const HEADERS: [(&str, &str); 3] = [
+    ("cuda_runtime.h", "nvidia-cuda-runtime"),
+    ("mma.h", "nvidia-cuda-runtime"),
+    ("crt/mma.h", "nvidia-cuda-crt"),
+];
 
 /// Checks that kernels can be compiled: that NVRTC and CUDA's headers are installed.
 pub fn check_compiler() -> Result<()> {
@@ -19,7 +22,9 @@ pub fn check_compiler() -> Result<()> {
                 .into(),
         ));
     }
-    let include = cuda_path().unwrap_or_else(|| "/usr/local/cuda".into()).join("include");
+    let include = cuda_path()
+        .unwrap_or_else(|| "/usr/local/cuda".into())
+        .join("include");
     for (header, package) in HEADERS {
         if !include.join(header).is_file() {
             return Err(Error::Device(format!(

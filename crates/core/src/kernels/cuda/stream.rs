@@ -25,20 +25,38 @@ pub struct Pinned {
 }
 
 /// This also makes the device's context current on the calling thread.
-fn pin(server: &mut Server, stream: StreamId, buffers: &[BufferBinding]) -> Result<Pinned, ServerError> {
-    let resources: Vec<_> =
-        buffers.iter().map(|buffer| server.get_resource(buffer.clone(), stream)).collect::<Result<_, _>>()?;
-    let addresses = resources.iter().map(|resource| resource.resource().ptr).collect();
-    Ok(Pinned { addresses, _resources: Box::new(resources) })
+fn pin(
+    server: &mut Server,
+    stream: StreamId,
+    buffers: &[BufferBinding],
+) -> Result<Pinned, ServerError> {
+    let resources: Vec<_> = buffers
+        .iter()
+        .map(|buffer| server.get_resource(buffer.clone(), stream))
+        .collect::<Result<_, _>>()?;
+    let addresses = resources
+        .iter()
+        .map(|resource| resource.resource().ptr)
+        .collect();
+    Ok(Pinned {
+        addresses,
+        _resources: Box::new(resources),
+    })
 }
 
 /// The stream, made to wait for any other that made one of the buffers.
-fn raw_stream(server: &mut Server, stream: StreamId, buffers: &[BufferBinding]) -> Result<CUstream, ServerError> {
+fn raw_stream(
+    server: &mut Server,
+    stream: StreamId,
+    buffers: &[BufferBinding],
+) -> Result<CUstream, ServerError> {
     let mut streams = server.write_streams().resolve(stream, buffers.iter())?;
     let current = streams.current();
     // A graph that is being captured must keep these buffers in place, as it does those of a launch.
     for buffer in buffers {
-        current.capturing.touch(buffer.stream, buffer.memory.descriptor().location());
+        current
+            .capturing
+            .touch(buffer.stream, buffer.memory.descriptor().location());
     }
     Ok(current.sys)
 }
@@ -58,17 +76,24 @@ impl Gpu {
         call: impl FnOnce(CUstream, &[u64]) -> Result<(), String> + Send + 'static,
     ) {
         let stream = StreamId::current();
-        let buffers: Vec<_> = inputs.iter().chain(outputs).map(|buffer| buffer.binding()).collect();
+        let buffers: Vec<_> = inputs
+            .iter()
+            .chain(outputs)
+            .map(|buffer| buffer.binding())
+            .collect();
         let written = buffers[inputs.len()..].to_vec();
         self.server().submit(move |server| {
             // The scope marks the outputs as failed until it ends, and a failed buffer cannot be pinned.
             let pinned = pin(server, stream, &buffers);
-            let _recorded_in_outputs = ExecuteScope::over(server, stream, written).execute(|server| {
-                let pinned = pinned?;
-                let raw_stream = raw_stream(server, stream, &buffers)?;
-                call(raw_stream, &pinned.addresses)
-                    .map_err(|reason| ServerError::Generic { reason, backtrace: Default::default() })
-            });
+            let _recorded_in_outputs =
+                ExecuteScope::over(server, stream, written).execute(|server| {
+                    let pinned = pinned?;
+                    let raw_stream = raw_stream(server, stream, &buffers)?;
+                    call(raw_stream, &pinned.addresses).map_err(|reason| ServerError::Generic {
+                        reason,
+                        backtrace: Default::default(),
+                    })
+                });
         });
     }
 
@@ -89,7 +114,9 @@ impl Gpu {
         match result {
             Ok(Ok(done)) => Ok(done),
             Ok(Err(cause)) => Err(Error::Device(format!("the device failed: {cause}"))),
-            Err(cause) => Err(Error::Device(format!("the device's thread failed: {cause:?}"))),
+            Err(cause) => Err(Error::Device(format!(
+                "the device's thread failed: {cause:?}"
+            ))),
         }
     }
 }

@@ -58,7 +58,11 @@ fn swiglu_backward<F: Float, N: Size>(
 }
 
 #[cube(launch)]
-fn gelu_forward<F: Float, N: Size>(x: &[Vector<F, N>], output: &mut [Vector<F, N>], #[define(F)] _dtype: ElemType) {
+fn gelu_forward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    output: &mut [Vector<F, N>],
+    #[define(F)] _dtype: ElemType,
+) {
     if ABSOLUTE_POS < output.len() {
         let x = Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]);
         output[ABSOLUTE_POS] = Vector::cast_from(gelu_gate(x) * x);
@@ -76,9 +80,11 @@ fn gelu_backward<F: Float, N: Size>(
         let one = Vector::new(1.0f32);
         let x = Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]);
         let gate = gelu_gate(x);
-        let inner_slope = (x * x * Vector::new(3.0f32 * GELU_CUBIC) + one) * Vector::new(GELU_SCALE);
+        let inner_slope =
+            (x * x * Vector::new(3.0f32 * GELU_CUBIC) + one) * Vector::new(GELU_SCALE);
         let slope = gate * (x * inner_slope * (one - gate) + one);
-        grad_x[ABSOLUTE_POS] = Vector::cast_from(Vector::<f32, N>::cast_from(grad_output[ABSOLUTE_POS]) * slope);
+        grad_x[ABSOLUTE_POS] =
+            Vector::cast_from(Vector::<f32, N>::cast_from(grad_output[ABSOLUTE_POS]) * slope);
     }
 }
 
@@ -133,7 +139,15 @@ impl Gpu {
         let output = self.empty_like(&x)?;
         let vector = vector_size(x.count());
         let grid = grid_of_units(x.count() / vector);
-        gelu_forward::launch(&self.client, grid, full_cube(), vector, x.arg(), output.arg(), x.elem());
+        gelu_forward::launch(
+            &self.client,
+            grid,
+            full_cube(),
+            vector,
+            x.arg(),
+            output.arg(),
+            x.elem(),
+        );
         Ok(output.into_tensor(shape))
     }
 

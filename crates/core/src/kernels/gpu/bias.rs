@@ -15,7 +15,11 @@ const ROW_LANES: usize = CUBE_UNITS / COLUMNS;
 const MOST_ROWS_AT_ONCE: usize = if cfg!(test) { 50 } else { 1024 };
 
 #[cube(launch)]
-fn add_bias<F: Float, N: Size>(x: &mut [Vector<F, N>], bias: &[Vector<f32, N>], #[define(F)] _dtype: ElemType) {
+fn add_bias<F: Float, N: Size>(
+    x: &mut [Vector<F, N>],
+    bias: &[Vector<f32, N>],
+    #[define(F)] _dtype: ElemType,
+) {
     if ABSOLUTE_POS < x.len() {
         let sum = Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]) + bias[ABSOLUTE_POS % bias.len()];
         x[ABSOLUTE_POS] = Vector::cast_from(sum);
@@ -69,7 +73,15 @@ impl Gpu {
         let x = Buffer::writable(x)?;
         let vector = vector_size(shape[2]);
         let grid = grid_of_units(x.count() / vector);
-        add_bias::launch(&self.client, grid, full_cube(), vector, x.arg(), Buffer::of(bias)?.arg(), x.elem());
+        add_bias::launch(
+            &self.client,
+            grid,
+            full_cube(),
+            vector,
+            x.arg(),
+            Buffer::of(bias)?.arg(),
+            x.elem(),
+        );
         Ok(x.into_tensor(shape))
     }
 
@@ -92,7 +104,14 @@ impl Gpu {
         Ok(sum.into_flat())
     }
 
-    fn sum_runs(&self, rows: &Buffer, sums: &Buffer, width: usize, run_len: usize, accumulates: bool) {
+    fn sum_runs(
+        &self,
+        rows: &Buffer,
+        sums: &Buffer,
+        width: usize,
+        run_len: usize,
+        accumulates: bool,
+    ) {
         let vector = vector_size(width);
         let runs = sums.count() / width;
         sum_rows::launch(

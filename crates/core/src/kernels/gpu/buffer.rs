@@ -19,33 +19,55 @@ const MOST_CUBES_IN_A_ROW: usize = 65_535;
 pub struct Buffer(FloatTensor<Cube>);
 
 fn not_on_gpu(cause: impl std::fmt::Debug) -> Error {
-    Error::Model(format!("a tensor is not on the run's GPU ({cause:?}); create tensors on `ctx.device()`"))
+    Error::Model(format!(
+        "a tensor is not on the run's GPU ({cause:?}); create tensors on `ctx.device()`"
+    ))
 }
 
 impl Buffer {
     /// The values of `tensor` in row-major order, copied only if it is strided.
     pub fn of<const D: usize>(tensor: Tensor<D>) -> Result<Self> {
-        Self::contiguous(host::flatten(tensor).try_into_primitive::<Cube>().map_err(not_on_gpu)?)
+        Self::contiguous(
+            host::flatten(tensor)
+                .try_into_primitive::<Cube>()
+                .map_err(not_on_gpu)?,
+        )
     }
 
     /// Like [`Buffer::of`], but also copied if another tensor shares the values.
     pub fn writable<const D: usize>(tensor: Tensor<D>) -> Result<Self> {
         let Self(values) = Self::of(tensor)?;
-        Ok(Self(if values.can_mut() { values } else { values.copy() }))
+        Ok(Self(if values.can_mut() {
+            values
+        } else {
+            values.copy()
+        }))
     }
 
     /// The values of `tensor` as 32-bit integers.
     pub(super) fn of_ints(tensor: Tensor<1, Int>) -> Result<Self> {
-        let tensor = if tensor.dtype() == DType::I32 { tensor } else { tensor.cast(DType::I32) };
+        let tensor = if tensor.dtype() == DType::I32 {
+            tensor
+        } else {
+            tensor.cast(DType::I32)
+        };
         Self::contiguous(tensor.try_into_primitive::<Cube>().map_err(not_on_gpu)?)
     }
 
     fn contiguous(values: FloatTensor<Cube>) -> Result<Self> {
         let len = values.shape().num_elements();
         if u32::try_from(len).is_err() {
-            return Err(too_large(len, values.dtype, u64::from(u32::MAX) * values.dtype.size() as u64));
+            return Err(too_large(
+                len,
+                values.dtype,
+                u64::from(u32::MAX) * values.dtype.size() as u64,
+            ));
         }
-        Ok(Self(if values.is_contiguous() { values } else { values.copy() }))
+        Ok(Self(if values.is_contiguous() {
+            values
+        } else {
+            values.copy()
+        }))
     }
 
     /// The number of values, which is never zero.
@@ -102,7 +124,10 @@ impl Gpu {
     /// Starts the device's runtime, if that has not happened yet.
     pub fn new(device: &Device) -> Result<Self> {
         let Buffer(probe) = Buffer::of(Tensor::<1>::empty([1], device))?;
-        Ok(Self { client: probe.client, device: device.clone() })
+        Ok(Self {
+            client: probe.client,
+            device: device.clone(),
+        })
     }
 
     /// Burn's name for it.
@@ -140,7 +165,11 @@ impl Gpu {
 
     fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
         let most = self.most_values(dtype);
-        if len > most { Err(too_large(len, dtype, (most * dtype.size()) as u64)) } else { Ok(()) }
+        if len > most {
+            Err(too_large(len, dtype, (most * dtype.size()) as u64))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -166,5 +195,8 @@ pub(super) fn full_cube() -> CubeDim {
 
 /// The units of a cube that shares a row of `vectors` vectors: a power of two, with a few vectors for each unit.
 pub(super) fn units_for_row(vectors: usize) -> usize {
-    vectors.div_ceil(4).next_power_of_two().clamp(32, CUBE_UNITS)
+    vectors
+        .div_ceil(4)
+        .next_power_of_two()
+        .clamp(32, CUBE_UNITS)
 }

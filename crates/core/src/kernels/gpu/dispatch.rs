@@ -70,7 +70,10 @@ impl GpuKernels {
             tensor_cores: TensorCores::of(gpu, compute_dtype)
                 .filter(|_| paths.contains(&FastPath::TensorCoreAttention)),
             #[cfg(feature = "cuda")]
-            cublaslt: paths.contains(&FastPath::Cublaslt).then(|| CublasLt::new(gpu)).transpose()?,
+            cublaslt: paths
+                .contains(&FastPath::Cublaslt)
+                .then(|| CublasLt::new(gpu))
+                .transpose()?,
             paths,
         })
     }
@@ -86,7 +89,10 @@ impl GpuKernels {
 
 impl fmt::Debug for GpuKernels {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_tuple("GpuKernels").field(&self.compute_dtype).field(&self.paths).finish()
+        f.debug_tuple("GpuKernels")
+            .field(&self.compute_dtype)
+            .field(&self.paths)
+            .finish()
     }
 }
 
@@ -103,7 +109,10 @@ impl Kernels for GpuKernels {
     }
 
     fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
-        let [a, b] = [a, b].map(|matrix| Matrix { values: host::cast(matrix.values, self.compute_dtype), ..matrix });
+        let [a, b] = [a, b].map(|matrix| Matrix {
+            values: host::cast(matrix.values, self.compute_dtype),
+            ..matrix
+        });
         #[cfg(feature = "cuda")]
         if let Some(cublaslt) = &self.cublaslt {
             return cublaslt.matmul(a, b, destination);
@@ -128,7 +137,13 @@ impl Kernels for GpuKernels {
         self.gpu.sum_rows(rows, sum)
     }
 
-    fn norm(&self, spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Option<Tensor<1>>) -> Result<Normed> {
+    fn norm(
+        &self,
+        spec: NormSpec,
+        x: Tensor<3>,
+        branch: Option<Tensor<3>>,
+        bias: Option<Tensor<1>>,
+    ) -> Result<Normed> {
         if !self.uses(FastPath::Norm) {
             return Ok(portable::norm(spec, x, branch, bias));
         }
@@ -143,9 +158,15 @@ impl Kernels for GpuKernels {
         grad_residual: Option<Tensor<3>>,
     ) -> Result<NormGradients> {
         if !self.uses(FastPath::Norm) {
-            return Ok(portable::norm_backward(spec, input, grad_output, grad_residual));
+            return Ok(portable::norm_backward(
+                spec,
+                input,
+                grad_output,
+                grad_residual,
+            ));
         }
-        self.gpu.norm_backward(spec, input, grad_output, grad_residual)
+        self.gpu
+            .norm_backward(spec, input, grad_output, grad_residual)
     }
 
     fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
@@ -162,7 +183,12 @@ impl Kernels for GpuKernels {
         self.gpu.swiglu(gate, up)
     }
 
-    fn swiglu_backward(&self, gate: Tensor<3>, up: Tensor<3>, grad_output: Tensor<3>) -> Result<[Tensor<3>; 2]> {
+    fn swiglu_backward(
+        &self,
+        gate: Tensor<3>,
+        up: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<[Tensor<3>; 2]> {
         if !self.uses(FastPath::Activation) {
             return Ok(portable::swiglu_backward(gate, up, grad_output));
         }
@@ -190,7 +216,12 @@ impl Kernels for GpuKernels {
         self.gpu.dropout(spec, x)
     }
 
-    fn embedding(&self, rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Result<Embedded> {
+    fn embedding(
+        &self,
+        rows: &TableRows,
+        table: Tensor<1>,
+        ids: Tensor<1, Int>,
+    ) -> Result<Embedded> {
         if !self.uses(FastPath::Embedding) {
             return Ok(portable::embedding(rows, table, ids));
         }
@@ -227,14 +258,23 @@ impl Kernels for GpuKernels {
         if !self.uses_flash_attention() {
             return portable::attention_backward(spec, qkv, grad_output);
         }
-        self.gpu.attention_backward(spec, qkv, forward, grad_output, self.tensor_cores)
+        self.gpu
+            .attention_backward(spec, qkv, forward, grad_output, self.tensor_cores)
     }
 
     fn logits_blocks(&self, size: LogitsSize, _is_gradient_known: bool) -> Option<LogitsBlocks> {
         let pads = self.compute_dtype != DType::F32 && !size.vocab.is_multiple_of(8);
-        let columns = if pads { size.vocab.next_multiple_of(LOGITS_ALIGNMENT) } else { size.vocab };
+        let columns = if pads {
+            size.vocab.next_multiple_of(LOGITS_ALIGNMENT)
+        } else {
+            size.vocab
+        };
         // The portable loss holds several `f32` copies of a block.
-        let wanted = if self.uses(FastPath::Loss) { size.block_on_gpu() } else { size.block_on_cpu() };
+        let wanted = if self.uses(FastPath::Loss) {
+            size.block_on_gpu()
+        } else {
+            size.block_on_cpu()
+        };
         let tokens = size.even_block(wanted.min(self.gpu.most_values(DType::F32) / columns));
         Some(LogitsBlocks { tokens, columns })
     }
@@ -246,7 +286,12 @@ impl Kernels for GpuKernels {
         self.gpu.loss_terms(logits)
     }
 
-    fn loss_terms_backward(&self, logits: TokenLogits, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Tensor<2>> {
+    fn loss_terms_backward(
+        &self,
+        logits: TokenLogits,
+        terms: Tensor<2>,
+        grad_terms: Tensor<2>,
+    ) -> Result<Tensor<2>> {
         if !self.uses(FastPath::Loss) {
             return Ok(portable::loss_terms_backward(logits, terms, grad_terms));
         }

@@ -28,7 +28,10 @@ pub(super) struct Dropout {
 impl Dropout {
     /// Zero for a value that is dropped, and `1 / (1 - rate)` for one that is kept.
     pub(super) fn factor(&self, row: usize, column: usize) -> f32 {
-        let bits = mix(mix(column as u32 + self.first_column + self.row_keys[2 * row]) ^ self.row_keys[2 * row + 1]);
+        let bits = mix(
+            mix(column as u32 + self.first_column + self.row_keys[2 * row])
+                ^ self.row_keys[2 * row + 1],
+        );
         select(bits >= self.threshold, self.scale, 0.0f32)
     }
 }
@@ -36,7 +39,12 @@ impl Dropout {
 pub(super) fn dropout_arg(spec: &DropoutSpec) -> Result<DropoutLaunch> {
     let (threshold, scale) = spec.mask.threshold_and_scale();
     let row_keys = Buffer::of_ints(spec.row_keys.clone())?;
-    Ok(DropoutLaunch::new(row_keys.arg(), spec.first_column as u32, threshold, scale))
+    Ok(DropoutLaunch::new(
+        row_keys.arg(),
+        spec.first_column as u32,
+        threshold,
+        scale,
+    ))
 }
 
 #[cube(launch)]
@@ -52,7 +60,10 @@ fn apply_dropout<F: Float, N: Size>(
         let start = ABSOLUTE_POS * values.vector_size();
         #[unroll]
         for lane in 0..values.vector_size() {
-            values.insert(lane, values.extract(lane) * dropout.factor(start / width, start % width + lane));
+            values.insert(
+                lane,
+                values.extract(lane) * dropout.factor(start / width, start % width + lane),
+            );
         }
         output[ABSOLUTE_POS] = Vector::cast_from(values);
     }

@@ -64,7 +64,12 @@ fn embedding_backward<N: Size>(
 }
 
 impl Gpu {
-    pub(super) fn embedding(&self, rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Result<Embedded> {
+    pub(super) fn embedding(
+        &self,
+        rows: &TableRows,
+        table: Tensor<1>,
+        ids: Tensor<1, Int>,
+    ) -> Result<Embedded> {
         let table = Buffer::of(table)?;
         let ids = Buffer::of_ints(ids)?;
         let output = self.empty(ids.count() * rows.width, DType::F32)?;
@@ -103,7 +108,9 @@ impl Gpu {
             None => self.zeros(rows.held.len() * rows.width)?,
         };
         let vector = vector_size(rows.width);
-        let buckets = (ids.count() / TOKENS_PER_BUCKET).next_power_of_two().min(MOST_BUCKETS);
+        let buckets = (ids.count() / TOKENS_PER_BUCKET)
+            .next_power_of_two()
+            .min(MOST_BUCKETS);
         embedding_backward::launch(
             &self.client,
             grid_of_units(buckets * rows.width / vector),

@@ -14,11 +14,22 @@ const NO_LOGIT: f32 = -1e30;
 
 /// Vector `at` of a row, with [`NO_LOGIT`] in place of the padding after `vocab` columns.
 #[cube]
-fn without_padding<F: Float, N: Size>(stored: Vector<F, N>, at: usize, vocab: usize) -> Vector<f32, N> {
+fn without_padding<F: Float, N: Size>(
+    stored: Vector<F, N>,
+    at: usize,
+    vocab: usize,
+) -> Vector<f32, N> {
     let mut logits = Vector::<f32, N>::cast_from(stored);
     #[unroll]
     for lane in 0..logits.vector_size() {
-        logits.insert(lane, select(at * logits.vector_size() + lane < vocab, logits.extract(lane), NO_LOGIT));
+        logits.insert(
+            lane,
+            select(
+                at * logits.vector_size() + lane < vocab,
+                logits.extract(lane),
+                NO_LOGIT,
+            ),
+        );
     }
     logits
 }
@@ -79,19 +90,30 @@ fn loss_backward<F: Float, N: Size>(
         let token = ABSOLUTE_POS / width;
         let at = ABSOLUTE_POS % width;
         let values = without_padding::<F, N>(logits[ABSOLUTE_POS], at, vocab);
-        let mut gradient = (values - Vector::new(terms[token])).exp() * Vector::new(grad_terms[token]);
+        let mut gradient =
+            (values - Vector::new(terms[token])).exp() * Vector::new(grad_terms[token]);
         let grad_target = grad_terms[targets.len() + token];
         #[unroll]
         for lane in 0..values.vector_size() {
             let is_target = (at * values.vector_size() + lane) as i32 == targets[token];
-            gradient.insert(lane, gradient.extract(lane) + select(is_target, grad_target, 0.0f32));
+            gradient.insert(
+                lane,
+                gradient.extract(lane) + select(is_target, grad_target, 0.0f32),
+            );
         }
         logits[ABSOLUTE_POS] = Vector::cast_from(gradient);
     }
 }
 
 impl Gpu {
-    pub(super) fn loss_terms(&self, TokenLogits { logits, vocab, targets }: TokenLogits) -> Result<Tensor<2>> {
+    pub(super) fn loss_terms(
+        &self,
+        TokenLogits {
+            logits,
+            vocab,
+            targets,
+        }: TokenLogits,
+    ) -> Result<Tensor<2>> {
         let [tokens, columns] = logits.dims();
         let logits = Buffer::of(logits)?;
         let terms = self.empty(2 * tokens, DType::F32)?;
@@ -115,7 +137,11 @@ impl Gpu {
 
     pub(super) fn loss_terms_backward(
         &self,
-        TokenLogits { logits, vocab, targets }: TokenLogits,
+        TokenLogits {
+            logits,
+            vocab,
+            targets,
+        }: TokenLogits,
         terms: Tensor<2>,
         grad_terms: Tensor<2>,
     ) -> Result<Tensor<2>> {

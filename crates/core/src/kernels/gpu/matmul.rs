@@ -53,7 +53,9 @@ fn stage<F: Float>(
             if line < lines.count && first_step + step < depth {
                 loaded.insert(
                     lane,
-                    f32::cast_from(values[line * lines.line_stride + (first_step + step) * lines.step_stride]),
+                    f32::cast_from(
+                        values[line * lines.line_stride + (first_step + step) * lines.step_stride],
+                    ),
                 );
             }
         }
@@ -89,7 +91,14 @@ fn tiled_matmul<F: Float, O: Float>(
 
     for round in 0..(depth + DEPTH - 1) / DEPTH {
         stage::<F>(&mut staged_a, a, rows, first_row, round * DEPTH, depth);
-        stage::<F>(&mut staged_b, b, columns, first_column, round * DEPTH, depth);
+        stage::<F>(
+            &mut staged_b,
+            b,
+            columns,
+            first_column,
+            round * DEPTH,
+            depth,
+        );
         sync_cube();
         for step in 0..DEPTH {
             let b_left = staged_b[step * STRIDE + column_quad];
@@ -118,7 +127,8 @@ fn tiled_matmul<F: Float, O: Float>(
         for quad in 0..8usize {
             let row = first_row + own_row / 4 * (TILE / 2) + 4 * quad + own_row % 4;
             if row < rows.count && column < columns.count {
-                let mut sum = staged_a[quad * STRIDE + UNIT_POS as usize / 4].extract_dynamic(UNIT_POS as usize % 4);
+                let mut sum = staged_a[quad * STRIDE + UNIT_POS as usize / 4]
+                    .extract_dynamic(UNIT_POS as usize % 4);
                 if accumulates != 0 {
                     sum += f32::cast_from(output[row * columns.count + column]);
                 }
@@ -141,7 +151,11 @@ fn rows_of(matrix: &Matrix) -> LinesLaunch {
 
 impl Gpu {
     /// The buffer that a product of `len` values writes, and whether it must add to what is there.
-    pub(crate) fn product_output(&self, destination: Destination, len: usize) -> Result<(Buffer, bool)> {
+    pub(crate) fn product_output(
+        &self,
+        destination: Destination,
+        len: usize,
+    ) -> Result<(Buffer, bool)> {
         match destination {
             Destination::New(dtype) => Ok((self.empty(len, dtype)?, false)),
             Destination::AddTo(sum) => Ok((Buffer::writable(sum)?, true)),
@@ -149,7 +163,12 @@ impl Gpu {
     }
 
     /// Both operands must have one type.
-    pub(super) fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
+    pub(super) fn matmul(
+        &self,
+        a: Matrix,
+        b: Matrix,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
         let [row_count, depth] = a.shape();
         let [_, column_count] = b.shape();
         let (output, accumulates) = self.product_output(destination, row_count * column_count)?;

@@ -7,7 +7,12 @@
 
 // `#[cube]` code is a subset of Rust: it has no iterators over slices, no `div_ceil` on every type, and kernels take
 // each buffer as an argument.
-#![allow(clippy::needless_range_loop, clippy::too_many_arguments, clippy::manual_div_ceil, clippy::collapsible_if)]
+#![allow(
+    clippy::needless_range_loop,
+    clippy::too_many_arguments,
+    clippy::manual_div_ceil,
+    clippy::collapsible_if
+)]
 
 mod activation;
 mod attention;

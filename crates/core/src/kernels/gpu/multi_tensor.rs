@@ -23,7 +23,11 @@ const SUM_CHUNK: usize = if cfg!(test) { 2 } else { 128 } * CUBE_UNITS;
 #[cube]
 fn first_value(first_cube: usize, len: usize, #[comptime] chunk: usize) -> usize {
     let is_own = CUBE_POS >= first_cube && CUBE_POS - first_cube <= (len - 1) / chunk;
-    select(is_own, (CUBE_POS - first_cube) * chunk + UNIT_POS as usize, len)
+    select(
+        is_own,
+        (CUBE_POS - first_cube) * chunk + UNIT_POS as usize,
+        len,
+    )
 }
 
 #[derive(CubeLaunch, CubeType)]
@@ -56,9 +60,11 @@ fn adamw(tensors: &mut Sequence<AdamWTensor>) {
         while at < end {
             let grad = tensor.grad[at] * tensor.grad_scale;
             let exp_avg = tensor.exp_avg[at] * tensor.beta1 + grad * tensor.one_minus_beta1;
-            let exp_avg_sq = tensor.exp_avg_sq[at] * tensor.beta2 + grad * grad * tensor.one_minus_beta2;
+            let exp_avg_sq =
+                tensor.exp_avg_sq[at] * tensor.beta2 + grad * grad * tensor.one_minus_beta2;
             let denominator = exp_avg_sq.sqrt() * tensor.root_correction + tensor.eps;
-            let weight = tensor.weight[at] * tensor.decay - exp_avg / denominator * tensor.step_size;
+            let weight =
+                tensor.weight[at] * tensor.decay - exp_avg / denominator * tensor.step_size;
             tensor.weight[at] = weight;
             tensor.exp_avg[at] = exp_avg;
             tensor.exp_avg_sq[at] = exp_avg_sq;
@@ -75,7 +81,12 @@ struct SquaredTensor {
 
 /// Each of the first `cubes` cubes writes one partial sum, from `first_sum` on.
 #[cube(launch)]
-fn sum_of_squares(tensors: &Sequence<SquaredTensor>, partial_sums: &mut [f32], first_sum: usize, cubes: usize) {
+fn sum_of_squares(
+    tensors: &Sequence<SquaredTensor>,
+    partial_sums: &mut [f32],
+    first_sum: usize,
+    cubes: usize,
+) {
     let mut sum = 0.0f32;
     #[unroll]
     for index in 0..tensors.len() {
@@ -121,7 +132,12 @@ impl Gpu {
     /// How many tensors with `buffers_each` buffers one launch can take.
     fn tensors_per_launch(&self, buffers_each: usize) -> usize {
         // One binding holds the scalars, and one may hold a result.
-        let bindings = self.client.properties().hardware.max_bindings.saturating_sub(2) as usize;
+        let bindings = self
+            .client
+            .properties()
+            .hardware
+            .max_bindings
+            .saturating_sub(2) as usize;
         (bindings / buffers_each).clamp(1, MOST_TENSORS)
     }
 
@@ -131,7 +147,9 @@ impl Gpu {
         while updates.peek().is_some() {
             let mut tensors = SequenceArg::new();
             let mut cubes = 0;
-            for AdamWUpdate { step, grad, state } in updates.by_ref().take(self.tensors_per_launch(4)) {
+            for AdamWUpdate { step, grad, state } in
+                updates.by_ref().take(self.tensors_per_launch(4))
+            {
                 let grad = Buffer::of(grad)?;
                 let weight = Buffer::writable(state.weight)?;
                 let exp_avg = Buffer::writable(state.exp_avg)?;
@@ -169,8 +187,14 @@ impl Gpu {
         if tensors.is_empty() {
             return Ok(SumsOfSquares::Known(Vec::new()));
         }
-        let buffers = tensors.into_iter().map(Buffer::of).collect::<Result<Vec<_>>>()?;
-        let counts: Vec<usize> = buffers.iter().map(|buffer| buffer.count().div_ceil(SUM_CHUNK)).collect();
+        let buffers = tensors
+            .into_iter()
+            .map(Buffer::of)
+            .collect::<Result<Vec<_>>>()?;
+        let counts: Vec<usize> = buffers
+            .iter()
+            .map(|buffer| buffer.count().div_ceil(SUM_CHUNK))
+            .collect();
         let partial_sums = self.empty(counts.iter().sum(), DType::F32)?;
         let mut first_sum = 0;
         for group in buffers.chunks(self.tensors_per_launch(1)) {
@@ -191,10 +215,17 @@ impl Gpu {
             );
             first_sum += cubes;
         }
-        Ok(SumsOfSquares::OnDevice { partial_sums: partial_sums.into_flat(), counts })
+        Ok(SumsOfSquares::OnDevice {
+            partial_sums: partial_sums.into_flat(),
+            counts,
+        })
     }
 
-    pub(super) fn cast_weights(&self, weights: Vec<Tensor<1>>, dtype: DType) -> Result<Vec<Tensor<1>>> {
+    pub(super) fn cast_weights(
+        &self,
+        weights: Vec<Tensor<1>>,
+        dtype: DType,
+    ) -> Result<Vec<Tensor<1>>> {
         let mut outputs = Vec::with_capacity(weights.len());
         for group in weights.chunks(self.tensors_per_launch(2)) {
             let mut tensors = SequenceArg::new();
@@ -206,7 +237,13 @@ impl Gpu {
                 cubes += values.count().div_ceil(CHUNK);
                 outputs.push(output.into_flat());
             }
-            cast_weights::launch(&self.client, grid(cubes), full_cube(), tensors, dtype_to_elem_type(dtype));
+            cast_weights::launch(
+                &self.client,
+                grid(cubes),
+                full_cube(),
+                tensors,
+                dtype_to_elem_type(dtype),
+            );
         }
         Ok(outputs)
     }

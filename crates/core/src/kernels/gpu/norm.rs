@@ -32,7 +32,13 @@ impl RowLayout {
         let width = spec.weight.dims()[0];
         let vectors = width / vector_size(width);
         let units = units_for_row(vectors);
-        Self { width, vectors, units, slots: vectors.div_ceil(units), centered: spec.centered }
+        Self {
+            width,
+            vectors,
+            units,
+            slots: vectors.div_ceil(units),
+            centered: spec.centered,
+        }
     }
 }
 
@@ -63,14 +69,19 @@ fn center<N: Size>(row: &mut Array<Vector<f32, N>>, #[comptime] layout: RowLayou
 
 /// Normalizes the row, and returns one over its deviation.
 #[cube]
-fn normalize<N: Size>(row: &mut Array<Vector<f32, N>>, eps: f32, #[comptime] layout: RowLayout) -> f32 {
+fn normalize<N: Size>(
+    row: &mut Array<Vector<f32, N>>,
+    eps: f32,
+    #[comptime] layout: RowLayout,
+) -> f32 {
     center(row, layout);
     let mut squares = Vector::<f32, N>::new(0.0f32);
     #[unroll]
     for slot in 0..layout.slots {
         squares += row[slot] * row[slot];
     }
-    let mean_square = cube_sum(sum_of_lanes(squares), layout.units) / comptime![layout.width as f32];
+    let mean_square =
+        cube_sum(sum_of_lanes(squares), layout.units) / comptime![layout.width as f32];
     let scale = 1.0f32 / (mean_square + eps).sqrt();
     #[unroll]
     for slot in 0..layout.slots {
@@ -177,15 +188,17 @@ fn norm_backward<F: Float, N: Size>(
                 along_row += grad_normalized[slot] * normalized[slot];
             }
         }
-        let component = cube_sum(sum_of_lanes(along_row), layout.units) / comptime![layout.width as f32];
+        let component =
+            cube_sum(sum_of_lanes(along_row), layout.units) / comptime![layout.width as f32];
         center(&mut grad_normalized, layout);
 
         #[unroll]
         for slot in 0..layout.slots {
             let column = column_of(slot, layout);
             if column < layout.vectors {
-                let mut values =
-                    (grad_normalized[slot] - normalized[slot] * Vector::new(component)) * Vector::new(scale);
+                let mut values = (grad_normalized[slot]
+                    - normalized[slot] * Vector::new(component))
+                    * Vector::new(scale);
                 #[comptime]
                 if let ComptimeOption::Some(grad_residual) = grad_residual {
                     values += Vector::cast_from(grad_residual[start + column]);
@@ -232,7 +245,10 @@ impl Gpu {
             layout,
             x.elem(),
         );
-        Ok(Normed { input: sum.unwrap_or(x).into_tensor(shape), output: output.into_tensor(shape) })
+        Ok(Normed {
+            input: sum.unwrap_or(x).into_tensor(shape),
+            output: output.into_tensor(shape),
+        })
     }
 
     pub(super) fn norm_backward(

@@ -43,7 +43,11 @@ static RECORDER: RwLock<Option<Arc<Recorder>>> = RwLock::new(None);
 /// `crate::module::KernelName<F>` as `KernelName`.
 fn short_name(kernel: &str) -> String {
     let without_generics = kernel.split('<').next().unwrap_or(kernel);
-    without_generics.rsplit("::").next().unwrap_or(kernel).to_owned()
+    without_generics
+        .rsplit("::")
+        .next()
+        .unwrap_or(kernel)
+        .to_owned()
 }
 
 impl Recorder {
@@ -62,7 +66,11 @@ impl LaunchObserver for Recorder {
             return;
         }
         // A kernel's results are allocated before its launch, so memory is at its highest at one of these moments.
-        let usage = self.gpu.client.memory_report(MemoryScope::CurrentStream).usage();
+        let usage = self
+            .gpu
+            .client
+            .memory_report(MemoryScope::CurrentStream)
+            .usage();
         self.update(|profile| {
             profile.kernels.entry(short_name(kernel)).or_default().count += 1;
             profile.peak_bytes = profile.peak_bytes.max(usage.bytes_in_use);
@@ -76,13 +84,17 @@ impl LaunchObserver for Recorder {
 
     fn timed(&self, kernel: &'static str, duration: Duration, _: TimingMethod) {
         if self.is_own_thread() {
-            self.update(|profile| profile.kernels.entry(short_name(kernel)).or_default().time += duration);
+            self.update(|profile| {
+                profile.kernels.entry(short_name(kernel)).or_default().time += duration
+            });
         }
     }
 }
 
 /// Removes the recorder, however the work ends.
-struct Recording(#[expect(dead_code, reason = "it observes until it is dropped")] LaunchObservation);
+struct Recording(
+    #[expect(dead_code, reason = "it observes until it is dropped")] LaunchObservation,
+);
 
 impl Drop for Recording {
     fn drop(&mut self) {
@@ -94,12 +106,20 @@ impl Drop for Recording {
 ///
 /// Each kernel is waited for, so the work takes longer than it otherwise would.
 pub fn record<R>(gpu: &Gpu, work: impl FnOnce() -> R) -> (R, Profile) {
-    let recorder = Arc::new(Recorder { gpu: gpu.clone(), thread: thread::current().id(), profile: Mutex::default() });
+    let recorder = Arc::new(Recorder {
+        gpu: gpu.clone(),
+        thread: thread::current().id(),
+        profile: Mutex::default(),
+    });
     *RECORDER.write().unwrap_or_else(PoisonError::into_inner) = Some(recorder.clone());
     let recording = Recording(LaunchObservation::new(recorder.clone()));
     let result = work();
     drop(recording);
-    let profile = recorder.profile.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let profile = recorder
+        .profile
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .clone();
     (result, profile)
 }
 
@@ -107,8 +127,13 @@ pub fn record<R>(gpu: &Gpu, work: impl FnOnce() -> R) -> (R, Profile) {
 ///
 /// Work on a stream of its own, as NCCL's is, gets counted but takes no time on this thread's stream.
 pub fn vendor_call<R>(name: &'static str, call: impl FnOnce() -> R) -> R {
-    let recorder = RECORDER.read().unwrap_or_else(PoisonError::into_inner).clone();
-    let Some(recorder) = recorder.filter(|recorder| recorder.is_own_thread()) else { return call() };
+    let recorder = RECORDER
+        .read()
+        .unwrap_or_else(PoisonError::into_inner)
+        .clone();
+    let Some(recorder) = recorder.filter(|recorder| recorder.is_own_thread()) else {
+        return call();
+    };
     recorder.launched(name);
     let client = &recorder.gpu.client;
     let window = client.profile_start();

@@ -54,15 +54,34 @@ impl Softmax {
 
 impl<'a> Blocks<'a> {
     fn new(spec: &'a AttentionSpec, qkv: &Qkv) -> Self {
-        let shape @ AttentionShape { batch, keys, kv_heads, head_dim, .. } = AttentionShape::of(qkv, spec.head_dim);
-        let by_head = |x: &Tensor<3>| widen(x.clone()).reshape([batch, keys, kv_heads, head_dim]).swap_dims(1, 2);
+        let shape @ AttentionShape {
+            batch,
+            keys,
+            kv_heads,
+            head_dim,
+            ..
+        } = AttentionShape::of(qkv, spec.head_dim);
+        let by_head = |x: &Tensor<3>| {
+            widen(x.clone())
+                .reshape([batch, keys, kv_heads, head_dim])
+                .swap_dims(1, 2)
+        };
         let key_numbers = count_up(keys, &qkv.q.device());
-        Self { spec, shape, dtype: qkv.q.dtype(), k: by_head(&qkv.k), v: by_head(&qkv.v), key_numbers }
+        Self {
+            spec,
+            shape,
+            dtype: qkv.q.dtype(),
+            k: by_head(&qkv.k),
+            v: by_head(&qkv.v),
+            key_numbers,
+        }
     }
 
     fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let queries = self.shape.queries;
-        (0..queries).step_by(BLOCK).map(move |start| start..queries.min(start + BLOCK))
+        (0..queries)
+            .step_by(BLOCK)
+            .map(move |start| start..queries.min(start + BLOCK))
     }
 
     fn group(&self) -> usize {
@@ -75,36 +94,77 @@ impl<'a> Blocks<'a> {
 
     /// Some of the queries, or of their gradients, as `[batch, kv_heads, group * rows, head_dim]`.
     fn stack(&self, x: &Tensor<3>, rows: &Range<usize>) -> Tensor<4> {
-        let AttentionShape { batch, kv_heads, head_dim, .. } = self.shape;
+        let AttentionShape {
+            batch,
+            kv_heads,
+            head_dim,
+            ..
+        } = self.shape;
         let block = widen(x.clone().narrow(1, rows.start, rows.len()));
-        block.reshape([batch, rows.len(), kv_heads, self.group(), head_dim]).permute([0, 2, 3, 1, 4]).flatten(2, 3)
+        block
+            .reshape([batch, rows.len(), kv_heads, self.group(), head_dim])
+            .permute([0, 2, 3, 1, 4])
+            .flatten(2, 3)
     }
 
     /// A stacked block as `[batch, rows, heads * head_dim]`.
     fn unstack(&self, block: Tensor<4>) -> Tensor<3> {
-        let AttentionShape { batch, heads, head_dim, .. } = self.shape;
+        let AttentionShape {
+            batch,
+            heads,
+            head_dim,
+            ..
+        } = self.shape;
         let rows = block.dims()[2] / self.group();
-        block.reshape([batch, heads, rows, head_dim]).swap_dims(1, 2).flatten(2, 3)
+        block
+            .reshape([batch, heads, rows, head_dim])
+            .swap_dims(1, 2)
+            .flatten(2, 3)
     }
 
     /// `[batch, 1, 1, rows, seen]`: zero where a query sees a key, and very negative elsewhere.
     fn mask(&self, rows: &Range<usize>, seen: usize) -> Tensor<5> {
         let AttentionShape { batch, queries, .. } = self.shape;
-        let keys = self.key_numbers.clone().narrow(0, 0, seen).reshape([1, 1, seen]);
-        let first = self.spec.first_keys.clone().reshape([batch, queries, 1]).narrow(1, rows.start, rows.len());
-        let last = self.key_numbers.clone().narrow(0, seen - rows.len(), rows.len()).reshape([1, rows.len(), 1]);
+        let keys = self
+            .key_numbers
+            .clone()
+            .narrow(0, 0, seen)
+            .reshape([1, 1, seen]);
+        let first = self
+            .spec
+            .first_keys
+            .clone()
+            .reshape([batch, queries, 1])
+            .narrow(1, rows.start, rows.len());
+        let last = self
+            .key_numbers
+            .clone()
+            .narrow(0, seen - rows.len(), rows.len())
+            .reshape([1, rows.len(), 1]);
         let distance_outside = (first - keys.clone()).clamp_min(0) + (keys - last).clamp_min(0);
-        distance_outside.clamp_max(1).float().reshape([batch, 1, 1, rows.len(), seen]) * -1e30
+        distance_outside
+            .clamp_max(1)
+            .float()
+            .reshape([batch, 1, 1, rows.len(), seen])
+            * -1e30
     }
 
     fn softmax(&self, stacked_q: Tensor<4>, rows: &Range<usize>) -> Result<Softmax> {
-        let AttentionShape { batch, queries, keys, heads, kv_heads, .. } = self.shape;
+        let AttentionShape {
+            batch,
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            ..
+        } = self.shape;
         let seen = keys - queries + rows.end;
         let k = self.k.clone().narrow(2, 0, seen);
         let v = self.v.clone().narrow(2, 0, seen);
 
         let scores = self.product(stacked_q, k.clone().transpose())? * self.spec.scale;
-        let scores = scores.reshape([batch, kv_heads, self.group(), rows.len(), seen]) + self.mask(rows, seen);
+        let scores = scores.reshape([batch, kv_heads, self.group(), rows.len(), seen])
+            + self.mask(rows, seen);
         let scores = scores.flatten::<4>(2, 3);
         let max = scores.clone().max_dim(3);
         let exp = (scores - max.clone()).exp();
@@ -115,7 +175,13 @@ impl<'a> Blocks<'a> {
             let columns = self.key_numbers.clone().narrow(0, 0, seen);
             dropout::factors(spec, batch * heads, rows.clone(), columns).reshape(probs.dims())
         });
-        Ok(Softmax { k, v, probs, log_sum_exp: sum.log() + max, dropout_factors })
+        Ok(Softmax {
+            k,
+            v,
+            probs,
+            log_sum_exp: sum.log() + max,
+            dropout_factors,
+        })
     }
 }
 
@@ -131,7 +197,10 @@ pub fn attention(spec: &AttentionSpec, qkv: Qkv) -> Result<Attended> {
         log_sum_exps.push(softmax.log_sum_exp.reshape([batch, heads, rows.len()]));
     }
     let output = cast(Tensor::cat(outputs, 1), blocks.dtype);
-    Ok(Attended { output, log_sum_exp: Some(Tensor::cat(log_sum_exps, 2)) })
+    Ok(Attended {
+        output,
+        log_sum_exp: Some(Tensor::cat(log_sum_exps, 2)),
+    })
 }
 
 pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>) -> Result<Qkv> {
@@ -151,7 +220,8 @@ pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>
         grad_v = grad_v + pad_keys(blocks.product(dropped_probs.transpose(), grad_output.clone())?);
 
         // dS = P ∘ (dP - Σ P ∘ dP), where dP = dO · Vᵀ under the same dropout.
-        let grad_probs = softmax.drop_out(blocks.product(grad_output, softmax.v.clone().transpose())?);
+        let grad_probs =
+            softmax.drop_out(blocks.product(grad_output, softmax.v.clone().transpose())?);
         let weighted = grad_probs * softmax.probs.clone();
         let grad_scores = (weighted.clone() - softmax.probs * weighted.sum_dim(3)) * spec.scale;
 
@@ -160,6 +230,10 @@ pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>
         grad_q.push(blocks.unstack(blocks.product(grad_scores, softmax.k)?));
     }
     let by_token = |x: Tensor<4>| x.swap_dims(1, 2).flatten(2, 3);
-    let gradients = Qkv { q: Tensor::cat(grad_q, 1), k: by_token(grad_k), v: by_token(grad_v) };
+    let gradients = Qkv {
+        q: Tensor::cat(grad_q, 1),
+        k: by_token(grad_k),
+        v: by_token(grad_v),
+    };
     Ok(gradients.map(|gradient| cast(gradient, blocks.dtype)))
 }

@@ -15,7 +15,10 @@ pub fn count_up(len: usize, device: &Device) -> Tensor<1, Int> {
 
 /// `x ^ (x >> bits)`. Burn's integers are signed, so the shift needs a mask.
 fn xor_shift(x: Tensor<3, Int>, bits: i32) -> Tensor<3, Int> {
-    let shifted = x.clone().bitwise_right_shift_scalar(bits).bitwise_and_scalar((1i32 << (32 - bits)) - 1);
+    let shifted = x
+        .clone()
+        .bitwise_right_shift_scalar(bits)
+        .bitwise_and_scalar((1i32 << (32 - bits)) - 1);
     x.bitwise_xor(shifted)
 }
 
@@ -27,8 +30,17 @@ fn mix(x: Tensor<3, Int>) -> Tensor<3, Int> {
 }
 
 /// The factors `[groups, rows, columns]` for some `rows` of each of `groups` equal groups of the spec's rows.
-pub fn factors(spec: &DropoutSpec, groups: usize, rows: Range<usize>, columns: Tensor<1, Int>) -> Tensor<3> {
-    let keys = spec.row_keys.clone().reshape([groups as i32, -1, 2]).narrow(1, rows.start, rows.len());
+pub fn factors(
+    spec: &DropoutSpec,
+    groups: usize,
+    rows: Range<usize>,
+    columns: Tensor<1, Int>,
+) -> Tensor<3> {
+    let keys = spec
+        .row_keys
+        .clone()
+        .reshape([groups as i32, -1, 2])
+        .narrow(1, rows.start, rows.len());
     let low = keys.clone().narrow(2, 0, 1);
     let high = keys.narrow(2, 1, 1);
     let mixed_once = mix(low + (columns + spec.first_column as i32).unsqueeze());
@@ -36,7 +48,10 @@ pub fn factors(spec: &DropoutSpec, groups: usize, rows: Range<usize>, columns: T
 
     // Flipping the sign bit of both sides turns the signed comparison into an unsigned one.
     let (threshold, scale) = spec.mask.threshold_and_scale();
-    bits.bitwise_xor_scalar(i32::MIN).greater_equal_elem(threshold.cast_signed() ^ i32::MIN).float() * scale
+    bits.bitwise_xor_scalar(i32::MIN)
+        .greater_equal_elem(threshold.cast_signed() ^ i32::MIN)
+        .float()
+        * scale
 }
 
 pub fn dropout(spec: &DropoutSpec, x: Tensor<3>) -> Tensor<3> {

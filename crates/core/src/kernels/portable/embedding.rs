@@ -18,8 +18,13 @@ pub fn embedding(rows: &TableRows, table: Tensor<1>, ids: Tensor<1, Int>) -> Emb
     let last_id = i32::try_from(rows.total - 1).unwrap_or(i32::MAX);
     let out_of_range = total(ids.clone().clamp(0, last_id).not_equal(ids.clone()).float());
     let (nearest, is_held) = nearest_rows(rows, ids);
-    let found = table.reshape([rows.held.len(), rows.width]).select(0, nearest);
-    Embedded { rows: widen(found) * is_held, ids: IdCheck::OnDevice(out_of_range) }
+    let found = table
+        .reshape([rows.held.len(), rows.width])
+        .select(0, nearest);
+    Embedded {
+        rows: widen(found) * is_held,
+        ids: IdCheck::OnDevice(out_of_range),
+    }
 }
 
 pub fn embedding_backward(
@@ -34,5 +39,6 @@ pub fn embedding_backward(
         None => Tensor::zeros(shape, &grad_output.device()),
     };
     let (nearest, is_held) = nearest_rows(rows, ids);
-    sum.select_assign(0, nearest, grad_output * is_held, IndexingUpdateOp::Add).flatten(0, 1)
+    sum.select_assign(0, nearest, grad_output * is_held, IndexingUpdateOp::Add)
+        .flatten(0, 1)
 }

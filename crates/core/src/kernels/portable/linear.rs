@@ -8,7 +8,10 @@ use crate::host::{cast, flatten, widen};
 use crate::kernels::spec::{Destination, Matrix};
 
 pub fn cast_all(tensors: Vec<Tensor<1>>, dtype: DType) -> Vec<Tensor<1>> {
-    tensors.into_iter().map(|tensor| cast(tensor, dtype)).collect()
+    tensors
+        .into_iter()
+        .map(|tensor| cast(tensor, dtype))
+        .collect()
 }
 
 /// `a · b` in `f32`, of operands that are rounded to `dtype` and have the same leading dimensions.
@@ -38,16 +41,31 @@ fn product_on_gpu<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Result<Tensor<D
     shape[D - 1] = b.dims()[D - 1];
     let result = Tensor::empty(shape, (&a.device(), DType::F32));
     let operand = dtype_to_elem_type(a.dtype());
-    let globals = MatmulGlobalElems { lhs: operand, rhs: operand, out: dtype_to_elem_type(DType::F32) };
+    let globals = MatmulGlobalElems {
+        lhs: operand,
+        rhs: operand,
+        out: dtype_to_elem_type(DType::F32),
+    };
     let launch = |strategy: Strategy| -> Result<(), String> {
-        let on_gpu = |x: &Tensor<D>| x.clone().try_into_primitive::<Cube>().map_err(|error| format!("{error:?}"));
+        let on_gpu = |x: &Tensor<D>| {
+            x.clone()
+                .try_into_primitive::<Cube>()
+                .map_err(|error| format!("{error:?}"))
+        };
         let left = InputBinding::new(on_gpu(&a)?.binding(), operand);
         let right = InputBinding::new(on_gpu(&b)?.binding(), operand);
         let out = on_gpu(&result)?;
         let client = out.client.clone();
         let mut types = MatmulElems::from_globals(&globals);
-        cubek::matmul::launch::launch_ref(&strategy.into(), &client, left, right, out.binding(), &mut types)
-            .map_err(|error| error.to_string())
+        cubek::matmul::launch::launch_ref(
+            &strategy.into(),
+            &client,
+            left,
+            right,
+            out.binding(),
+            &mut types,
+        )
+        .map_err(|error| error.to_string())
     };
 
     // Tensor cores are exact for bf16 operands, but not every device and shape allows them.
@@ -67,7 +85,11 @@ fn product_on_gpu<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Result<Tensor<D
 fn as_tensor(matrix: Matrix, dtype: DType) -> Tensor<2> {
     let shape = matrix.stored_shape();
     let stored = cast(matrix.values, dtype).reshape(shape);
-    if matrix.transposed { stored.transpose() } else { stored }
+    if matrix.transposed {
+        stored.transpose()
+    } else {
+        stored
+    }
 }
 
 pub fn matmul(dtype: DType, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {

@@ -6,7 +6,13 @@ use burn::tensor::IndexingUpdateOp;
 use crate::host::{cast, place, widen};
 use crate::kernels::spec::TokenLogits;
 
-pub fn loss_terms(TokenLogits { logits, vocab, targets }: TokenLogits) -> Tensor<2> {
+pub fn loss_terms(
+    TokenLogits {
+        logits,
+        vocab,
+        targets,
+    }: TokenLogits,
+) -> Tensor<2> {
     let tokens = logits.dims()[0];
     let logits = widen(logits).narrow(1, 0, vocab);
     let targets = targets.unsqueeze_dim::<2>(1);
@@ -17,8 +23,16 @@ pub fn loss_terms(TokenLogits { logits, vocab, targets }: TokenLogits) -> Tensor
     Tensor::cat(vec![log_sum_exp, target_logit], 0).reshape([2, tokens])
 }
 
-pub fn loss_terms_backward(logits: TokenLogits, terms: Tensor<2>, grad_terms: Tensor<2>) -> Tensor<2> {
-    let TokenLogits { logits, vocab, targets } = logits;
+pub fn loss_terms_backward(
+    logits: TokenLogits,
+    terms: Tensor<2>,
+    grad_terms: Tensor<2>,
+) -> Tensor<2> {
+    let TokenLogits {
+        logits,
+        vocab,
+        targets,
+    } = logits;
     let [tokens, columns] = logits.dims();
     let dtype = logits.dtype();
     let as_column = |terms: &Tensor<2>, row| terms.clone().narrow(0, row, 1).reshape([tokens, 1]);
@@ -28,6 +42,7 @@ pub fn loss_terms_backward(logits: TokenLogits, terms: Tensor<2>, grad_terms: Te
     // The gradient of the log-sum-exp is the softmax, and that of the target's logit is one-hot.
     let softmax = (widen(logits).narrow(1, 0, vocab) - as_column(&terms, 0)).exp();
     let grad_logits = softmax * as_column(&grad_terms, 0);
-    let grad_logits = grad_logits.scatter(1, targets.clamp_min(0), grad_target, IndexingUpdateOp::Add);
+    let grad_logits =
+        grad_logits.scatter(1, targets.clamp_min(0), grad_target, IndexingUpdateOp::Add);
     cast(place(grad_logits, 1, 0..vocab, columns), dtype)
 }

@@ -13,7 +13,11 @@ fn rows_of(spec: &NormSpec, x: Tensor<3>) -> Tensor<2> {
 }
 
 fn without_mean(spec: &NormSpec, rows: Tensor<2>) -> Tensor<2> {
-    if spec.centered { rows.clone() - rows.mean_dim(1) } else { rows }
+    if spec.centered {
+        rows.clone() - rows.mean_dim(1)
+    } else {
+        rows
+    }
 }
 
 /// The normalized rows, and the deviation `[rows, 1]` that they were divided by.
@@ -23,7 +27,12 @@ fn normalize(spec: &NormSpec, x: Tensor<3>) -> (Tensor<2>, Tensor<2>) {
     (rows / deviation.clone(), deviation)
 }
 
-pub fn norm(spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Option<Tensor<1>>) -> Normed {
+pub fn norm(
+    spec: NormSpec,
+    x: Tensor<3>,
+    branch: Option<Tensor<3>>,
+    bias: Option<Tensor<1>>,
+) -> Normed {
     let input = match branch {
         Some(branch) => x + branch,
         None => x,
@@ -33,7 +42,10 @@ pub fn norm(spec: NormSpec, x: Tensor<3>, branch: Option<Tensor<3>>, bias: Optio
     if let Some(bias) = bias {
         output = output + bias.unsqueeze();
     }
-    Normed { output: cast(output.reshape(input.dims()), input.dtype()), input }
+    Normed {
+        output: cast(output.reshape(input.dims()), input.dtype()),
+        input,
+    }
 }
 
 pub fn norm_backward(
@@ -50,9 +62,13 @@ pub fn norm_backward(
 
     // Scaling a row does not change its normalized values, so the gradient loses its component along them.
     let along_row = (grad_normalized.clone() * normalized.clone()).mean_dim(1) * normalized.clone();
-    let mut grad_input = ((without_mean(&spec, grad_normalized) - along_row) / deviation).reshape(shape);
+    let mut grad_input =
+        ((without_mean(&spec, grad_normalized) - along_row) / deviation).reshape(shape);
     if let Some(grad_residual) = grad_residual {
         grad_input = grad_input + widen(grad_residual);
     }
-    NormGradients { input: cast(grad_input, dtype), weight_rows: (grad_output * normalized).sum_dim(0) }
+    NormGradients {
+        input: cast(grad_input, dtype),
+        weight_rows: (grad_output * normalized).sum_dim(0),
+    }
 }

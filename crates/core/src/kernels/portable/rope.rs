@@ -19,5 +19,8 @@ pub fn rope(x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Tensor<3> {
     let [first, second] = halves(widen(x).reshape([batch, seq, width / head_dim, head_dim]));
     let rotated_first = first.clone() * cos.clone() - second.clone() * sin.clone();
     let rotated_second = second * cos + first * sin;
-    cast(Tensor::cat(vec![rotated_first, rotated_second], 3).reshape(shape), dtype)
+    cast(
+        Tensor::cat(vec![rotated_first, rotated_second], 3).reshape(shape),
+        dtype,
+    )
 }

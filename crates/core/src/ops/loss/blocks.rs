@@ -40,14 +40,25 @@ fn of_block(terms: &Tensor<2>, rows: &Range<usize>) -> Tensor<2> {
 impl Head {
     fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
         let tokens = self.input.dims()[0];
-        (0..tokens).step_by(self.blocks.tokens).map(move |start| start..tokens.min(start + self.blocks.tokens))
+        (0..tokens)
+            .step_by(self.blocks.tokens)
+            .map(move |start| start..tokens.min(start + self.blocks.tokens))
     }
 
     /// The table, with a row of zeros for each column of padding.
     fn padded_table(&self, values: Tensor<1>) -> Matrix {
         let width = self.input.dims()[1];
-        let values = host::place(self.kernels.narrow(values), 0, 0..self.vocab * width, self.blocks.columns * width);
-        Matrix { values, row_len: width, transposed: false }
+        let values = host::place(
+            self.kernels.narrow(values),
+            0,
+            0..self.vocab * width,
+            self.blocks.columns * width,
+        );
+        Matrix {
+            values,
+            row_len: width,
+            transposed: false,
+        }
     }
 
     fn input_of(&self, rows: &Range<usize>) -> Matrix {
@@ -56,13 +67,25 @@ impl Head {
 
     fn logits(&self, table: &Matrix, rows: &Range<usize>) -> Result<TokenLogits> {
         // The soft cap is a few plain Burn operations, which would each round to a narrower type.
-        let dtype = if self.cap.is_some() { DType::F32 } else { self.kernels.compute_dtype() };
-        let logits = self.kernels.matmul(self.input_of(rows), table.clone().transposed(), Destination::New(dtype))?;
+        let dtype = if self.cap.is_some() {
+            DType::F32
+        } else {
+            self.kernels.compute_dtype()
+        };
+        let logits = self.kernels.matmul(
+            self.input_of(rows),
+            table.clone().transposed(),
+            Destination::New(dtype),
+        )?;
         let mut logits = logits.reshape([rows.len(), self.blocks.columns]);
         if let Some(cap) = self.cap {
             logits = (logits / cap).tanh() * cap;
         }
-        Ok(TokenLogits { logits, vocab: self.vocab, targets: self.targets.clone().narrow(0, rows.start, rows.len()) })
+        Ok(TokenLogits {
+            logits,
+            vocab: self.vocab,
+            targets: self.targets.clone().narrow(0, rows.start, rows.len()),
+        })
     }
 
     /// Adds one block's part to `gradients`. The logits' memory is reused for their gradient.
@@ -74,8 +97,12 @@ impl Head {
         [terms, grad_terms]: [Tensor<2>; 2],
         gradients: &mut Gradients,
     ) -> Result<()> {
-        let cap_slope = self.cap.map(|cap| 1.0 - (logits.logits.clone() / cap).square());
-        let mut grad_logits = self.kernels.loss_terms_backward(logits, terms, grad_terms)?;
+        let cap_slope = self
+            .cap
+            .map(|cap| 1.0 - (logits.logits.clone() / cap).square());
+        let mut grad_logits = self
+            .kernels
+            .loss_terms_backward(logits, terms, grad_terms)?;
         if let Some(slope) = cap_slope {
             grad_logits = grad_logits * slope;
         }
@@ -89,13 +116,21 @@ impl Head {
         }
         if self.needs_grad_table {
             let sum = Destination::accumulating(gradients.table.take(), DType::F32);
-            gradients.table = Some(self.kernels.matmul(grad_logits.transposed(), self.input_of(rows), sum)?);
+            gradients.table = Some(self.kernels.matmul(
+                grad_logits.transposed(),
+                self.input_of(rows),
+                sum,
+            )?);
         }
         Ok(())
     }
 
     /// The terms `[2, tokens]`. If their gradient is known, also the backward pass, while each block's logits exist.
-    fn forward(&self, table: Tensor<1>, known_gradient: Option<Tensor<2>>) -> Result<(Tensor<2>, Option<Gradients>)> {
+    fn forward(
+        &self,
+        table: Tensor<1>,
+        known_gradient: Option<Tensor<2>>,
+    ) -> Result<(Tensor<2>, Option<Gradients>)> {
         let table = self.padded_table(table);
         let mut all_terms = Vec::new();
         let mut gradients = Gradients::default();
@@ -117,7 +152,12 @@ impl Head {
     }
 
     /// Computes each block's logits again.
-    fn backward(&self, table: Tensor<1>, terms: Tensor<2>, grad_terms: Tensor<2>) -> Result<Gradients> {
+    fn backward(
+        &self,
+        table: Tensor<1>,
+        terms: Tensor<2>,
+        grad_terms: Tensor<2>,
+    ) -> Result<Gradients> {
         let table = self.padded_table(table);
         let mut gradients = Gradients::default();
         for rows in self.ranges() {
@@ -150,15 +190,23 @@ pub(super) fn loss_terms(
         needs_grad_table: handle.is_trained(),
     };
     let (terms, ready_gradients) = head.forward(table, known_gradient)?;
-    Ok(op.finish(terms.clone().unsqueeze_dim(1), move |grad_terms| {
-        let gradients = match ready_gradients {
-            Some(gradients) => gradients,
-            None => head.backward(handle.values()?, terms, grad_terms.flatten(0, 1))?,
-        };
-        if let Some(padded) = gradients.table {
-            let is_padded = head.blocks.columns > head.vocab;
-            handle.add(if is_padded { padded.narrow(0, 0, head.vocab * width) } else { padded })?;
-        }
-        Ok([head.needs_grad_input.then(|| host::join(gradients.input, 0).reshape(shape))])
-    }))
+    Ok(
+        op.finish(terms.clone().unsqueeze_dim(1), move |grad_terms| {
+            let gradients = match ready_gradients {
+                Some(gradients) => gradients,
+                None => head.backward(handle.values()?, terms, grad_terms.flatten(0, 1))?,
+            };
+            if let Some(padded) = gradients.table {
+                let is_padded = head.blocks.columns > head.vocab;
+                handle.add(if is_padded {
+                    padded.narrow(0, 0, head.vocab * width)
+                } else {
+                    padded
+                })?;
+            }
+            Ok([head
+                .needs_grad_input
+                .then(|| host::join(gradients.input, 0).reshape(shape))])
+        }),
+    )
 }

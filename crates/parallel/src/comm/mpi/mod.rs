@@ -36,7 +36,9 @@ impl MpiPost {
     }
 
     fn own_thread(&self) -> MutexGuard<'_, ThreadId> {
-        self.own_thread.lock().unwrap_or_else(PoisonError::into_inner)
+        self.own_thread
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes the calling thread the rank's own. With `reports_progress`, a rank that goes quiet is taken to hang.
@@ -67,7 +69,11 @@ impl MpiPost {
             if office.is_closed {
                 return;
             }
-            let pause = Duration::from_micros(if office.is_idle() || office.waiters > 0 { 5000 } else { 1000 });
+            let pause = Duration::from_micros(if office.is_idle() || office.waiters > 0 {
+                5000
+            } else {
+                1000
+            });
             drop(office);
             thread::sleep(pause);
         }
@@ -92,8 +98,12 @@ impl MpiPost {
                     office.chase(Vec::new());
                 }
             }
-            let (heard, idle) =
-                office.answers.get(&from).copied().filter(|answer| answer.0 > began).unwrap_or((began, Duration::ZERO));
+            let (heard, idle) = office
+                .answers
+                .get(&from)
+                .copied()
+                .filter(|answer| answer.0 > began)
+                .unwrap_or((began, Duration::ZERO));
             let blame = |problem: &str| {
                 Error::Communication(format!(
                     "rank {from} ({}) has {problem} for {:.0?}, while rank {} waits for it at `{}`; look at its machine and \
@@ -102,8 +112,12 @@ impl MpiPost {
                 ))
             };
             if let Some(chain) = office.deadlock.take_if(|_| is_own) {
-                let describe =
-                    |link: &Link| format!("rank {} waits for rank {} at `{}`", link.rank, link.awaited, link.operation);
+                let describe = |link: &Link| {
+                    format!(
+                        "rank {} waits for rank {} at `{}`",
+                        link.rank, link.awaited, link.operation
+                    )
+                };
                 let all: Vec<_> = chain.iter().map(describe).collect();
                 return Err(Error::Communication(format!(
                     "ranks cannot go on, so they must be making different calls: {}",
@@ -119,7 +133,10 @@ impl MpiPost {
             if is_own && (is_moving || started.elapsed() < EAGER) {
                 thread::yield_now();
             } else {
-                thread::sleep((started.elapsed() / 200).clamp(Duration::from_micros(100), Duration::from_millis(2)));
+                thread::sleep(
+                    (started.elapsed() / 200)
+                        .clamp(Duration::from_micros(100), Duration::from_millis(2)),
+                );
             }
         }
     }
@@ -138,7 +155,16 @@ impl Post for MpiPost {
         let is_own = *self.own_thread() == thread::current().id();
         let (operation, wait) = (operation.to_string(), self.waits.fetch_add(1, Relaxed));
         self.lock().waiters += 1;
-        let letter = self.wait(address, &Link { rank: address.to, awaited: address.from, operation, wait }, is_own);
+        let letter = self.wait(
+            address,
+            &Link {
+                rank: address.to,
+                awaited: address.from,
+                operation,
+                wait,
+            },
+            is_own,
+        );
         let mut office = self.lock();
         office.waiters -= 1;
         office.note_progress();

@@ -76,7 +76,10 @@ impl Office {
     /// `to_mpi` lists MPI's ranks in the order of ours.
     pub(super) fn new(mpi_rank: usize, to_mpi: Vec<usize>, deadline: Duration) -> Self {
         let mut from_mpi = vec![0; to_mpi.len()];
-        to_mpi.iter().enumerate().for_each(|(rank, &mpi_rank)| from_mpi[mpi_rank] = rank);
+        to_mpi
+            .iter()
+            .enumerate()
+            .for_each(|(rank, &mpi_rank)| from_mpi[mpi_rank] = rank);
         Self {
             wire: Wire::default(),
             rank: from_mpi[mpi_rank],
@@ -110,21 +113,39 @@ impl Office {
 
     pub(super) fn send(&mut self, address: Address, Letter { operation, message }: Letter) {
         if address.to == self.rank {
-            return self.letters.entry(address).or_default().push_back(Letter { operation, message });
+            return self
+                .letters
+                .entry(address)
+                .or_default()
+                .push_back(Letter { operation, message });
         }
-        let Message { mut header, mut tensors } = message;
+        let Message {
+            mut header,
+            mut tensors,
+        } = message;
         let long_header = (header.len() > LONGEST_INLINE).then_some(header.len());
         if long_header.is_some() {
             let mut words = vec![0f32; header.len().div_ceil(4)];
-            bytemuck::cast_slice_mut(&mut words)[..header.len()].copy_from_slice(&std::mem::take(&mut header));
+            bytemuck::cast_slice_mut(&mut words)[..header.len()]
+                .copy_from_slice(&std::mem::take(&mut header));
             tensors.push(host::flat(words));
         }
         let contents: Vec<_> = tensors.into_iter().map(Contents::of).collect();
-        let (group, operation, shapes) =
-            (address.group.to_string(), operation.to_string(), contents.iter().map(Contents::shape).collect());
+        let (group, operation, shapes) = (
+            address.group.to_string(),
+            operation.to_string(),
+            contents.iter().map(Contents::shape).collect(),
+        );
         self.send_front(
             address.to,
-            &Front::Letter { group, channel: address.channel, operation, header, long_header, shapes },
+            &Front::Letter {
+                group,
+                channel: address.channel,
+                operation,
+                header,
+                long_header,
+                shapes,
+            },
             contents,
         );
     }
@@ -135,7 +156,11 @@ impl Office {
 
     fn send_front(&mut self, to: usize, front: &Front, contents: Vec<Contents>) {
         if !self.is_closed {
-            self.wire.send(self.to_mpi[to], serde_json::to_vec(front).unwrap_or_default(), contents);
+            self.wire.send(
+                self.to_mpi[to],
+                serde_json::to_vec(front).unwrap_or_default(),
+                contents,
+            );
         }
     }
 
@@ -143,7 +168,9 @@ impl Office {
     pub(super) fn fail(&mut self) {
         if self.failed.is_none() {
             let rank = *self.failed.insert(self.rank);
-            (0..self.to_mpi.len()).filter(|&to| to != rank).for_each(|to| self.tell(to, &Front::Failed { rank }));
+            (0..self.to_mpi.len())
+                .filter(|&to| to != rank)
+                .for_each(|to| self.tell(to, &Front::Failed { rank }));
         }
     }
 
@@ -162,7 +189,8 @@ impl Office {
 
     pub(super) fn poll(&mut self) {
         let now = Instant::now();
-        self.clock += (now - std::mem::replace(&mut self.last_poll, now)).min(Duration::from_millis(250));
+        self.clock +=
+            (now - std::mem::replace(&mut self.last_poll, now)).min(Duration::from_millis(250));
         if self.is_closed {
             return;
         }
@@ -173,36 +201,64 @@ impl Office {
         for (from, front, tensors) in self.wire.poll(shapes) {
             // Only another program could send something else, and a rank that it fails is as good as failed.
             let from = self.from_mpi[from];
-            self.receive(from, serde_json::from_slice(&front).unwrap_or(Front::Failed { rank: from }), tensors);
+            self.receive(
+                from,
+                serde_json::from_slice(&front).unwrap_or(Front::Failed { rank: from }),
+                tensors,
+            );
         }
     }
 
     fn receive(&mut self, from: usize, front: Front, mut tensors: Vec<Tensor<1>>) {
         match front {
-            Front::Letter { group, channel, operation, mut header, long_header, .. } => {
-                if let Some((len, words)) = long_header.and_then(|len| Some((len, Values::of(tensors.pop()?)))) {
+            Front::Letter {
+                group,
+                channel,
+                operation,
+                mut header,
+                long_header,
+                ..
+            } => {
+                if let Some((len, words)) =
+                    long_header.and_then(|len| Some((len, Values::of(tensors.pop()?))))
+                {
                     header = bytemuck::cast_slice(&words)[..len].to_vec();
                 }
-                let address = Address { group: group.into(), from, to: self.rank, channel };
-                let letter = Letter { operation: operation.into(), message: Message { header, tensors } };
+                let address = Address {
+                    group: group.into(),
+                    from,
+                    to: self.rank,
+                    channel,
+                };
+                let letter = Letter {
+                    operation: operation.into(),
+                    message: Message { header, tensors },
+                };
                 self.letters.entry(address).or_default().push_back(letter);
             }
             Front::Ping => {
-                let idle =
-                    self.progressed.filter(|_| self.waiters == 0).map_or(Duration::ZERO, |last| self.clock - last);
+                let idle = self
+                    .progressed
+                    .filter(|_| self.waiters == 0)
+                    .map_or(Duration::ZERO, |last| self.clock - last);
                 self.tell(from, &Front::Pong(idle));
             }
             Front::Pong(idle) => drop(self.answers.insert(from, (self.clock, idle))),
             Front::Chase(chain) => self.chase(chain),
             // Where several fail at once, all come to name the lowest.
-            Front::Failed { rank } => self.failed = Some(self.failed.map_or(rank, |known| known.min(rank))),
+            Front::Failed { rank } => {
+                self.failed = Some(self.failed.map_or(rank, |known| known.min(rank)))
+            }
         }
     }
 
     /// `own_wait` is set only once a wait has lasted long, and a rank's messages arrive in order. So a chain that comes
     /// back to the same wait shows that no letter was under way along it.
     pub(super) fn chase(&mut self, mut chain: Vec<Link>) {
-        let Some(own) = self.own_wait.clone().filter(|own| !self.wire.is_receiving_from(self.to_mpi[own.awaited]))
+        let Some(own) = self
+            .own_wait
+            .clone()
+            .filter(|own| !self.wire.is_receiving_from(self.to_mpi[own.awaited]))
         else {
             return;
         };

@@ -54,9 +54,12 @@ impl Session {
             "error: not all processes joined MPI in time; look for a node that did not start",
             1,
         );
-        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).ok_or_else(|| {
-            Error::Misuse("MPI is already in use in this program; leave starting it to Ashloom".into())
-        })?;
+        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
+            .ok_or_else(|| {
+                Error::Misuse(
+                    "MPI is already in use in this program; leave starting it to Ashloom".into(),
+                )
+            })?;
         let world = universe.world();
         // Dropping it would wait for every other process.
         std::mem::forget(universe);
@@ -65,20 +68,31 @@ impl Session {
                 "this MPI library cannot be called from several threads; use one that can".into(),
             ));
         }
-        let mut own = serde_json::to_vec(&Process::this(mpi::environment::processor_name().unwrap_or_default()))
-            .unwrap_or_default();
+        let mut own = serde_json::to_vec(&Process::this(
+            mpi::environment::processor_name().unwrap_or_default(),
+        ))
+        .unwrap_or_default();
         own.resize(DESCRIPTION_BYTES, b' ');
         let mut all = vec![0u8; DESCRIPTION_BYTES * world.size() as usize];
         world.all_gather_into(&own[..], &mut all[..]);
-        let all: Vec<Process> =
-            all.chunks(DESCRIPTION_BYTES).map(serde_json::from_slice).collect::<Result<_, _>>().map_err(|_| {
-                Error::Layout("the processes are not all the same program; start one build on every node".into())
+        let all: Vec<Process> = all
+            .chunks(DESCRIPTION_BYTES)
+            .map(serde_json::from_slice)
+            .collect::<Result<_, _>>()
+            .map_err(|_| {
+                Error::Layout(
+                    "the processes are not all the same program; start one build on every node"
+                        .into(),
+                )
             })?;
 
         let order = order_by_host(&all);
         let processes: Vec<_> = order.iter().map(|&index| all[index].clone()).collect();
         let office = Office::new(world.rank() as usize, order, deadline);
-        let (rank, places) = (office.rank, processes.iter().map(Process::to_string).collect());
+        let (rank, places) = (
+            office.rank,
+            processes.iter().map(Process::to_string).collect(),
+        );
         let post = Arc::new(MpiPost {
             office: Mutex::new(office),
             places,
@@ -86,9 +100,16 @@ impl Session {
             waits: 0.into(),
         });
         let served = post.clone();
-        let thread = thread::Builder::new().name("mpi".into()).spawn(move || served.serve());
+        let thread = thread::Builder::new()
+            .name("mpi".into())
+            .spawn(move || served.serve());
         thread.map_err(|error| Error::Communication(format!("cannot start a thread: {error}")))?;
-        Ok(Self { post, rank, processes, launches: 0.into() })
+        Ok(Self {
+            post,
+            rank,
+            processes,
+            launches: 0.into(),
+        })
     }
 
     /// A name for the next group of all ranks.
@@ -101,7 +122,11 @@ impl Session {
 
     /// Ends MPI in good order. All processes must have agreed to. `status` is the exit status if that hangs.
     pub(crate) fn finalize(&self, status: i32) {
-        let _watchdog = Watchdog::new(Duration::from_secs(60), "warning: MPI did not end in time", status);
+        let _watchdog = Watchdog::new(
+            Duration::from_secs(60),
+            "warning: MPI did not end in time",
+            status,
+        );
         let mut office = self.post.lock();
         while !office.is_idle() {
             office.poll();
@@ -118,7 +143,11 @@ impl Session {
 
 /// Has the launcher end every process, stopped ones included.
 pub(crate) fn abort(session: &Session, status: i32) -> ! {
-    let _watchdog = Watchdog::new(Duration::from_secs(10), "warning: MPI did not abort in time", status);
+    let _watchdog = Watchdog::new(
+        Duration::from_secs(10),
+        "warning: MPI did not abort in time",
+        status,
+    );
     let _no_other_calls = session.post.lock();
     mpi::topology::SimpleCommunicator::world().abort(status)
 }

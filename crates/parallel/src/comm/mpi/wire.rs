@@ -94,16 +94,45 @@ impl<T> Transfer<T> {
 ///
 /// # Safety
 /// The bytes must stay in place until the requests complete, and for a receive must be writable and otherwise unused.
-unsafe fn start(is_send: bool, start: *const u8, len: usize, peer: usize, tag: c_int) -> Vec<ffi::MPI_Request> {
+unsafe fn start(
+    is_send: bool,
+    start: *const u8,
+    len: usize,
+    peer: usize,
+    tag: c_int,
+) -> Vec<ffi::MPI_Request> {
     let piece = |offset: usize| {
-        let (count, mut request) = ((len - offset).min(PIECE_BYTES) as c_int, MaybeUninit::uninit());
+        let (count, mut request) = (
+            (len - offset).min(PIECE_BYTES) as c_int,
+            MaybeUninit::uninit(),
+        );
         // SAFETY: the piece lies within the caller's bytes. MPI's default error handler aborts, so a call that returns
         // has written the request.
         unsafe {
-            let (at, bytes, world) = (start.add(offset).cast::<c_void>(), ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
+            let (at, bytes, world) = (
+                start.add(offset).cast::<c_void>(),
+                ffi::RSMPI_UINT8_T,
+                ffi::RSMPI_COMM_WORLD,
+            );
             match is_send {
-                true => ffi::MPI_Isend(at, count, bytes, peer as c_int, tag, world, request.as_mut_ptr()),
-                false => ffi::MPI_Irecv(at.cast_mut(), count, bytes, peer as c_int, tag, world, request.as_mut_ptr()),
+                true => ffi::MPI_Isend(
+                    at,
+                    count,
+                    bytes,
+                    peer as c_int,
+                    tag,
+                    world,
+                    request.as_mut_ptr(),
+                ),
+                false => ffi::MPI_Irecv(
+                    at.cast_mut(),
+                    count,
+                    bytes,
+                    peer as c_int,
+                    tag,
+                    world,
+                    request.as_mut_ptr(),
+                ),
             };
             request.assume_init()
         }
@@ -114,21 +143,32 @@ unsafe fn start(is_send: bool, start: *const u8, len: usize, peer: usize, tag: c
 impl Wire {
     /// `front` must not be empty, and must be less than a piece.
     pub(super) fn send(&mut self, to: usize, front: Vec<u8>, contents: Vec<Contents>) {
-        let parts =
-            [(&front[..], FRONT)].into_iter().chain(contents.iter().map(|contents| (contents.bytes(), CONTENTS)));
+        let parts = [(&front[..], FRONT)]
+            .into_iter()
+            .chain(contents.iter().map(|contents| (contents.bytes(), CONTENTS)));
         // SAFETY: the transfer keeps the heap buffers until it is complete. Tensors that are shared are never written.
-        let requests =
-            parts.flat_map(|(bytes, tag)| unsafe { start(true, bytes.as_ptr(), bytes.len(), to, tag) }).collect();
-        self.outgoing.push(Transfer { requests, buffers: (front, contents) });
+        let requests = parts
+            .flat_map(|(bytes, tag)| unsafe { start(true, bytes.as_ptr(), bytes.len(), to, tag) })
+            .collect();
+        self.outgoing.push(Transfer {
+            requests,
+            buffers: (front, contents),
+        });
     }
 
     /// Moves transfers on, and returns each parcel that is now whole, with its sender. `shapes` reads a parcel's front.
-    pub(super) fn poll(&mut self, shapes: impl Fn(&[u8]) -> Vec<Shape>) -> Vec<(usize, Vec<u8>, Vec<Tensor<1>>)> {
+    pub(super) fn poll(
+        &mut self,
+        shapes: impl Fn(&[u8]) -> Vec<Shape>,
+    ) -> Vec<(usize, Vec<u8>, Vec<Tensor<1>>)> {
         while let Some((from, front)) = next_front() {
             let (mut requests, mut rooms) = (Vec::new(), Vec::new());
             for (len, is_bf16) in shapes(&front) {
-                let mut room =
-                    if is_bf16 { Room::Bf16(Vec::with_capacity(len)) } else { Room::F32(Vec::with_capacity(len)) };
+                let mut room = if is_bf16 {
+                    Room::Bf16(Vec::with_capacity(len))
+                } else {
+                    Room::F32(Vec::with_capacity(len))
+                };
                 let (at, bytes) = match &mut room {
                     Room::F32(values) => (values.as_mut_ptr().cast::<u8>(), 4 * len),
                     Room::Bf16(values) => (values.as_mut_ptr().cast(), 2 * len),
@@ -138,14 +178,28 @@ impl Wire {
                 requests.extend(unsafe { start(false, at, bytes, from, CONTENTS) });
                 rooms.push((room, len));
             }
-            self.incoming.entry(from).or_default().push_back(Transfer { requests, buffers: (front, rooms) });
+            self.incoming.entry(from).or_default().push_back(Transfer {
+                requests,
+                buffers: (front, rooms),
+            });
         }
         self.outgoing.retain_mut(|transfer| !transfer.is_complete());
         let mut arrived = Vec::new();
         self.incoming.retain(|&from, queue| {
-            while let Some(Transfer { buffers: (front, rooms), .. }) = queue.pop_front_if(Transfer::is_complete) {
+            while let Some(Transfer {
+                buffers: (front, rooms),
+                ..
+            }) = queue.pop_front_if(Transfer::is_complete)
+            {
                 // SAFETY: the receives are complete, and the sender sent as many values as the front states.
-                arrived.push((from, front, rooms.into_iter().map(|(room, len)| unsafe { room.filled(len) }).collect()));
+                arrived.push((
+                    from,
+                    front,
+                    rooms
+                        .into_iter()
+                        .map(|(room, len)| unsafe { room.filled(len) })
+                        .collect(),
+                ));
             }
             !queue.is_empty()
         });
@@ -174,7 +228,10 @@ impl Room {
             Self::Bf16(mut values) => {
                 // SAFETY: by the caller's promise.
                 unsafe { values.set_len(len) };
-                Tensor::from_data(TensorData::new(values, [len]), (&Device::flex(), DType::BF16))
+                Tensor::from_data(
+                    TensorData::new(values, [len]),
+                    (&Device::flex(), DType::BF16),
+                )
             }
         }
     }
@@ -186,7 +243,13 @@ fn next_front() -> Option<(usize, Vec<u8>)> {
     // message, into a buffer of its size. A front is small enough to have come with its header, or soon after.
     unsafe {
         let (bytes, world) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
-        ffi::MPI_Iprobe(ffi::RSMPI_ANY_SOURCE, FRONT, world, &mut found, status.as_mut_ptr());
+        ffi::MPI_Iprobe(
+            ffi::RSMPI_ANY_SOURCE,
+            FRONT,
+            world,
+            &mut found,
+            status.as_mut_ptr(),
+        );
         let status: ffi::MPI_Status = (found != 0).then(|| status.assume_init())?;
         ffi::MPI_Get_count(&status, bytes, &mut count);
         let mut front = vec![0u8; count as usize];

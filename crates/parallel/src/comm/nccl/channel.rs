@@ -44,7 +44,11 @@ pub(super) struct Call {
 
 impl Call {
     pub(super) fn in_place(operation: Operation, buffer: Buffer) -> Self {
-        Self { operation, input: buffer.clone(), output: buffer }
+        Self {
+            operation,
+            input: buffer.clone(),
+            output: buffer,
+        }
     }
 
     /// NCCL's name for the buffers' type, after checking that their sizes suit a group of `ranks`.
@@ -57,7 +61,9 @@ impl Call {
         match (self.input.dtype(), self.output.dtype()) {
             (DType::F32, DType::F32) if fits => Ok(ncclDataType_t::ncclFloat32),
             (DType::BF16, DType::BF16) if fits => Ok(ncclDataType_t::ncclBfloat16),
-            _ => Err(Error::Communication("NCCL was given buffers of the wrong sizes or types".into())),
+            _ => Err(Error::Communication(
+                "NCCL was given buffers of the wrong sizes or types".into(),
+            )),
         }
     }
 }
@@ -83,7 +89,13 @@ impl Channel {
         context.bind_to_thread().map_err(driver_failed)?;
         let comm = Arc::new(Comm::connect(Library::get()?, group)?);
         watchdog.adopt(comm.clone());
-        Ok(Self { gpu: gpu.clone(), comm, ranks: group.size(), stream, watchdog })
+        Ok(Self {
+            gpu: gpu.clone(),
+            comm,
+            ranks: group.size(),
+            stream,
+            watchdog,
+        })
     }
 
     /// Queues `calls` as one NCCL kernel, after all kernels that this thread has launched.
@@ -92,23 +104,38 @@ impl Channel {
         let context = self.stream.context();
         let inputs_ready = context.new_event(None).map_err(driver_failed)?;
         let done = Arc::new(context.new_event(None).map_err(driver_failed)?);
-        let buffers: Vec<_> = calls.iter().flat_map(|call| [&call.input, &call.output]).collect();
+        let buffers: Vec<_> = calls
+            .iter()
+            .flat_map(|call| [&call.input, &call.output])
+            .collect();
         // SAFETY: the event and the stream are alive, and belong to one context.
-        let record = |compute_stream| unsafe { event::record(inputs_ready.cu_event(), compute_stream) };
+        let record =
+            |compute_stream| unsafe { event::record(inputs_ready.cu_event(), compute_stream) };
         let (pinned, recorded) = self.gpu.pin_and_call(&buffers, record)?;
-        recorded.and_then(|()| self.stream.wait(&inputs_ready)).map_err(driver_failed)?;
+        recorded
+            .and_then(|()| self.stream.wait(&inputs_ready))
+            .map_err(driver_failed)?;
 
         let watched = self.watchdog.watch(name);
         let queued = profile::vendor_call("NCCL", || {
             self.comm.in_group(|comm| {
                 let addresses = pinned.addresses.as_chunks().0;
-                calls.iter().zip(addresses).try_for_each(|(call, &addresses)| self.queue(comm, call, addresses))
+                calls
+                    .iter()
+                    .zip(addresses)
+                    .try_for_each(|(call, &addresses)| self.queue(comm, call, addresses))
             })
         });
         done.record(&self.stream).map_err(driver_failed)?;
         watched.done.get_or_init(|| done.clone());
         let outputs = calls.into_iter().map(|call| call.output).collect();
-        let launched = Launched { gpu: self.gpu.clone(), done, watched, pinned: Some(pinned), outputs };
+        let launched = Launched {
+            gpu: self.gpu.clone(),
+            done,
+            watched,
+            pinned: Some(pinned),
+            outputs,
+        };
         // After an abort, the watchdog's reason says more than NCCL's.
         self.watchdog.check().and(queued).map(|()| launched)
     }
@@ -125,12 +152,18 @@ impl Channel {
         // before the call has finished.
         library.check(unsafe {
             match call.operation {
-                Operation::AllReduce => (library.all_reduce)(input, output, input_len, dtype, sum, comm, stream),
+                Operation::AllReduce => {
+                    (library.all_reduce)(input, output, input_len, dtype, sum, comm, stream)
+                }
                 Operation::ReduceScatter => {
                     (library.reduce_scatter)(input, output, output_len, dtype, sum, comm, stream)
                 }
-                Operation::AllGather => (library.all_gather)(input, output, input_len, dtype, comm, stream),
-                Operation::SendTo(peer) => (library.send)(input, input_len, dtype, peer as c_int, comm, stream),
+                Operation::AllGather => {
+                    (library.all_gather)(input, output, input_len, dtype, comm, stream)
+                }
+                Operation::SendTo(peer) => {
+                    (library.send)(input, input_len, dtype, peer as c_int, comm, stream)
+                }
                 Operation::ReceiveFrom(peer) => {
                     (library.receive)(output, output_len, dtype, peer as c_int, comm, stream)
                 }
@@ -156,21 +189,33 @@ impl Launched {
 
     /// Lets the rank's kernels go on without waiting, as they may after a send. The watchdog frees the buffers.
     pub(super) fn detach(mut self) {
-        *self.watched.buffers.lock().unwrap_or_else(PoisonError::into_inner) = self.pinned.take();
+        *self
+            .watched
+            .buffers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = self.pinned.take();
     }
 }
 
 impl Drop for Launched {
     fn drop(&mut self) {
-        let Some(pinned) = self.pinned.take() else { return };
+        let Some(pinned) = self.pinned.take() else {
+            return;
+        };
         let done = self.done.clone();
-        self.gpu.enqueue(&[], &self.outputs.iter().collect::<Vec<_>>(), move |compute_stream, _| {
-            // SAFETY: the event and the stream are alive, and belong to one context.
-            let waited = unsafe { stream::wait_event(compute_stream, done.cu_event(), CU_EVENT_WAIT_DEFAULT) };
-            // Whatever reuses these buffers is now behind the calls. So they are free at once, however far the host is
-            // ahead of the device.
-            drop(pinned);
-            waited.map_err(|cause| driver_failed(cause).to_string())
-        });
+        self.gpu.enqueue(
+            &[],
+            &self.outputs.iter().collect::<Vec<_>>(),
+            move |compute_stream, _| {
+                // SAFETY: the event and the stream are alive, and belong to one context.
+                let waited = unsafe {
+                    stream::wait_event(compute_stream, done.cu_event(), CU_EVENT_WAIT_DEFAULT)
+                };
+                // Whatever reuses these buffers is now behind the calls. So they are free at once, however far the host is
+                // ahead of the device.
+                drop(pinned);
+                waited.map_err(|cause| driver_failed(cause).to_string())
+            },
+        );
     }
 }

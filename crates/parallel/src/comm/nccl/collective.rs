@@ -29,7 +29,13 @@ fn into_buckets(tensors: &[Tensor<1>], lens: &[usize], ranks: usize) -> Vec<Buck
         };
         let bucket = match buckets.iter().position(can_share) {
             Some(at) => &mut buckets[at],
-            None => buckets.push_mut(Bucket { members: Vec::new(), layout: FlatBucket { lens: Vec::new(), ranks } }),
+            None => buckets.push_mut(Bucket {
+                members: Vec::new(),
+                layout: FlatBucket {
+                    lens: Vec::new(),
+                    ranks,
+                },
+            }),
         };
         bucket.members.push(member);
         bucket.layout.lens.push(len);
@@ -37,10 +43,18 @@ fn into_buckets(tensors: &[Tensor<1>], lens: &[usize], ranks: usize) -> Vec<Buck
     buckets
 }
 
-fn call_for(collective: &Collective, layout: &FlatBucket, tensors: Vec<Tensor<1>>, gpu: &Gpu) -> Result<Call> {
+fn call_for(
+    collective: &Collective,
+    layout: &FlatBucket,
+    tensors: Vec<Tensor<1>>,
+    gpu: &Gpu,
+) -> Result<Call> {
     let dtype = tensors[0].dtype();
     Ok(match collective {
-        Collective::AllReduce => Call::in_place(Operation::AllReduce, Buffer::writable(host::join(tensors, 0))?),
+        Collective::AllReduce => Call::in_place(
+            Operation::AllReduce,
+            Buffer::writable(host::join(tensors, 0))?,
+        ),
         Collective::ReduceScatter => Call {
             operation: Operation::ReduceScatter,
             input: Buffer::of(layout.pack_wholes(tensors))?,
@@ -79,11 +93,25 @@ impl Running {
         let mut results: Vec<_> = tensors.into_iter().map(Some).collect();
         let mut calls = Vec::new();
         for bucket in &buckets {
-            let tensors = bucket.members.iter().filter_map(|&member| results[member].take()).collect();
+            let tensors = bucket
+                .members
+                .iter()
+                .filter_map(|&member| results[member].take())
+                .collect();
             calls.push(call_for(&collective, &bucket.layout, tensors, gpu)?);
         }
-        let launched = if calls.is_empty() { None } else { Some(channel.launch(collective.name(), calls)?) };
-        Ok(Self { collective, rank, buckets, launched, results })
+        let launched = if calls.is_empty() {
+            None
+        } else {
+            Some(channel.launch(collective.name(), calls)?)
+        };
+        Ok(Self {
+            collective,
+            rank,
+            buckets,
+            launched,
+            results,
+        })
     }
 }
 
@@ -94,7 +122,13 @@ impl Pending for Running {
     }
 
     fn finish(self: Box<Self>) -> Result<Vec<Tensor<1>>> {
-        let Self { collective, rank, buckets, launched, mut results } = *self;
+        let Self {
+            collective,
+            rank,
+            buckets,
+            launched,
+            mut results,
+        } = *self;
         let outputs = launched.map(Launched::into_outputs).unwrap_or_default();
         for (Bucket { members, layout }, output) in buckets.into_iter().zip(outputs) {
             let tensors = match collective {

@@ -49,9 +49,16 @@ impl Comm {
 
         let mut raw = std::ptr::null_mut();
         // SAFETY: the rank is below the size, and all ranks have the same id.
-        let status = unsafe { (library.comm_init_rank)(&mut raw, group.size() as c_int, id, group.rank() as c_int) };
+        let status = unsafe {
+            (library.comm_init_rank)(&mut raw, group.size() as c_int, id, group.rank() as c_int)
+        };
         library.check(status)?;
-        Ok(Self { library, raw, is_aborted: AtomicBool::new(false), in_call: Mutex::new(()) })
+        Ok(Self {
+            library,
+            raw,
+            is_aborted: AtomicBool::new(false),
+            in_call: Mutex::new(()),
+        })
     }
 
     /// Runs `calls` on the communicator as one NCCL group, which becomes one kernel.
@@ -72,7 +79,8 @@ impl Comm {
     pub(super) fn check_health(&self) -> Result<()> {
         let mut status = 0;
         // SAFETY: the watchdog does not call this after it has begun to abort.
-        self.library.check(unsafe { (self.library.comm_get_async_error)(self.raw, &mut status) })?;
+        self.library
+            .check(unsafe { (self.library.comm_get_async_error)(self.raw, &mut status) })?;
         self.library.check(status)
     }
 

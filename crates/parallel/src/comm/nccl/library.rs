@@ -23,7 +23,8 @@ type Reduction = unsafe extern "C" fn(
     ncclComm_t,
     CUstream,
 ) -> Status;
-type Transfer = unsafe extern "C" fn(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+type Transfer =
+    unsafe extern "C" fn(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
 
 /// The signatures are those of `nccl.h`, which have not changed since NCCL 2.7.
 pub(super) struct Library {
@@ -35,8 +36,14 @@ pub(super) struct Library {
     pub group_end: unsafe extern "C" fn() -> Status,
     pub all_reduce: Reduction,
     pub reduce_scatter: Reduction,
-    pub all_gather:
-        unsafe extern "C" fn(*const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, CUstream) -> Status,
+    pub all_gather: unsafe extern "C" fn(
+        *const c_void,
+        *mut c_void,
+        usize,
+        ncclDataType_t,
+        ncclComm_t,
+        CUstream,
+    ) -> Status,
     pub send: Transfer,
     pub receive: Transfer,
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
@@ -46,8 +53,9 @@ pub(super) struct Library {
 impl Library {
     pub(super) fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library, libloading::Error>> = OnceLock::new();
-        let loaded =
-            LIBRARY.get_or_init(|| Self::load(NAMES[0]).or_else(|first| Self::load(NAMES[1]).map_err(|_| first)));
+        let loaded = LIBRARY.get_or_init(|| {
+            Self::load(NAMES[0]).or_else(|first| Self::load(NAMES[1]).map_err(|_| first))
+        });
         loaded.as_ref().map_err(|cause| {
             Error::Device(format!(
                 "NCCL ({}) cannot be loaded ({cause}); install it, for example as the Python package nvidia-nccl-cu13, \
@@ -87,6 +95,8 @@ impl Library {
         }
         // SAFETY: NCCL returns a static string for any number.
         let cause = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        Err(Error::Communication(format!("NCCL failed ({cause}); run with NCCL_DEBUG=WARN to see why")))
+        Err(Error::Communication(format!(
+            "NCCL failed ({cause}); run with NCCL_DEBUG=WARN to see why"
+        )))
     }
 }

@@ -74,11 +74,21 @@ fn garbled(error: serde_json::Error) -> Error {
 
 impl Nccl {
     /// `host` with NCCL for the tensors on `device`, which is CUDA's device number `ordinal`.
-    pub(crate) fn over(host: Arc<dyn Communicator>, device: &Device, ordinal: usize) -> Result<Self> {
+    pub(crate) fn over(
+        host: Arc<dyn Communicator>,
+        device: &Device,
+        ordinal: usize,
+    ) -> Result<Self> {
         Library::get()?;
-        let context = CudaContext::new(ordinal).map_err(|cause| Error::Device(format!("CUDA failed: {cause}")))?;
+        let context = CudaContext::new(ordinal)
+            .map_err(|cause| Error::Device(format!("CUDA failed: {cause}")))?;
         let watchdog = Arc::new(Watchdog::start(host.clone(), Job::current()?.deadline())?);
-        let rank = Rank { gpu: Gpu::new(device)?, context, watchdog, digests: Mutex::default() };
+        let rank = Rank {
+            gpu: Gpu::new(device)?,
+            context,
+            watchdog,
+            digests: Mutex::default(),
+        };
         Ok(Self::group(host, Arc::new(rank), "world".into()))
     }
 
@@ -88,19 +98,31 @@ impl Nccl {
         let result = self_test(&nccl, device);
         nccl.rank.watchdog.check().and(result)?;
         // A rank must not free its communicators while another is still using them.
-        nccl.exchange("the end of NCCL's self-test", Vec::new()).map(drop)
+        nccl.exchange("the end of NCCL's self-test", Vec::new())
+            .map(drop)
     }
 
     fn group(host: Arc<dyn Communicator>, rank: Arc<Rank>, name: String) -> Self {
         lock(&rank.digests).entry(name.clone()).or_default();
-        Self { host, rank, name, channel: OnceLock::new(), early: Mutex::default() }
+        Self {
+            host,
+            rank,
+            name,
+            channel: OnceLock::new(),
+            early: Mutex::default(),
+        }
     }
 
     fn channel(&self) -> Result<&Channel> {
         if let Some(channel) = self.channel.get() {
             return Ok(channel);
         }
-        let Rank { gpu, context, watchdog, .. } = &*self.rank;
+        let Rank {
+            gpu,
+            context,
+            watchdog,
+            ..
+        } = &*self.rank;
         let channel = Channel::connect(&*self.host, gpu, context, watchdog.clone())?;
         Ok(self.channel.get_or_init(|| channel))
     }
@@ -111,23 +133,39 @@ impl Nccl {
         let dtypes: Vec<_> = tensors.iter().map(Tensor::dtype).collect();
         let mut hasher = DefaultHasher::new();
         (digest.hash, collective.name(), lens, dtypes).hash(&mut hasher);
-        *digest = CallDigest { count: digest.count + 1, hash: hasher.finish() };
+        *digest = CallDigest {
+            count: digest.count + 1,
+            hash: hasher.finish(),
+        };
     }
 
     /// The next message that `sender` sent, with its tag.
     fn receive_next(&self, channel: &Channel, sender: usize) -> Result<(u64, Message)> {
         let announcement = self.host.receive(sender, 0)?.header;
-        let Announcement { tag, header, tensors } = serde_json::from_slice(&announcement).map_err(garbled)?;
+        let Announcement {
+            tag,
+            header,
+            tensors,
+        } = serde_json::from_slice(&announcement).map_err(garbled)?;
         let mut calls = Vec::new();
         for &(len, dtype) in tensors.iter().filter(|(len, _)| *len > 0) {
-            calls.push(Call::in_place(Operation::ReceiveFrom(sender), self.rank.gpu.empty(len, dtype)?));
+            calls.push(Call::in_place(
+                Operation::ReceiveFrom(sender),
+                self.rank.gpu.empty(len, dtype)?,
+            ));
         }
         let mut received = channel.launch("receive", calls)?.into_outputs().into_iter();
         let tensor = |(len, dtype): (usize, DType)| match len {
             0 => Some(Tensor::empty([0], (&Device::flex(), dtype))),
             _ => received.next().map(Buffer::into_flat),
         };
-        Ok((tag, Message { header, tensors: tensors.into_iter().filter_map(tensor).collect() }))
+        Ok((
+            tag,
+            Message {
+                header,
+                tensors: tensors.into_iter().filter_map(tensor).collect(),
+            },
+        ))
     }
 }
 
@@ -142,7 +180,11 @@ impl Communicator for Nccl {
 
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
         let host = self.host.subgroup(name, members)?;
-        let name = format!("{}/{name} from rank {}", self.name, members.first().copied().unwrap_or(0));
+        let name = format!(
+            "{}/{name} from rank {}",
+            self.name,
+            members.first().copied().unwrap_or(0)
+        );
         Ok(Arc::new(Self::group(host, self.rank.clone(), name)))
     }
 
@@ -161,25 +203,47 @@ impl Communicator for Nccl {
         };
         self.note_call(&collective, &lens, &tensors);
         let place = (self.rank(), self.size());
-        Ok(Box::new(Running::start(self.channel()?, &self.rank.gpu, place, collective, tensors, &lens)?))
+        Ok(Box::new(Running::start(
+            self.channel()?,
+            &self.rank.gpu,
+            place,
+            collective,
+            tensors,
+            &lens,
+        )?))
     }
 
     fn send(&self, to: usize, tag: u64, Message { header, tensors }: Message) -> Result<()> {
         if to == self.rank() {
-            lock(&self.early).entry((to, tag)).or_default().push_back(Message { header, tensors });
+            lock(&self.early)
+                .entry((to, tag))
+                .or_default()
+                .push_back(Message { header, tensors });
             return Ok(());
         }
         let Some(channel) = self.channel.get() else {
             return self.host.send(
                 to,
                 tag,
-                Message { header, tensors: tensors.into_iter().map(host::fetch).collect() },
+                Message {
+                    header,
+                    tensors: tensors.into_iter().map(host::fetch).collect(),
+                },
             );
         };
         // The first send to a rank blocks until that rank receives, so the announcement must leave before it.
-        let described = tensors.iter().map(|tensor| (tensor.dims()[0], tensor.dtype())).collect();
-        let announcement = serde_json::to_vec(&Announcement { tag, header, tensors: described }).map_err(garbled)?;
-        self.host.send(to, 0, Message::new(announcement, Vec::new()))?;
+        let described = tensors
+            .iter()
+            .map(|tensor| (tensor.dims()[0], tensor.dtype()))
+            .collect();
+        let announcement = serde_json::to_vec(&Announcement {
+            tag,
+            header,
+            tensors: described,
+        })
+        .map_err(garbled)?;
+        self.host
+            .send(to, 0, Message::new(announcement, Vec::new()))?;
         let mut calls = Vec::new();
         for tensor in tensors.into_iter().filter(|tensor| tensor.dims() != [0]) {
             calls.push(Call::in_place(Operation::SendTo(to), Buffer::of(tensor)?));
@@ -190,12 +254,20 @@ impl Communicator for Nccl {
 
     fn receive(&self, from: usize, tag: u64) -> Result<Message> {
         loop {
-            if let Some(message) = lock(&self.early).get_mut(&(from, tag)).and_then(VecDeque::pop_front) {
+            if let Some(message) = lock(&self.early)
+                .get_mut(&(from, tag))
+                .and_then(VecDeque::pop_front)
+            {
                 return Ok(message);
             }
-            let Some(channel) = self.channel.get() else { return self.host.receive(from, tag) };
+            let Some(channel) = self.channel.get() else {
+                return self.host.receive(from, tag);
+            };
             let (its_tag, message) = self.receive_next(channel, from)?;
-            lock(&self.early).entry((from, its_tag)).or_default().push_back(message);
+            lock(&self.early)
+                .entry((from, its_tag))
+                .or_default()
+                .push_back(message);
         }
     }
 
@@ -220,9 +292,12 @@ impl Communicator for Nccl {
     fn compare_calls(&self) -> Result<()> {
         self.rank.watchdog.check()?;
         let own = lock(&self.rank.digests).clone();
-        let by_rank = Group::plain("world", self.host.clone()).exchange("comparing NCCL calls", own.clone())?;
+        let by_rank = Group::plain("world", self.host.clone())
+            .exchange("comparing NCCL calls", own.clone())?;
         for (other_rank, digests) in by_rank.iter().enumerate() {
-            let differs = |(name, digest): &(&String, &CallDigest)| own.get(*name).is_some_and(|own| own != *digest);
+            let differs = |(name, digest): &(&String, &CallDigest)| {
+                own.get(*name).is_some_and(|own| own != *digest)
+            };
             if let Some((name, digest)) = digests.iter().find(differs) {
                 return Err(Error::Communication(format!(
                     "ranks {} and {other_rank} made different NCCL calls in the group `{name}` ({} and {} of them); \

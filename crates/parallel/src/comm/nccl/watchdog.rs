@@ -57,11 +57,23 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     pub(super) fn start(host: Arc<dyn Communicator>, deadline: Duration) -> Result<Self> {
-        let shared = Arc::new(Shared { state: Mutex::default(), ending: Condvar::new(), host, deadline });
+        let shared = Arc::new(Shared {
+            state: Mutex::default(),
+            ending: Condvar::new(),
+            host,
+            deadline,
+        });
         let watcher = shared.clone();
-        let thread = thread::Builder::new().name("nccl-watchdog".into()).spawn(move || watcher.watch());
-        let thread = thread.map_err(|error| Error::Communication(format!("cannot start NCCL's watchdog: {error}")))?;
-        Ok(Self { shared, thread: Some(thread) })
+        let thread = thread::Builder::new()
+            .name("nccl-watchdog".into())
+            .spawn(move || watcher.watch());
+        let thread = thread.map_err(|error| {
+            Error::Communication(format!("cannot start NCCL's watchdog: {error}"))
+        })?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+        })
     }
 
     /// Takes over the end of `comm`'s life.
@@ -71,7 +83,12 @@ impl Watchdog {
 
     /// Starts the clock on a call that is about to be made.
     pub(super) fn watch(&self, operation: &'static str) -> Arc<Watched> {
-        let call = Watched { operation, since: Instant::now(), done: OnceLock::new(), buffers: Mutex::default() };
+        let call = Watched {
+            operation,
+            since: Instant::now(),
+            done: OnceLock::new(),
+            buffers: Mutex::default(),
+        };
         self.shared.lock().calls.push_mut(Arc::new(call)).clone()
     }
 
@@ -103,13 +120,21 @@ impl Shared {
     fn watch(&self) {
         let mut state = self.lock();
         loop {
-            state.calls.retain(|call| !call.done.get().is_some_and(|done| done.is_complete()));
+            state
+                .calls
+                .retain(|call| !call.done.get().is_some_and(|done| done.is_complete()));
             state.failure = self.find_failure(&state);
-            let is_over = state.ended.is_some_and(|ended| state.calls.is_empty() || ended.elapsed() > GRACE);
+            let is_over = state
+                .ended
+                .is_some_and(|ended| state.calls.is_empty() || ended.elapsed() > GRACE);
             if is_over || state.failure.is_some() {
                 break;
             }
-            state = self.ending.wait_timeout(state, POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
+            state = self
+                .ending
+                .wait_timeout(state, POLL_INTERVAL)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
         let comms = std::mem::take(&mut state.comms);
         drop(state);
@@ -121,7 +146,11 @@ impl Shared {
         if let Some(rank) = self.host.failed_rank() {
             return Some(Failure::OfRank(rank));
         }
-        if let Some(error) = state.comms.iter().find_map(|comm| comm.check_health().err()) {
+        if let Some(error) = state
+            .comms
+            .iter()
+            .find_map(|comm| comm.check_health().err())
+        {
             return Some(Failure::Other(error.to_string()));
         }
         (oldest.since.elapsed() > self.deadline).then(|| {
@@ -144,7 +173,9 @@ fn abort_all(comms: Vec<Arc<Comm>>) {
             drop(running);
         };
         // Without a thread the communicator is left to the end of the process, as one that hangs is.
-        let _ = thread::Builder::new().name("nccl-abort".into()).spawn(abort);
+        let _ = thread::Builder::new()
+            .name("nccl-abort".into())
+            .spawn(abort);
     }
     drop(running);
     let _ = all_ended.recv_timeout(GRACE);

@@ -53,16 +53,23 @@ pub(super) fn holds_examples(file: &DataFile) -> Result<bool> {
     if !matches!(file.format, Format::JsonLines | Format::Parquet) || !file.path.is_file() {
         return Ok(false);
     }
-    Ok(open(file, &[&OF_EXAMPLES[..], &[TEXT]].concat(), &Meter::default())?
-        .next()
-        .transpose()?
-        .is_some_and(|first| first.is_example()))
+    Ok(open(
+        file,
+        &[&OF_EXAMPLES[..], &[TEXT]].concat(),
+        &Meter::default(),
+    )?
+    .next()
+    .transpose()?
+    .is_some_and(|first| first.is_example()))
 }
 
 impl Record {
     /// A field that is present and not null.
     pub(super) fn get(&self, name: &str) -> Option<Value> {
-        self.fields.get_attr(name).ok().filter(|value| !value.is_undefined() && !value.is_none())
+        self.fields
+            .get_attr(name)
+            .ok()
+            .filter(|value| !value.is_undefined() && !value.is_none())
     }
 
     fn is_example(&self) -> bool {
@@ -90,14 +97,29 @@ impl Record {
     }
 
     pub(super) fn field_names(&self) -> String {
-        let names: Vec<_> =
-            self.fields.try_iter().into_iter().flatten().take(20).map(|name| format!("`{name}`")).collect();
-        if names.is_empty() { "empty braces".into() } else { names.join(", ") }
+        let names: Vec<_> = self
+            .fields
+            .try_iter()
+            .into_iter()
+            .flatten()
+            .take(20)
+            .map(|name| format!("`{name}`"))
+            .collect();
+        if names.is_empty() {
+            "empty braces".into()
+        } else {
+            names.join(", ")
+        }
     }
 
     /// Such as `a.jsonl, line 3,`.
     pub(super) fn origin(&self) -> String {
-        format!("{}, {} {},", self.path.display(), self.place.0, self.place.1)
+        format!(
+            "{}, {} {},",
+            self.path.display(),
+            self.place.0,
+            self.place.1
+        )
     }
 
     pub(super) fn refuse(&self, problem: impl Display) -> Error {

@@ -41,14 +41,30 @@ pub(super) fn attention_backward_q<F: Float, E: Float>(
     let mut scratch = Shared::<[f32]>::new_slice(comptime![tiling.units()]);
     let mut grad_q_sum = Accumulator::zeros(tiling);
 
-    load_tile::<F, E>(&mut q_tile, q, &work.q_view, work.first_query, tiling.rows, tiling);
-    load_tile::<F, E>(&mut grad_output_tile, grad_output, &work.q_view, work.first_query, tiling.rows, tiling);
+    load_tile::<F, E>(
+        &mut q_tile,
+        q,
+        &work.q_view,
+        work.first_query,
+        tiling.rows,
+        tiling,
+    );
+    load_tile::<F, E>(
+        &mut grad_output_tile,
+        grad_output,
+        &work.q_view,
+        work.first_query,
+        tiling.rows,
+        tiling,
+    );
     let mut own_delta = 0.0f32;
     for slot in 0..comptime![tiling.padded_quads / tiling.lanes] {
         let quad = own_quad(slot, tiling);
         if work.query < problem.queries && quad < tiling.head_quads {
             let at = work.q_view.index(work.query, quad);
-            own_delta += sum_of_lanes(Quad::<f32>::cast_from(output[at]) * Quad::<f32>::cast_from(grad_output[at]));
+            own_delta += sum_of_lanes(
+                Quad::<f32>::cast_from(output[at]) * Quad::<f32>::cast_from(grad_output[at]),
+            );
         }
     }
     let delta = reduce_row(&mut scratch, own_delta, false, tiling);
@@ -59,8 +75,22 @@ pub(super) fn attention_backward_q<F: Float, E: Float>(
 
     for key_tile in work.first_key_tile..work.end_key_tile {
         let first_key = key_tile * tiling.columns;
-        load_tile::<F, E>(&mut k_tile, k, &work.kv_view, first_key, tiling.columns, tiling);
-        load_tile::<F, E>(&mut v_tile, v, &work.kv_view, first_key, tiling.columns, tiling);
+        load_tile::<F, E>(
+            &mut k_tile,
+            k,
+            &work.kv_view,
+            first_key,
+            tiling.columns,
+            tiling,
+        );
+        load_tile::<F, E>(
+            &mut v_tile,
+            v,
+            &work.kv_view,
+            first_key,
+            tiling.columns,
+            tiling,
+        );
         sync_cube();
 
         multiply_tokens::<E>(&mut scores, &q_tile, &k_tile, tiling);
@@ -80,9 +110,13 @@ pub(super) fn attention_backward_q<F: Float, E: Float>(
                     grad_prob *= dropout.factor(work.softmax_row, key);
                 }
                 let prob = (own_scores.extract(lane) * problem.scale - own_log_sum_exp).exp();
-                values.insert(lane, select(work.sees(key), prob * (grad_prob - delta), 0.0f32));
+                values.insert(
+                    lane,
+                    select(work.sees(key), prob * (grad_prob - delta), 0.0f32),
+                );
             }
-            grad_scores[row * comptime![tiling.probs_stride()] + quad] = Quad::<E>::cast_from(values);
+            grad_scores[row * comptime![tiling.probs_stride()] + quad] =
+                Quad::<E>::cast_from(values);
         }
         sync_rows(tiling);
 
@@ -149,7 +183,14 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
         for query_tile in first_query_tile..end_query_tile {
             let first_query = query_tile * tiling.columns;
             load_tile::<F, E>(&mut q_tile, q, &q_view, first_query, tiling.columns, tiling);
-            load_tile::<F, E>(&mut grad_output_tile, grad_output, &q_view, first_query, tiling.columns, tiling);
+            load_tile::<F, E>(
+                &mut grad_output_tile,
+                grad_output,
+                &q_view,
+                first_query,
+                tiling.columns,
+                tiling,
+            );
             let mut column = UNIT_POS as usize;
             while column < tiling.columns {
                 let softmax_row = problem.softmax_row(sequence, head, first_query + column);
@@ -179,14 +220,20 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
                     if let ComptimeOption::Some(dropout) = dropout {
                         kept = dropout.factor(problem.softmax_row(sequence, head, query), key);
                     }
-                    let is_seen = key >= query_first_keys[column] as usize && key <= problem.last_key(query);
-                    let prob = (own_scores.extract(lane) * problem.scale - query_log_sum_exp[column]).exp();
-                    let grad_score = prob * (own_grad_probs.extract(lane) * kept - query_deltas[column]);
+                    let is_seen =
+                        key >= query_first_keys[column] as usize && key <= problem.last_key(query);
+                    let prob = (own_scores.extract(lane) * problem.scale
+                        - query_log_sum_exp[column])
+                        .exp();
+                    let grad_score =
+                        prob * (own_grad_probs.extract(lane) * kept - query_deltas[column]);
                     own_probs.insert(lane, select(is_seen, prob * kept, 0.0f32));
                     own_grad_scores.insert(lane, select(is_seen, grad_score, 0.0f32));
                 }
-                probs[row * comptime![tiling.probs_stride()] + quad] = Quad::<E>::cast_from(own_probs);
-                grad_scores[row * comptime![tiling.probs_stride()] + quad] = Quad::<E>::cast_from(own_grad_scores);
+                probs[row * comptime![tiling.probs_stride()] + quad] =
+                    Quad::<E>::cast_from(own_probs);
+                grad_scores[row * comptime![tiling.probs_stride()] + quad] =
+                    Quad::<E>::cast_from(own_grad_scores);
             }
             sync_rows(tiling);
 

@@ -49,11 +49,32 @@ pub(super) fn attention_forward<F: Float, E: Float>(
     let mut denominator = 0.0f32;
     let mut reference = NO_SCORE.runtime();
 
-    load_tile::<F, E>(&mut q_tile, q, &work.q_view, work.first_query, tiling.rows, tiling);
+    load_tile::<F, E>(
+        &mut q_tile,
+        q,
+        &work.q_view,
+        work.first_query,
+        tiling.rows,
+        tiling,
+    );
     for key_tile in work.first_key_tile..work.end_key_tile {
         let first_key = key_tile * tiling.columns;
-        load_tile::<F, E>(&mut k_tile, k, &work.kv_view, first_key, tiling.columns, tiling);
-        load_tile::<F, E>(&mut v_tile, v, &work.kv_view, first_key, tiling.columns, tiling);
+        load_tile::<F, E>(
+            &mut k_tile,
+            k,
+            &work.kv_view,
+            first_key,
+            tiling.columns,
+            tiling,
+        );
+        load_tile::<F, E>(
+            &mut v_tile,
+            v,
+            &work.kv_view,
+            first_key,
+            tiling.columns,
+            tiling,
+        );
         sync_cube();
 
         // S = Q · Kᵀ, scaled and masked.
@@ -67,7 +88,10 @@ pub(super) fn attention_forward<F: Float, E: Float>(
             #[unroll]
             for lane in 0..4usize {
                 let is_seen = work.sees(first_key + 4 * quad + lane);
-                values.insert(lane, select(is_seen, values.extract(lane) * problem.scale, NO_SCORE));
+                values.insert(
+                    lane,
+                    select(is_seen, values.extract(lane) * problem.scale, NO_SCORE),
+                );
                 own_max = own_max.max(values.extract(lane));
             }
             own_scores[slot] = values;

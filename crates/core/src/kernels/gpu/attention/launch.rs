@@ -24,7 +24,12 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    fn new(gpu: &Gpu, spec: &'a AttentionSpec, qkv: &Qkv, cores: Option<TensorCores>) -> Result<Self> {
+    fn new(
+        gpu: &Gpu,
+        spec: &'a AttentionSpec,
+        qkv: &Qkv,
+        cores: Option<TensorCores>,
+    ) -> Result<Self> {
         let Some(tiling) = Tiling::choose(gpu, spec.head_dim.div_ceil(4), cores) else {
             return Err(Error::Device(format!(
                 "heads of {} values do not fit in this device's shared memory; \
@@ -33,15 +38,39 @@ impl<'a> Call<'a> {
             )));
         };
         let dtype = qkv.q.dtype();
-        let tile_dtype = if tiling.uses_tensor_cores { dtype } else { DType::F32 };
+        let tile_dtype = if tiling.uses_tensor_cores {
+            dtype
+        } else {
+            DType::F32
+        };
         let shape = AttentionShape::of(qkv, spec.head_dim);
-        Ok(Self { spec, shape, tiling, dtypes: [dtype, tile_dtype].map(dtype_to_elem_type) })
+        Ok(Self {
+            spec,
+            shape,
+            tiling,
+            dtypes: [dtype, tile_dtype].map(dtype_to_elem_type),
+        })
     }
 
     fn problem(&self) -> Result<ProblemLaunch> {
-        let AttentionShape { batch, queries, keys, heads, kv_heads, .. } = self.shape;
+        let AttentionShape {
+            batch,
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            ..
+        } = self.shape;
         let first_keys = Buffer::of_ints(self.spec.first_keys.clone())?;
-        Ok(ProblemLaunch::new(first_keys.arg(), batch, queries, keys, heads, kv_heads, self.spec.scale))
+        Ok(ProblemLaunch::new(
+            first_keys.arg(),
+            batch,
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            self.spec.scale,
+        ))
     }
 
     fn dropout(&self) -> Result<Option<DropoutLaunch>> {
@@ -60,11 +89,20 @@ impl<'a> Call<'a> {
     fn padded(&self, x: Tensor<3>) -> Result<Buffer> {
         let head_dim = self.spec.head_dim;
         let by_head: Tensor<2> = x.reshape([-1, head_dim as i32]);
-        Buffer::of(host::place(by_head, 1, 0..head_dim, 4 * self.tiling.head_quads))
+        Buffer::of(host::place(
+            by_head,
+            1,
+            0..head_dim,
+            4 * self.tiling.head_quads,
+        ))
     }
 
     fn padded_qkv(&self, qkv: Qkv) -> Result<Qkv<Buffer>> {
-        Ok(Qkv { q: self.padded(qkv.q)?, k: self.padded(qkv.k)?, v: self.padded(qkv.v)? })
+        Ok(Qkv {
+            q: self.padded(qkv.q)?,
+            k: self.padded(qkv.k)?,
+            v: self.padded(qkv.v)?,
+        })
     }
 
     /// The inverse of [`Call::padded`].
@@ -74,14 +112,26 @@ impl<'a> Call<'a> {
             return x.into_tensor(shape);
         }
         let heads = x.count() / padded_dim;
-        x.into_tensor([heads, padded_dim]).narrow(1, 0, self.spec.head_dim).reshape(shape)
+        x.into_tensor([heads, padded_dim])
+            .narrow(1, 0, self.spec.head_dim)
+            .reshape(shape)
     }
 }
 
 impl Gpu {
-    pub(crate) fn attention(&self, spec: &AttentionSpec, qkv: Qkv, cores: Option<TensorCores>) -> Result<Attended> {
+    pub(crate) fn attention(
+        &self,
+        spec: &AttentionSpec,
+        qkv: Qkv,
+        cores: Option<TensorCores>,
+    ) -> Result<Attended> {
         let call = Call::new(self, spec, &qkv, cores)?;
-        let AttentionShape { batch, queries, heads, .. } = call.shape;
+        let AttentionShape {
+            batch,
+            queries,
+            heads,
+            ..
+        } = call.shape;
         let q_shape = qkv.q.dims();
         let Qkv { q, k, v } = call.padded_qkv(qkv)?;
         let output = self.empty_like(&q)?;
@@ -114,11 +164,22 @@ impl Gpu {
         grad_output: Tensor<3>,
         cores: Option<TensorCores>,
     ) -> Result<Qkv> {
-        let Some(Attended { output, log_sum_exp: Some(log_sum_exp) }) = forward else {
-            return Err(Error::Engine("attention's backward pass was not given the forward pass's results".into()));
+        let Some(Attended {
+            output,
+            log_sum_exp: Some(log_sum_exp),
+        }) = forward
+        else {
+            return Err(Error::Engine(
+                "attention's backward pass was not given the forward pass's results".into(),
+            ));
         };
         let call = Call::new(self, spec, &qkv, cores)?;
-        let AttentionShape { batch, keys, kv_heads, .. } = call.shape;
+        let AttentionShape {
+            batch,
+            keys,
+            kv_heads,
+            ..
+        } = call.shape;
         let q_shape = qkv.q.dims();
         let kv_shape = qkv.k.dims();
         let Qkv { q, k, v } = call.padded_qkv(qkv)?;

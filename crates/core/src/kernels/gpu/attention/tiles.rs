@@ -43,20 +43,29 @@ pub(super) fn sync_rows(#[comptime] tiling: Tiling) {
 
 /// Room for the heads of `tokens` tokens.
 #[cube]
-pub(super) fn token_tile<E: Float>(#[comptime] tokens: usize, #[comptime] tiling: Tiling) -> Shared<[Quad<E>]> {
+pub(super) fn token_tile<E: Float>(
+    #[comptime] tokens: usize,
+    #[comptime] tiling: Tiling,
+) -> Shared<[Quad<E>]> {
     Shared::<[Quad<E>]>::new_aligned_slice(comptime![tokens * tiling.token_stride()], ALIGNMENT)
 }
 
 /// Room for `rows` by `columns` scores.
 #[cube]
 pub(super) fn scores_tile(#[comptime] tiling: Tiling) -> Shared<[Quad<f32>]> {
-    Shared::<[Quad<f32>]>::new_aligned_slice(comptime![tiling.rows * tiling.scores_stride()], ALIGNMENT)
+    Shared::<[Quad<f32>]>::new_aligned_slice(
+        comptime![tiling.rows * tiling.scores_stride()],
+        ALIGNMENT,
+    )
 }
 
 /// Room for `rows` by `columns` probabilities, as an operand.
 #[cube]
 pub(super) fn probs_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Quad<E>]> {
-    Shared::<[Quad<E>]>::new_aligned_slice(comptime![tiling.rows * tiling.probs_stride()], ALIGNMENT)
+    Shared::<[Quad<E>]>::new_aligned_slice(
+        comptime![tiling.rows * tiling.probs_stride()],
+        ALIGNMENT,
+    )
 }
 
 /// Where one head of one sequence lies in a `[batch, tokens, heads, head_dim]` tensor.
@@ -72,7 +81,13 @@ pub(super) struct HeadView {
 
 #[cube]
 impl HeadView {
-    pub(super) fn new(sequence: usize, head: usize, tokens: usize, heads: usize, #[comptime] tiling: Tiling) -> Self {
+    pub(super) fn new(
+        sequence: usize,
+        head: usize,
+        tokens: usize,
+        heads: usize,
+        #[comptime] tiling: Tiling,
+    ) -> Self {
         HeadView {
             start: (sequence * tokens * heads + head) * tiling.head_quads,
             stride: heads * tiling.head_quads,
@@ -136,7 +151,11 @@ fn operand<E: Float>(
     // SAFETY: the next statement loads all of it.
     #[expect(unsafe_code)]
     let mut fragment = unsafe { cmma::Matrix::<E>::uninitialized(ident, side, side, side, layout) };
-    cmma::load(&mut fragment, &tile[start..tile.len()], comptime![4 * stride as u32]);
+    cmma::load(
+        &mut fragment,
+        &tile[start..tile.len()],
+        comptime![4 * stride as u32],
+    );
     fragment
 }
 
@@ -164,11 +183,25 @@ pub(super) fn multiply_tokens<E: Float>(
         for step in 0..comptime![4 * tiling.padded_quads / side] {
             let quad = step * side / 4;
             let own_start = plane_row(tiling) * stride + quad;
-            let a = operand::<E>(own, own_start, stride, side, cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor);
+            let a = operand::<E>(
+                own,
+                own_start,
+                stride,
+                side,
+                cmma::MatrixIdent::A,
+                cmma::MatrixLayout::RowMajor,
+            );
             #[unroll]
             for column in 0..across {
                 let start = column * side * stride + quad;
-                let b = operand::<E>(other, start, stride, side, cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor);
+                let b = operand::<E>(
+                    other,
+                    start,
+                    stride,
+                    side,
+                    cmma::MatrixIdent::B,
+                    cmma::MatrixLayout::ColMajor,
+                );
                 cmma::execute(&a, &b, sums.index(column), sums.index(column));
             }
         }
@@ -177,7 +210,12 @@ pub(super) fn multiply_tokens<E: Float>(
         for column in 0..across {
             let start = plane_row(tiling) * scores_stride + column * side / 4;
             let stride = comptime![4 * scores_stride as u32];
-            cmma::store(&mut scores[start..end], sums.index(column), stride, cmma::MatrixLayout::RowMajor);
+            cmma::store(
+                &mut scores[start..end],
+                sums.index(column),
+                stride,
+                cmma::MatrixLayout::RowMajor,
+            );
         }
     } else {
         let row = own_row(tiling);
@@ -188,8 +226,12 @@ pub(super) fn multiply_tokens<E: Float>(
                 let own_values = Quad::<f32>::cast_from(own[row * stride + step]);
                 #[unroll]
                 for lane in 0..4usize {
-                    let other_values = Quad::<f32>::cast_from(other[(4 * quad + lane) * stride + step]);
-                    sums.insert(lane, sums.extract(lane) + sum_of_lanes(own_values * other_values));
+                    let other_values =
+                        Quad::<f32>::cast_from(other[(4 * quad + lane) * stride + step]);
+                    sums.insert(
+                        lane,
+                        sums.extract(lane) + sum_of_lanes(own_values * other_values),
+                    );
                 }
             }
             scores[row * scores_stride + quad] = sums;
@@ -216,7 +258,11 @@ pub(super) struct Accumulator {
 impl Accumulator {
     pub(super) fn zeros(#[comptime] tiling: Tiling) -> Self {
         let mut fragments = Sequence::<cmma::Matrix<f32>>::new();
-        let slots = comptime![if tiling.uses_tensor_cores { 1 } else { tiling.padded_quads / tiling.lanes }];
+        let slots = comptime![if tiling.uses_tensor_cores {
+            1
+        } else {
+            tiling.padded_quads / tiling.lanes
+        }];
         let mut quads = Array::<Quad<f32>>::new(slots);
         if tiling.uses_tensor_cores {
             #[unroll]
@@ -229,13 +275,24 @@ impl Accumulator {
                 quads[slot] = Quad::<f32>::new(0.0f32);
             }
         }
-        let unpacked =
-            Shared::<[Quad<f32>]>::new_aligned_slice(comptime![tiling.rows * tiling.unpacked_stride()], ALIGNMENT);
-        Accumulator { fragments, unpacked, quads, tiling }
+        let unpacked = Shared::<[Quad<f32>]>::new_aligned_slice(
+            comptime![tiling.rows * tiling.unpacked_stride()],
+            ALIGNMENT,
+        );
+        Accumulator {
+            fragments,
+            unpacked,
+            quads,
+            tiling,
+        }
     }
 
     /// Adds `probs · other`, for a tile of probabilities and a tile of `columns` tokens.
-    pub(super) fn add_product<E: Float>(&mut self, probs: &Shared<[Quad<E>]>, other: &Shared<[Quad<E>]>) {
+    pub(super) fn add_product<E: Float>(
+        &mut self,
+        probs: &Shared<[Quad<E>]>,
+        other: &Shared<[Quad<E>]>,
+    ) {
         let tiling = comptime![self.tiling];
         let stride = comptime![tiling.token_stride()];
         let probs_stride = comptime![tiling.probs_stride()];
@@ -245,18 +302,31 @@ impl Accumulator {
             #[unroll(tiling.unrolls)]
             for step in 0..comptime![tiling.columns / side] {
                 let probs_start = plane_row(tiling) * probs_stride + step * side / 4;
-                let a = operand::<E>(probs, probs_start, probs_stride, side, cmma::MatrixIdent::A, layout);
+                let a = operand::<E>(
+                    probs,
+                    probs_start,
+                    probs_stride,
+                    side,
+                    cmma::MatrixIdent::A,
+                    layout,
+                );
                 #[unroll]
                 for column in 0..self.fragments.len() {
                     let start = step * side * stride + column * side / 4;
                     let b = operand::<E>(other, start, stride, side, cmma::MatrixIdent::B, layout);
-                    cmma::execute(&a, &b, self.fragments.index(column), self.fragments.index(column));
+                    cmma::execute(
+                        &a,
+                        &b,
+                        self.fragments.index(column),
+                        self.fragments.index(column),
+                    );
                 }
             }
         } else {
             for column in 0..tiling.columns {
-                let weight = Quad::<f32>::cast_from(probs[own_row(tiling) * probs_stride + column / 4])
-                    .extract_dynamic(column % 4);
+                let weight =
+                    Quad::<f32>::cast_from(probs[own_row(tiling) * probs_stride + column / 4])
+                        .extract_dynamic(column % 4);
                 #[unroll]
                 for slot in 0..comptime![tiling.padded_quads / tiling.lanes] {
                     let values = other[column * stride + own_quad(slot, tiling)];
@@ -293,7 +363,8 @@ impl Accumulator {
                 self.unpack(column);
                 #[unroll(tiling.unrolls)]
                 for slot in 0..comptime![tiling.fragment / 4 / tiling.lanes] {
-                    self.unpacked[own_row(tiling) * stride + own_quad(slot, tiling)] *= Quad::<f32>::new(factor);
+                    self.unpacked[own_row(tiling) * stride + own_quad(slot, tiling)] *=
+                        Quad::<f32>::new(factor);
                 }
                 sync_plane();
                 cmma::load_with_layout(
@@ -312,7 +383,13 @@ impl Accumulator {
     }
 
     /// Writes this unit's row, times `factor`, as the head of `token`. All units must call this.
-    pub(super) fn store<F: Float>(&mut self, output: &mut [Quad<F>], view: &HeadView, token: usize, factor: f32) {
+    pub(super) fn store<F: Float>(
+        &mut self,
+        output: &mut [Quad<F>],
+        view: &HeadView,
+        token: usize,
+        factor: f32,
+    ) {
         let tiling = comptime![self.tiling];
         if tiling.uses_tensor_cores {
             #[unroll]
@@ -320,11 +397,13 @@ impl Accumulator {
                 self.unpack(column);
                 #[unroll(tiling.unrolls)]
                 for slot in 0..comptime![tiling.fragment / 4 / tiling.lanes] {
-                    let values =
-                        self.unpacked[own_row(tiling) * comptime![tiling.unpacked_stride()] + own_quad(slot, tiling)];
+                    let values = self.unpacked[own_row(tiling)
+                        * comptime![tiling.unpacked_stride()]
+                        + own_quad(slot, tiling)];
                     let quad = column * tiling.fragment / 4 + own_quad(slot, tiling);
                     if token < view.tokens && quad < tiling.head_quads {
-                        output[view.index(token, quad)] = Quad::<F>::cast_from(values * Quad::<f32>::new(factor));
+                        output[view.index(token, quad)] =
+                            Quad::<F>::cast_from(values * Quad::<f32>::new(factor));
                     }
                 }
             }
@@ -333,7 +412,8 @@ impl Accumulator {
             for slot in 0..comptime![tiling.padded_quads / tiling.lanes] {
                 let quad = own_quad(slot, tiling);
                 if token < view.tokens && quad < tiling.head_quads {
-                    output[view.index(token, quad)] = Quad::<F>::cast_from(self.quads[slot] * Quad::<f32>::new(factor));
+                    output[view.index(token, quad)] =
+                        Quad::<F>::cast_from(self.quads[slot] * Quad::<f32>::new(factor));
                 }
             }
         }

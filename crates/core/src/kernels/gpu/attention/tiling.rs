@@ -30,11 +30,20 @@ impl TensorCores {
             let operand = dtype_to_elem_type(dtype);
             let cd_type = dtype_to_elem_type(DType::F32);
             let [m, n, k] = [side as u32; 3];
-            properties.features.matmul.cmma.contains(&MmaConfig { a_type: operand, b_type: operand, cd_type, m, n, k })
+            properties.features.matmul.cmma.contains(&MmaConfig {
+                a_type: operand,
+                b_type: operand,
+                cd_type,
+                m,
+                n,
+                k,
+            })
         };
         // The units of a plane share a fragment's rows, and each needs at least a quad of values of its row.
         let fits_plane = |side: usize| plane.is_multiple_of(side) && plane / side <= side / 4;
-        let fragment = [16, 8].into_iter().find(|&side| multiplies(side) && fits_plane(side))?;
+        let fragment = [16, 8]
+            .into_iter()
+            .find(|&side| multiplies(side) && fits_plane(side))?;
         Some(Self { fragment, plane })
     }
 }
@@ -83,13 +92,25 @@ impl Tiling {
             unrolls: false,
         };
         let candidates = match cores {
-            Some(cores) => {
-                [(4, 4), (4, 2), (2, 2), (2, 1), (1, 1)].map(|(rows, columns)| on_cores(cores, rows, columns))
-            }
-            None => [plain(32, 32, 8), plain(16, 16, 4), plain(8, 16, 4), plain(8, 8, 2), plain(2, 4, 1)],
+            Some(cores) => [(4, 4), (4, 2), (2, 2), (2, 1), (1, 1)]
+                .map(|(rows, columns)| on_cores(cores, rows, columns)),
+            None => [
+                plain(32, 32, 8),
+                plain(16, 16, 4),
+                plain(8, 16, 4),
+                plain(8, 8, 2),
+                plain(2, 4, 1),
+            ],
         };
-        let available = gpu.client.properties().hardware.max_shared_memory_size.min(MOST_SHARED_BYTES);
-        candidates.into_iter().find(|tiling| tiling.shared_bytes() <= available)
+        let available = gpu
+            .client
+            .properties()
+            .hardware
+            .max_shared_memory_size
+            .min(MOST_SHARED_BYTES);
+        candidates
+            .into_iter()
+            .find(|tiling| tiling.shared_bytes() <= available)
     }
 
     pub(super) fn units(self) -> usize {
@@ -130,8 +151,10 @@ impl Tiling {
     /// What the kernel for the keys' and values' gradients needs, which is the most of the three.
     fn shared_bytes(self) -> usize {
         let operand_bytes = if self.uses_tensor_cores { 2 } else { 4 };
-        let operand_quads = 2 * (self.rows + self.columns) * self.token_stride() + 2 * self.rows * self.probs_stride();
-        let float_quads = 2 * self.rows * (self.scores_stride() + self.unpacked_stride()) + self.columns;
+        let operand_quads = 2 * (self.rows + self.columns) * self.token_stride()
+            + 2 * self.rows * self.probs_stride();
+        let float_quads =
+            2 * self.rows * (self.scores_stride() + self.unpacked_stride()) + self.columns;
         // The last term allows for aligning each array.
         4 * operand_bytes * operand_quads + 16 * float_quads + 512
     }
