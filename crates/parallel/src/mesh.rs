@@ -43,7 +43,7 @@ impl Mesh {
         let copy_counts: BTreeSet<_> = model
             .params()
             .iter()
-            .map(|param| tensor::held(layout, param, at.tp).1.count)
+            .map(|param| tensor::held(layout, param, at.tp).1.size)
             .collect();
         let copies = copy_counts.into_iter().map(|count| {
             Ok((
