@@ -1,4 +1,9 @@
-use crate::HookError;
+//! The errors of this crate.
+
+use std::any::Any;
+
+/// Any error of a hook's. It stops all ranks.
+pub type HookError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The result of running a model on several ranks.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -53,12 +58,15 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn of_panic(panic: &(dyn std::any::Any + Send)) -> Self {
-        let message = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Self::Panicked(message.unwrap_or("no message").to_owned())
+    pub(crate) fn of_panic(panic: &(dyn Any + Send)) -> Self {
+        let message = if let Some(formatted) = panic.downcast_ref::<String>() {
+            formatted
+        } else if let Some(literal) = panic.downcast_ref::<&str>() {
+            *literal
+        } else {
+            "no message"
+        };
+        Self::Panicked(message.to_owned())
     }
 
     /// The error of the hook `name`.
@@ -75,10 +83,10 @@ impl Error {
 impl From<ashloom_core::Error> for Error {
     fn from(error: ashloom_core::Error) -> Self {
         match error {
-            ashloom_core::Error::Engine(inner) => inner.downcast().map_or_else(
-                |other| Self::Model(ashloom_core::Error::Engine(other)),
-                |own| *own,
-            ),
+            ashloom_core::Error::Engine(inner) => match inner.downcast() {
+                Ok(own) => *own,
+                Err(other) => Self::Model(ashloom_core::Error::Engine(other)),
+            },
             other => Self::Model(other),
         }
     }

@@ -1,4 +1,7 @@
 //! Observing a rank's work, one micro-step at a time.
+//!
+//! Hooks see three kinds of event: a micro-step, a communication, and a phase of a step or a save.
+//! A phase is also a `tracing` span, so one `phase!` feeds both the timeline and `RUST_LOG`.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,10 +9,8 @@ use std::time::Instant;
 use ashloom_core::Batch;
 use burn::Tensor;
 
-use crate::{Error, Result, Work};
-
-/// Any error of a hook's. It stops all ranks.
-pub type HookError = Box<dyn std::error::Error + Send + Sync>;
+use crate::error::{Error, HookError, Result};
+use crate::schedule::Work;
 
 /// Whether a piece of work is about to start or has just finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,9 +58,10 @@ pub struct MicroStep<'a> {
 pub struct Communication {
     /// The global rank.
     pub rank: usize,
-    /// Among whom: `tensor`, `copies`, `data`, `shards`, `replicas`, `pipeline`, `tied` or `world`.
+    /// Among whom: `tensor`, `copies`, `data`, `shards`, `replicas`, `pipeline`, `tied`, `stage`
+    /// or `world`.
     pub group: &'static str,
-    /// `all-reduce`, `reduce-scatter`, `all-gather`, `send`, `receive` or `exchange`.
+    /// `all-reduce`, `reduce-scatter`, `all-gather`, `all-to-all`, `send`, `receive` or `exchange`.
     pub operation: &'static str,
     /// How many values this rank gave, or for `receive` got.
     pub values: usize,
@@ -71,7 +73,23 @@ pub struct Communication {
     pub end: Instant,
 }
 
-/// Watches an engine's work. Every rank calls it, on its own thread, and nothing that it sees can be changed.
+/// One finished phase of a step or of a save.
+#[derive(Clone, Copy, Debug)]
+pub struct Phase {
+    /// The global rank.
+    pub rank: usize,
+    /// The name of its `tracing` span.
+    pub name: &'static str,
+    /// Whether it ran on the thread that saves, beside the rank's own.
+    pub in_background: bool,
+    /// When it began.
+    pub start: Instant,
+    /// When it was done.
+    pub end: Instant,
+}
+
+/// Watches an engine's work. Every rank calls it on its own thread, and it can change nothing that
+/// it sees.
 pub trait MicroStepHook: Send + Sync {
     /// The name in error messages.
     fn name(&self) -> &str {
@@ -87,19 +105,60 @@ pub trait MicroStepHook: Send + Sync {
     fn on_communication(&self, _event: &Communication) -> Result<(), HookError> {
         Ok(())
     }
+
+    /// Called after each phase. The thread that saves calls this too.
+    #[doc(hidden)]
+    fn on_phase(&self, _event: &Phase) -> Result<(), HookError> {
+        Ok(())
+    }
 }
 
+/// Runs `$work`, which gives a `Result`, inside a `tracing` span, and then tells the hooks.
+///
+/// This is a macro because a span's name must be a literal.
+macro_rules! phase {
+    ($hooks:expr, $name:literal, $work:expr) => {{
+        let start = std::time::Instant::now();
+        let result = tracing::debug_span!($name, rank = $hooks.rank).in_scope(|| $work);
+        $hooks.phase_ended($name, start, result)
+    }};
+}
+pub(crate) use phase;
+
+/// The hooks of one rank.
 #[derive(Clone)]
 pub(crate) struct Hooks {
     pub rank: usize,
-    pub all: Arc<[Arc<dyn MicroStepHook>]>,
+    all: Arc<[Arc<dyn MicroStepHook>]>,
+    in_background: bool,
 }
 
 impl Hooks {
+    pub(crate) fn new(rank: usize, all: &[Arc<dyn MicroStepHook>]) -> Self {
+        Self {
+            rank,
+            all: all.into(),
+            in_background: false,
+        }
+    }
+
+    pub(crate) fn none(rank: usize) -> Self {
+        Self::new(rank, &[])
+    }
+
+    /// The same hooks, for the thread that saves.
+    pub(crate) fn in_background(&self) -> Self {
+        Self {
+            in_background: true,
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn micro_step(&self, event: &MicroStep) -> Result<()> {
         self.each(|hook| hook.on_micro_step(event))
     }
 
+    /// Reports a communication that has just ended.
     pub(crate) fn communicated(
         &self,
         group: &'static str,
@@ -108,6 +167,8 @@ impl Hooks {
         start: Instant,
         ready: Instant,
     ) -> Result<()> {
+        let waited = ready - start;
+        tracing::trace!(rank = self.rank, group, values, ?waited, "{operation}");
         let event = Communication {
             rank: self.rank,
             group,
@@ -120,9 +181,29 @@ impl Hooks {
         self.each(|hook| hook.on_communication(&event))
     }
 
+    /// Reports a phase that has just ended with `result`, unless it failed, and hands that back.
+    pub(crate) fn phase_ended<T>(
+        &self,
+        name: &'static str,
+        start: Instant,
+        result: Result<T>,
+    ) -> Result<T> {
+        let value = result?;
+        let event = Phase {
+            rank: self.rank,
+            name,
+            in_background: self.in_background,
+            start,
+            end: Instant::now(),
+        };
+        self.each(|hook| hook.on_phase(&event))?;
+        Ok(value)
+    }
+
     fn each(&self, call: impl Fn(&dyn MicroStepHook) -> Result<(), HookError>) -> Result<()> {
-        self.all
-            .iter()
-            .try_for_each(|hook| call(&**hook).map_err(|source| Error::hook(hook.name(), source)))
+        for hook in self.all.iter() {
+            call(hook.as_ref()).map_err(|source| Error::hook(hook.name(), source))?;
+        }
+        Ok(())
     }
 }

@@ -1,12 +1,16 @@
 //! How a model is spread over ranks, as data.
+//!
+//! Ranks form a grid with one dimension for each [`MeshAxis`]. This file knows nothing of models:
+//! whether a layout suits one is checked in `plan/check.rs`.
 
 use std::fmt;
 
-use ashloom_core::Model;
 use serde::{Deserialize, Serialize};
 
-use crate::pipeline::Stages;
-use crate::{Error, Result, ScheduleKind, tensor};
+use crate::error::{Error, Result};
+
+/// The most ranks that a layout may have.
+pub(crate) const MOST_RANKS: usize = 1 << 20;
 
 /// Without a stated micro-batch size, one holds about this many tokens: enough for full speed on a CPU.
 const MICRO_BATCH_TOKENS: usize = 1024;
@@ -15,6 +19,7 @@ const MICRO_BATCH_TOKENS: usize = 1024;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[doc(alias = "DeviceMesh")]
 pub struct Layout {
     /// Data parallelism: how many ranks divide the batch.
     pub dp: usize,
@@ -23,16 +28,20 @@ pub struct Layout {
     /// Pipeline parallelism: how many ranks divide the blocks.
     pub pp: usize,
     /// What data-parallel ranks shard: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
+    #[doc(alias = "fsdp")]
     pub zero: u8,
     /// How many data-parallel ranks share one sharded copy; by default all. It must divide `dp`.
+    #[doc(alias = "hsdp", alias = "hybrid_shard")]
     pub shard_group: Option<usize>,
     /// Whether tensor-parallel ranks also divide the positions, in blocks that allow it.
     pub sequence_parallel: bool,
     /// Whether blocks keep only their input, and run again in the backward pass.
+    #[doc(alias = "activation_checkpointing", alias = "gradient_checkpointing")]
     pub recompute: bool,
     /// The order of a pipeline's work.
     pub schedule: ScheduleKind,
     /// How many chunks of blocks each stage has under the interleaved schedule.
+    #[doc(alias = "virtual_pipeline")]
     pub interleave: usize,
     /// The number of blocks in each chunk; by default balanced by cost.
     pub blocks_per_chunk: Option<Vec<usize>>,
@@ -40,12 +49,69 @@ pub struct Layout {
     pub split_axes: Vec<String>,
 }
 
-/// A rank's place in a layout.
+/// A built-in pipeline schedule.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ScheduleKind {
+    /// All forward passes, then all backward passes. It holds every micro-batch's activations.
+    Gpipe,
+    /// Alternates forward and backward once the pipeline is full, and so holds at most `pp` micro-batches.
+    #[default]
+    #[serde(rename = "1f1b")]
+    OneFOneB,
+    /// 1F1B with several chunks per stage, which divides the idle time by their number.
+    Interleaved,
+    /// 1F1B with weight gradients put off to fill idle time (ZB-H1): a third of the idle time at the same peak memory.
+    ZeroBubble,
+}
+
+impl ScheduleKind {
+    /// What the number of micro-batches must be a multiple of.
+    pub(crate) fn micro_batch_multiple(self, pp: usize) -> usize {
+        if self == Self::Interleaved { pp } else { 1 }
+    }
+}
+
+impl fmt::Display for ScheduleKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gpipe => "gpipe",
+            Self::OneFOneB => "1f1b",
+            Self::Interleaved => "interleaved",
+            Self::ZeroBubble => "zero-bubble",
+        })
+    }
+}
+
+/// A dimension of the grid of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MeshAxis {
+    Pipeline,
+    Data,
+    Tensor,
+}
+
+/// A rank's place in the grid.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Coordinates {
     pub dp: usize,
     pub tp: usize,
     pub stage: usize,
+}
+
+impl Coordinates {
+    /// The same place, but at `index` along `axis`.
+    pub(crate) fn with(self, axis: MeshAxis, index: usize) -> Self {
+        match axis {
+            MeshAxis::Pipeline => Self {
+                stage: index,
+                ..self
+            },
+            MeshAxis::Data => Self { dp: index, ..self },
+            MeshAxis::Tensor => Self { tp: index, ..self },
+        }
+    }
 }
 
 impl Default for Layout {
@@ -81,16 +147,14 @@ impl Layout {
 
     /// The number of chunks that the blocks are divided into. Chunk `c` runs on stage `c % pp`.
     pub fn chunks(&self) -> usize {
-        self.pp
-            .saturating_mul(if self.schedule == ScheduleKind::Interleaved {
-                self.interleave
-            } else {
-                1
-            })
+        match self.schedule {
+            ScheduleKind::Interleaved => self.pp.saturating_mul(self.interleave),
+            _ => self.pp,
+        }
     }
 
-    /// Checks that the layout can run `model`.
-    pub fn check(&self, model: &Model) -> Result<()> {
+    /// Checks that the layout's own numbers agree with each other.
+    pub(crate) fn check_sizes(&self) -> Result<()> {
         for (name, size) in [
             ("dp", self.dp),
             ("tp", self.tp),
@@ -101,7 +165,7 @@ impl Layout {
                 return Err(Error::Layout(format!("{name} is 0; give at least 1")));
             }
         }
-        if self.ranks() > 1 << 20 {
+        if self.ranks() > MOST_RANKS {
             return Err(Error::Layout(format!(
                 "{self} has more than 2^20 ranks; use fewer"
             )));
@@ -127,8 +191,7 @@ impl Layout {
             }
             _ => {}
         }
-        tensor::check(self, model)?;
-        Stages::new(self, model).map(drop)
+        Ok(())
     }
 
     /// Checks that the ranks and the schedule can divide a global batch, and returns the sequences per micro-batch:
@@ -146,39 +209,51 @@ impl Layout {
                 "dp {dp} cannot divide a batch of {batch}; use a batch that is a multiple of {dp}"
             )));
         }
-        let local = batch / self.dp;
-        let rounds = self.schedule.micro_batch_multiple(self.pp);
-        if !local.is_multiple_of(rounds) {
+
+        let local_batch = batch / self.dp;
+        let round = self.schedule.micro_batch_multiple(self.pp);
+        if !local_batch.is_multiple_of(round) {
             return Err(Error::Layout(format!(
                 "the interleaved schedule needs a multiple of pp micro-batches; use a batch that is a multiple of {}",
-                self.dp * rounds
+                self.dp * round
             )));
         }
-        let most = local / rounds;
-        match wanted {
-            Some(size) if most.is_multiple_of(size) => Ok(size),
-            Some(size) => Err(Error::Layout(format!(
-                "micro-batches of {size} cannot make up each data-parallel rank's {local} sequences{}; use {}",
-                if rounds > 1 {
-                    " in whole rounds of pp"
-                } else {
-                    ""
-                },
-                divisors(most)
-            ))),
-            None => {
-                let fills_pipeline = if self.pp > 1 {
-                    local / (2 * self.pp)
-                } else {
-                    local
-                };
-                let limit = fills_pipeline.min(MICRO_BATCH_TOKENS / seq_len.max(1));
-                Ok((1..=limit)
-                    .rev()
-                    .find(|&size| most.is_multiple_of(size))
-                    .unwrap_or(1))
-            }
+
+        // Every possible size divides this one.
+        let largest = local_batch / round;
+        let Some(size) = wanted else {
+            return Ok(self.default_micro_batch_size(local_batch, largest, seq_len));
+        };
+        if !largest.is_multiple_of(size) {
+            let condition = if round > 1 {
+                " in whole rounds of pp"
+            } else {
+                ""
+            };
+            return Err(Error::Layout(format!(
+                "micro-batches of {size} cannot make up each data-parallel rank's {local_batch} sequences{condition}; use {}",
+                divisors(largest)
+            )));
         }
+        Ok(size)
+    }
+
+    /// The largest divisor of `largest` that is small enough for memory and for the pipeline.
+    fn default_micro_batch_size(
+        &self,
+        local_batch: usize,
+        largest: usize,
+        seq_len: usize,
+    ) -> usize {
+        let mut limit = local_batch.min(MICRO_BATCH_TOKENS / seq_len.max(1));
+        if self.pp > 1 {
+            // Two micro-batches for each stage keep a pipeline mostly busy.
+            limit = limit.min(local_batch / (2 * self.pp));
+        }
+        (1..=limit)
+            .rev()
+            .find(|&size| largest.is_multiple_of(size))
+            .unwrap_or(1)
     }
 
     pub(crate) fn check_seq_len(&self, seq_len: usize) -> Result<()> {
@@ -200,6 +275,16 @@ impl Layout {
         }
     }
 
+    /// How many data-parallel ranks store the same shard.
+    pub(crate) fn replicas(&self) -> usize {
+        self.dp / self.shards()
+    }
+
+    /// The chunks that run on `stage`, in the order of the forward pass.
+    pub(crate) fn chunks_on(&self, stage: usize) -> Vec<usize> {
+        (stage..self.chunks()).step_by(self.pp).collect()
+    }
+
     /// Tensor-parallel ranks are neighbours, since they communicate most; stages are farthest apart.
     pub(crate) fn rank_at(&self, at: Coordinates) -> usize {
         (at.stage * self.dp + at.dp) * self.tp + at.tp
@@ -217,16 +302,19 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "dp {} x tp {} x pp {}", self.dp, self.tp, self.pp)?;
-        let options = [
-            (self.zero > 0, format!("ZeRO {}", self.zero)),
-            (self.pp > 1, self.schedule.to_string()),
-            (self.sequence_parallel, "sequence parallel".into()),
-            (self.recompute, "recompute".into()),
-        ];
-        options
-            .iter()
-            .filter(|(on, _)| *on)
-            .try_for_each(|(_, option)| write!(f, ", {option}"))
+        if self.zero > 0 {
+            write!(f, ", ZeRO {}", self.zero)?;
+        }
+        if self.pp > 1 {
+            write!(f, ", {}", self.schedule)?;
+        }
+        if self.sequence_parallel {
+            write!(f, ", sequence parallel")?;
+        }
+        if self.recompute {
+            write!(f, ", recompute")?;
+        }
+        Ok(())
     }
 }
 

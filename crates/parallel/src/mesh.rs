@@ -1,94 +1,103 @@
-//! The groups that one rank belongs to.
+//! The groups that one rank belongs to: what PyTorch calls a device mesh and its process groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::comm::Group;
-use crate::layout::Coordinates;
+use crate::error::Result;
+use crate::layout::MeshAxis;
 use crate::plan::Plan;
-use crate::{Result, tensor};
 
 pub(crate) struct Mesh {
     pub world: Group,
     pub tensor: Group,
     pub data: Group,
+    pub pipeline: Group,
     /// The data-parallel ranks that divide one copy of the sharded state.
     pub shards: Group,
-    /// The data-parallel ranks that hold the same shard.
+    /// The data-parallel ranks that store the same shard.
     pub replicas: Group,
-    pub pipeline: Group,
+    /// All ranks of this stage, if any of its parameters is updated whole.
+    pub stage: Option<Group>,
     /// All ranks, for the threads that save in the background.
     pub saves: Group,
-    /// By size: the tensor-parallel ranks that hold the same entries of a parameter.
+    /// The tensor-parallel ranks that hold the same entries of a parameter, by their number.
     pub copies: BTreeMap<usize, Group>,
-    /// By list of stages: this rank's counterparts on the stages that share a parameter.
+    /// This rank's counterparts on the stages that share a tied parameter, by the list of those stages.
     pub tied: BTreeMap<Vec<usize>, Group>,
 }
 
 impl Mesh {
+    /// Creating a group may wait for its other members, so all ranks create theirs in one order.
     pub(crate) fn new(world: Group, plan: &Plan) -> Result<Self> {
-        let Plan {
-            layout,
-            model,
-            stages,
-            ..
-        } = plan;
+        let layout = &plan.layout;
         let at = plan.at;
-        let shards = layout.shards();
-        let by_tp = |tp| layout.rank_at(Coordinates { tp, ..at });
-        let by_dp = |dp| layout.rank_at(Coordinates { dp, ..at });
-        let by_stage = |stage| layout.rank_at(Coordinates { stage, ..at });
-        let run_around = |index: usize, len: usize| index / len * len..(index / len + 1) * len;
+        let along = |axis| move |index| layout.rank_at(at.with(axis, index));
+        let along_tp = along(MeshAxis::Tensor);
+        let along_dp = along(MeshAxis::Data);
+        let along_pp = along(MeshAxis::Pipeline);
 
-        // Sorted sets, so that all ranks create their groups in one order.
-        let copy_counts: BTreeSet<_> = model
-            .params()
-            .iter()
-            .map(|param| tensor::held(layout, param, at.tp).1.size)
-            .collect();
-        let copies = copy_counts.into_iter().map(|count| {
-            Ok((
-                count,
-                world.subgroup(
-                    "copies",
-                    &count.to_string(),
-                    run_around(at.tp, count).map(by_tp),
-                )?,
-            ))
-        });
-        let holder_lists: BTreeSet<_> = model
-            .params()
-            .iter()
-            .map(|param| stages.holders(param))
-            .collect();
-        let tied = holder_lists
-            .into_iter()
-            .filter(|holders| holders.contains(&at.stage))
-            .map(|holders| {
-                Ok((
-                    holders.to_vec(),
-                    world.subgroup(
-                        "tied",
-                        &format!("{holders:?}"),
-                        holders.iter().copied().map(by_stage),
-                    )?,
-                ))
-            });
-        let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(by_stage))?;
+        let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(along_pp))?;
         pipeline.transport().connect_neighbours()?;
+        let tensor = world.subgroup("tensor", "", (0..layout.tp).map(along_tp))?;
+        let data = world.subgroup("data", "", (0..layout.dp).map(along_dp))?;
+
+        // Neighbours shard, since they communicate more than replicas do.
+        let shard_count = layout.shards();
+        let shard_members = run_around(at.dp, shard_count);
+        let shards = world.subgroup("shards", "", shard_members.map(along_dp))?;
+        let replica_members = (at.dp % shard_count..layout.dp).step_by(shard_count);
+        let replicas = world.subgroup("replicas", "", replica_members.map(along_dp))?;
+
+        let mut stage = None;
+        if plan
+            .placements
+            .keys()
+            .any(|&param| plan.updates_whole(param))
+        {
+            let members = run_around(world.rank(), layout.ranks() / layout.pp);
+            stage = Some(world.subgroup("stage", "", members)?);
+        }
+        let saves = world.subgroup("saves", "", 0..world.size())?.unobserved();
+
+        let placements = || plan.placements.values();
+        let copy_counts: BTreeSet<_> = placements().map(|placement| placement.copy.size).collect();
+        let mut copies = BTreeMap::new();
+        for count in copy_counts {
+            let members = run_around(at.tp, count).map(along_tp);
+            copies.insert(
+                count,
+                world.subgroup("copies", &count.to_string(), members)?,
+            );
+        }
+
+        let stage_lists: BTreeSet<_> = placements().map(|placement| &placement.stages).collect();
+        let mut tied = BTreeMap::new();
+        for stages in stage_lists {
+            if stages.len() > 1 {
+                let members = stages.iter().copied().map(along_pp);
+                let group = world.subgroup("tied", &format!("{stages:?}"), members)?;
+                tied.insert(stages.clone(), group);
+            }
+        }
+
         Ok(Self {
-            pipeline,
-            tensor: world.subgroup("tensor", "", (0..layout.tp).map(by_tp))?,
-            data: world.subgroup("data", "", (0..layout.dp).map(by_dp))?,
-            shards: world.subgroup("shards", "", run_around(at.dp, shards).map(by_dp))?,
-            replicas: world.subgroup(
-                "replicas",
-                "",
-                (at.dp % shards..layout.dp).step_by(shards).map(by_dp),
-            )?,
-            saves: world.subgroup("saves", "", 0..world.size())?.unobserved(),
-            copies: copies.collect::<Result<_>>()?,
-            tied: tied.collect::<Result<_>>()?,
             world,
+            tensor,
+            data,
+            pipeline,
+            shards,
+            replicas,
+            stage,
+            saves,
+            copies,
+            tied,
         })
     }
+}
+
+/// The run of `len` indices that holds `index`, when all indices are divided into such runs.
+fn run_around(index: usize, len: usize) -> Range<usize> {
+    let start = index / len * len;
+    start..start + len
 }

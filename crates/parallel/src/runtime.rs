@@ -1,4 +1,5 @@
-//! What a model's layers see of a rank: its gathered weights, its gradient accumulators and its tensor-parallel group.
+//! What a model's layers see of a rank: its gathered weights, its gradient accumulators and its
+//! tensor-parallel group.
 
 use std::sync::Arc;
 
@@ -7,10 +8,10 @@ use ashloom_core::{Axis, Param};
 use burn::Tensor;
 use burn::tensor::Device;
 
-use crate::comm::{Collective, Group};
-use crate::plan::Plan;
-use crate::state::{GradientStore, WeightStore};
-use crate::{Error, tensor};
+use crate::comm::Group;
+use crate::error::Error;
+use crate::plan::{Plan, tensor_parallel};
+use crate::state::{Contribution, GradientStore, WeightStore};
 
 #[derive(Clone)]
 pub(crate) struct RankRuntime {
@@ -33,29 +34,28 @@ impl Runtime for RankRuntime {
     }
 
     fn share(&self, axis: Axis) -> Share {
-        tensor::share(&self.plan.layout, axis, self.tensor_group.rank())
+        tensor_parallel::share(&self.plan.layout, axis, self.tensor_group.rank())
     }
 
     fn all_reduce(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.run(Collective::AllReduce, x)?)
+        Ok(self.tensor_group.all_reduce(x)?)
     }
 
     fn reduce_scatter(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.run(Collective::ReduceScatter, x)?)
+        Ok(self.tensor_group.reduce_scatter(x)?)
     }
 
     fn all_gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.run(
-            Collective::AllGather(vec![x.dims()[0] * self.tensor_group.size()]),
-            x,
-        )?)
+        let whole_len = x.dims()[0] * self.tensor_group.size();
+        Ok(self.tensor_group.all_gather(x, whole_len)?)
     }
 
     fn value(&self, param: &Param) -> ashloom_core::Result<Tensor<1>> {
-        let value = self.weights.gathered(param.index());
-        Ok(value.ok_or_else(|| {
-            Error::Misuse(format!("`{}` is not in memory on this rank", param.path()))
-        })?)
+        let Some(value) = self.weights.gathered(param.index()) else {
+            let message = format!("`{}` is not in memory on this rank", param.path());
+            return Err(Error::Misuse(message).into());
+        };
+        Ok(value)
     }
 
     fn is_trainable(&self, param: &Param) -> bool {
@@ -65,19 +65,18 @@ impl Runtime for RankRuntime {
     fn add_gradient(
         &self,
         param: &Param,
-        placement: GradientPlacement,
+        mut placement: GradientPlacement,
         job: GradientJob,
     ) -> ashloom_core::Result<()> {
-        // With no copies there is nothing to all-reduce, and one sum saves a buffer.
-        let has_copies = self.plan.placements[&param.index()].copy.size > 1;
-        Ok(self.gradients.add(
-            param.index(),
-            if has_copies {
-                placement
-            } else {
-                GradientPlacement::Replicated
-            },
+        let param = param.index();
+        // With no copies there is nothing to all-reduce, and keeping one sum saves a buffer.
+        if self.plan.placements[&param].copy.size == 1 {
+            placement = GradientPlacement::Replicated;
+        }
+        Ok(self.gradients.add(Contribution {
+            param,
+            placement,
             job,
-        )?)
+        })?)
     }
 }

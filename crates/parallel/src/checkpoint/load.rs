@@ -1,113 +1,267 @@
-//! Fills a rank's shards, straight from their source.
+//! Fills a rank's stores from fresh values, a published model or a checkpoint.
+//!
+//! A rank reads the region of each tensor that its placement names, and nothing else. But many
+//! replicas would all read the same bytes, from every file of a sharded checkpoint. So those divide the
+//! reading, and all-gather what they read.
 
 use std::collections::BTreeMap;
+use std::mem;
 
-use ashloom_core::Param;
-use ashloom_core::host;
-use ashloom_store::{Budget, Checkpoint, Region};
+use ashloom_core::{Param, StateSpec, host};
+use ashloom_store::{Manifest, Region, balanced};
 use burn::Tensor;
 use burn::tensor::Device;
 
-use super::{LoadRules, UPDATES, WeightReader, Weights, state_name};
-use crate::comm::Group;
+use super::names::{UPDATES, state_name};
+use super::reader::WeightReader;
+use super::source::{LoadRules, Weights};
+use crate::comm::{Collective, Group};
 use crate::device::synchronize;
-use crate::{Engine, Result};
+use crate::error::{Error, Result};
+use crate::mesh::Mesh;
+use crate::plan::Plan;
+use crate::state::Stores;
 
-impl Engine {
-    pub(crate) fn load(&self, weights: &Weights, rules: &LoadRules) -> Result<()> {
-        let mut reader = WeightReader::open(&self.plan.model, weights, rules, self.plan.seed)?;
-        let filler = Filler {
-            device: self.device(),
-            budget: rules.budget,
-            world: self.mesh.world.clone(),
-        };
-        for (&param, placement) in &self.plan.placements {
-            let read =
-                |window: &Region, out: &mut [f32]| reader.read(self.plan.param(param), window, out);
-            self.weights
-                .set_stored(param, filler.tensor(&placement.stored, read)?);
-        }
-        match (weights, reader.checkpoint()) {
-            (Weights::Resume(_), Some(checkpoint)) => self.load_state(checkpoint, &filler),
-            _ => Ok(()),
+/// Up to this many replicas each read for themselves, which needs no communication.
+const MOST_READING_ALONE: usize = 8;
+
+pub(crate) fn load(
+    weights: &Weights,
+    rules: &LoadRules,
+    plan: &Plan,
+    mesh: &Mesh,
+    stores: &Stores,
+) -> Result<()> {
+    let replicas = mesh.replicas.clone().unobserved();
+    let reads_together = replicas.size() > MOST_READING_ALONE && *weights != Weights::Fresh;
+
+    let mut reader = WeightReader::open(&plan.model, weights, rules, plan.seed);
+    if reads_together {
+        reader = replicas.all_or_none("opening the weights", reader, failed_on);
+    }
+    let mut reader = reader?;
+
+    if let (Weights::Resume(_), Some(checkpoint)) = (weights, reader.checkpoint()) {
+        for (param, count) in stored_updates(plan, checkpoint.manifest()) {
+            stores.optimizer.set_updates(param, count);
         }
     }
 
-    fn load_state(&self, checkpoint: &mut Checkpoint, filler: &Filler) -> Result<()> {
-        let manifest = checkpoint.manifest();
-        let updates = manifest
-            .metadata
-            .get(UPDATES)
-            .and_then(|updates| serde_json::from_value(updates.clone()).ok());
-        let updates: BTreeMap<String, u64> = updates.unwrap_or_default();
-        let updates_of = |param: &Param| {
-            let specs = self.plan.training[param.index()]
-                .as_ref()?
-                .optimizer
-                .state(param);
-            let is_stored = specs.iter().all(|spec| {
-                let stored = manifest.tensors.get(&state_name(param, spec));
-                stored.is_some_and(|stored| {
-                    stored.shape == spec.shape.clone().unwrap_or_else(|| param.shape())
-                })
-            });
-            updates.get(param.path()).copied().filter(|_| is_stored)
+    let wanted = wanted_tensors(plan, stores);
+    let mut loader = Loader {
+        reader,
+        replicas,
+        bytes_for_copies: rules.budget.for_copies() as usize,
+    };
+    let tensors = if reads_together {
+        loader.read_together(&wanted)?
+    } else {
+        loader.read_alone(&wanted)?
+    };
+
+    let mut states: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+    for (wanted, tensor) in wanted.iter().zip(tensors) {
+        let param = wanted.param.index();
+        match wanted.state {
+            Some(_) => states.entry(param).or_default().push(tensor),
+            None => stores.weights.set_stored(param, tensor),
+        }
+    }
+    for (param, state) in states {
+        stores.optimizer.set_tensors(param, state);
+    }
+    Ok(())
+}
+
+/// The number of updates of each trained parameter whose optimizer finds all of its state in the
+/// checkpoint. The others start anew.
+fn stored_updates(plan: &Plan, manifest: &Manifest) -> BTreeMap<usize, u64> {
+    let mut updates = BTreeMap::new();
+    for param in plan.model.params() {
+        let is_stored = |spec: &StateSpec| {
+            let shape = spec.shape.clone().unwrap_or_else(|| param.shape());
+            let stored = manifest.tensors.get(&state_name(param, spec));
+            stored.is_some_and(|stored| stored.shape == shape)
         };
-        let counts: Vec<_> = self.plan.model.params().iter().map(updates_of).collect();
-        for (param, count) in self.plan.model.params().iter().zip(counts) {
-            let Some(count) = count.filter(|&count| count > 0) else {
-                continue;
-            };
-            self.optimizer.set_updates(param.index(), count);
-            let Some(placement) = self.plan.placements.get(&param.index()) else {
-                continue;
-            };
-            let mut tensors = Vec::new();
-            for spec in self.plan.state_specs(param.index()) {
-                let name = state_name(param, &spec);
-                let read =
-                    |window: &Region, out: &mut [f32]| Ok(checkpoint.read(&name, window, out)?);
-                tensors.push(filler.tensor(&placement.state_region(&spec), read)?);
+        if plan.trains(param.index())
+            && plan.state_specs(param.index()).iter().all(is_stored)
+            && let Some(counts) = manifest.metadata.get(UPDATES)
+            && let Some(count) = counts[param.path()].as_u64()
+        {
+            updates.insert(param.index(), count);
+        }
+    }
+    updates
+}
+
+/// A tensor that this rank stores.
+struct Wanted<'a> {
+    param: &'a Param,
+    /// The name of a tensor of optimizer state; `None` for the weight.
+    state: Option<String>,
+    region: Region,
+}
+
+/// All weights, and then all optimizer state.
+fn wanted_tensors<'a>(plan: &'a Plan, stores: &Stores) -> Vec<Wanted<'a>> {
+    let mut weights = Vec::new();
+    let mut states = Vec::new();
+    for (&index, placement) in &plan.placements {
+        let param = plan.param(index);
+        weights.push(Wanted {
+            param,
+            state: None,
+            region: placement.stored.clone(),
+        });
+        if stores.optimizer.updates(index) > 0 {
+            for spec in plan.state_specs(index) {
+                let state = Some(state_name(param, &spec));
+                states.push(Wanted {
+                    param,
+                    state,
+                    region: placement.state_region(&spec),
+                });
             }
-            self.optimizer.set_tensors(param.index(), tensors);
         }
-        Ok(())
     }
+    weights.append(&mut states);
+    weights
 }
 
-struct Filler {
-    device: Device,
-    budget: Budget,
-    world: Group,
+/// A window of one wanted tensor.
+struct Piece {
+    /// Which of the wanted tensors it belongs to.
+    tensor: usize,
+    region: Region,
 }
 
-impl Filler {
-    /// The values of `region`. On the CPU they are read in place, and for a GPU a window at a time.
-    fn tensor(
-        &self,
-        region: &Region,
-        mut read: impl FnMut(&Region, &mut [f32]) -> Result<()>,
-    ) -> Result<Tensor<1>> {
-        let mut read_window = |window: &Region| {
-            let mut values = vec![0.0; window.len()];
-            self.world.transport().note_progress();
-            read(window, &mut values).map(|()| host::flat(values))
+struct Loader<'a> {
+    reader: WeightReader<'a>,
+    replicas: Group,
+    bytes_for_copies: usize,
+}
+
+impl Loader<'_> {
+    fn device(&self) -> &Device {
+        self.replicas.device()
+    }
+
+    /// Reads a `region` of a wanted tensor, and puts it on the device.
+    fn read(&mut self, wanted: &Wanted, region: &Region) -> Result<Tensor<1>> {
+        self.replicas.transport().note_progress();
+        let mut values = vec![0.0; region.len()];
+        match (&wanted.state, self.reader.checkpoint()) {
+            (Some(name), Some(checkpoint)) => checkpoint.read(name, region, &mut values)?,
+            _ => self.reader.read(wanted.param, region, &mut values)?,
+        }
+        Ok(host::send_to(host::flat(values), self.device().clone()))
+    }
+
+    fn read_alone(&mut self, all_wanted: &[Wanted]) -> Result<Vec<Tensor<1>>> {
+        // On the CPU a tensor is read in place. For a GPU it goes a window at a time, of which the
+        // driver stages a second copy.
+        let is_on_cpu = host::is_cpu(self.device());
+        let window_len = if is_on_cpu {
+            usize::MAX
+        } else {
+            self.bytes_for_copies / (2 * size_of::<f32>())
         };
-        if self.device == Device::flex() {
-            return read_window(region);
+
+        let mut tensors = Vec::new();
+        for wanted in all_wanted {
+            let mut tensor = host::flat(Vec::new());
+            for window in wanted.region.windows(window_len) {
+                let values = self.read(wanted, &window)?;
+                self.fill(&mut tensor, wanted, &window, values)?;
+            }
+            tensors.push(tensor);
         }
-        // The driver stages a second copy.
-        let (mut tensor, len) = (
-            host::zeros(region.len(), &self.device),
-            self.budget.for_copies() as usize / 8,
-        );
-        for (window, start) in region.windows(len).zip((0..).step_by(len)) {
-            tensor = tensor.slice_assign(
-                start..start + window.len(),
-                host::send_to(read_window(&window)?, self.device.clone()),
-            );
-            synchronize(&self.device)?;
-        }
-        Ok(tensor)
+        Ok(tensors)
     }
+
+    /// Each replica reads its share of a batch of pieces, and one all-gather gives all of them the batch.
+    fn read_together(&mut self, all_wanted: &[Wanted]) -> Result<Vec<Tensor<1>>> {
+        // A batch may exist four times: as shares, packed for the transport, gathered and unpacked.
+        let batch_len = self.bytes_for_copies / (4 * size_of::<f32>());
+
+        let replicas = self.replicas.clone();
+        let mut tensors = vec![host::flat(Vec::new()); all_wanted.len()];
+        for batch in in_batches(all_wanted, batch_len) {
+            let shares = self.read_shares(all_wanted, &batch, replicas.rank());
+            // If a replica has failed, the others try its shares too. So damage gives all of them the
+            // same error, as if they had read alone.
+            let shares =
+                replicas.all_or_none("reading the weights", shares, |replica, message| {
+                    let own_error = self.read_shares(all_wanted, &batch, replica).err();
+                    own_error.unwrap_or_else(|| failed_on(replica, message))
+                })?;
+
+            let all_gather =
+                Collective::AllGather(batch.iter().map(|piece| piece.region.len()).collect());
+            let gathered = replicas.start(all_gather, shares)?.finish()?;
+            for (Piece { tensor, region }, values) in batch.into_iter().zip(gathered) {
+                self.fill(&mut tensors[tensor], &all_wanted[tensor], &region, values)?;
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn read_shares(
+        &mut self,
+        all_wanted: &[Wanted],
+        batch: &[Piece],
+        replica: usize,
+    ) -> Result<Vec<Tensor<1>>> {
+        let mut shares = Vec::new();
+        for piece in batch {
+            let share = balanced(piece.region.len(), self.replicas.size(), replica);
+            shares.push(self.read(&all_wanted[piece.tensor], &piece.region.narrow(share))?);
+        }
+        Ok(shares)
+    }
+
+    /// Puts the `values` of `window` into `tensor`, which is empty before its first window.
+    fn fill(
+        &self,
+        tensor: &mut Tensor<1>,
+        wanted: &Wanted,
+        window: &Region,
+        values: Tensor<1>,
+    ) -> Result<()> {
+        if window.len() == wanted.region.len() {
+            *tensor = values;
+        } else {
+            let start = window.window().start - wanted.region.window().start;
+            let whole = match start {
+                0 => host::zeros(wanted.region.len(), self.device()),
+                // With no other owner, the tensor is written in place.
+                _ => mem::replace(tensor, host::flat(Vec::new())),
+            };
+            *tensor = whole.slice_assign(start..start + window.len(), values);
+        }
+        // Without this wait, copies on their way to a GPU would pile up.
+        synchronize(self.device())
+    }
+}
+
+/// Cuts the tensors into pieces, and those into batches of at most `batch_len` values.
+fn in_batches(all_wanted: &[Wanted], batch_len: usize) -> Vec<Vec<Piece>> {
+    let mut batches: Vec<Vec<Piece>> = Vec::new();
+    let mut room = 0;
+    for (tensor, wanted) in all_wanted.iter().enumerate() {
+        for region in wanted.region.windows(batch_len) {
+            if region.len() > room {
+                batches.push(Vec::new());
+                room = batch_len;
+            }
+            room -= region.len();
+            let last = batches.len() - 1;
+            batches[last].push(Piece { tensor, region });
+        }
+    }
+    batches
+}
+
+fn failed_on(replica: usize, message: String) -> Error {
+    Error::Weights(format!("on replica {replica}, {message}"))
 }

@@ -3,9 +3,9 @@
 use ashloom_core::{Model, Param};
 use ashloom_store::SplitRule;
 
-use crate::layout::Coordinates;
-use crate::pipeline::Stages;
-use crate::{Layout, Result, tensor};
+use crate::error::Result;
+use crate::layout::{Coordinates, Layout};
+use crate::plan::{Placement, Stages};
 
 /// Replicas divide the writing of a parameter from this many values on.
 const WORTH_DIVIDING: usize = 16 << 10;
@@ -25,26 +25,37 @@ impl Layout {
     pub fn split_rules(&self, model: &Model) -> Result<Vec<SplitRules>> {
         self.check(model)?;
         let stages = Stages::new(self, model)?;
-        let rules = |param: &Param| {
-            let whole = SplitRule::whole(self.rank_at(Coordinates {
-                stage: stages.holders(param)[0],
-                dp: 0,
-                tp: 0,
-            }));
-            let in_parts = tensor::cut_of(self, param).map_or(whole, |(dim, axis)| {
-                let parts = tensor::parts(self, axis);
-                whole.in_parts(dim, axis.width(), parts, self.tp / parts)
-            });
-            let shares = if self.shards() == 1 && param.count() >= WORTH_DIVIDING {
-                self.dp
-            } else {
-                self.shards()
-            };
-            SplitRules {
-                per_value: in_parts.in_shares(shares, self.tp),
-                whole,
-            }
-        };
+        let rules = |param| SplitRules::of(param, self, stages.using(param));
         Ok(model.params().iter().map(rules).collect())
+    }
+}
+
+impl SplitRules {
+    /// A rule is the parameter's placement on its first holder, and the strides from there.
+    fn of(param: &Param, layout: &Layout, stages: &[usize]) -> Self {
+        let first_holder = Coordinates {
+            stage: stages[0],
+            ..Coordinates::default()
+        };
+        let placement = Placement::of(param, layout, stages, first_holder);
+        let whole = SplitRule::whole(layout.rank_at(first_holder));
+
+        // Tensor-parallel ranks are neighbours, and the first of each set of copies writes.
+        let in_parts = match &placement.cut {
+            Some(cut) => whole.in_parts(cut.dim, cut.axis.width(), cut.parts, placement.copy.size),
+            None => whole,
+        };
+
+        // Without ZeRO any replica can write any value, so they share the work.
+        let is_sharded = placement.shard.size > 1;
+        let writers = if is_sharded || param.count() < WORTH_DIVIDING {
+            placement.shard.size
+        } else {
+            placement.replica.size
+        };
+        Self {
+            per_value: in_parts.in_shares(writers, layout.tp),
+            whole,
+        }
     }
 }

@@ -1,58 +1,85 @@
 //! The tensors of a save that is under way.
 //!
-//! A snapshot shares the engine's buffers, so taking it copies nothing. An update copies a tensor only if the writer
-//! still holds it, and first waits until what the writer holds fits the budget.
+//! A snapshot shares the engine's buffers, so taking it copies nothing. An update copies a tensor only
+//! if the snapshot still holds it, and first waits until all that it holds fits the budget.
 
 use std::collections::BTreeMap;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 
 use ashloom_core::host::{self, Values};
 use ashloom_store::Region;
 use burn::Tensor;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::lock::lock;
 
+/// This rank's window of one tensor.
 pub(super) struct Held {
     pub values: Tensor<1>,
-    /// Where they start among the values of the box that this rank computes with.
+    /// Where the window starts among the values of the box that this rank computes with.
     pub start: usize,
     pub is_trained: bool,
 }
 
-pub(super) struct Snapshot {
+impl Held {
+    /// The bytes that an update would copy.
+    fn bytes_to_copy(&self) -> u64 {
+        if self.is_trained {
+            (size_of::<f32>() * self.values.dims()[0]) as u64
+        } else {
+            0
+        }
+    }
+}
+
+#[derive(Default)]
+struct Unwritten {
     /// By name, which is the order of writing.
-    unwritten: Mutex<BTreeMap<String, Held>>,
+    tensors: BTreeMap<String, Held>,
+    /// The sum over those tensors.
+    bytes_to_copy: u64,
+}
+
+pub(super) struct Snapshot {
+    unwritten: Mutex<Unwritten>,
     shrunk: Condvar,
 }
 
 impl Snapshot {
     pub(super) fn new(tensors: BTreeMap<String, Held>) -> Self {
+        let bytes_to_copy = tensors.values().map(Held::bytes_to_copy).sum();
         Self {
-            unwritten: Mutex::new(tensors),
+            unwritten: Mutex::new(Unwritten {
+                tensors,
+                bytes_to_copy,
+            }),
             shrunk: Condvar::new(),
         }
     }
 
-    /// Copies out part of a tensor, and lets go of those before it.
+    /// Copies out a region of the tensor `name`, and lets go of the tensors before it.
     pub(super) fn read(&self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
-        let mut unwritten = self.lock();
-        while unwritten
-            .first_key_value()
-            .is_some_and(|(first, _)| first.as_str() < name)
+        let mut unwritten = lock(&self.unwritten);
+        while let Some(first) = unwritten.tensors.first_entry()
+            && first.key().as_str() < name
         {
-            unwritten.pop_first();
+            let written = first.remove();
+            unwritten.bytes_to_copy -= written.bytes_to_copy();
             self.shrunk.notify_all();
         }
-        let held = unwritten
-            .get(name)
-            .ok_or_else(|| Error::Misuse(format!("this rank does not hold `{name}`")))?;
+
+        let Some(held) = unwritten.tensors.get(name) else {
+            return Err(Error::Misuse(format!("this rank does not hold `{name}`")));
+        };
         let start = region.window().start - held.start;
         // On the CPU this is a view, and from a GPU it reads no more than the window.
         let values = Values::of(host::window(&held.values, start..start + out.len()));
-        // Or retention would in time replace every good checkpoint by a useless one.
+
+        // Refuse values that are not finite: retention would otherwise delete the last good checkpoint.
         let mut is_finite = true;
         for (out, &value) in out.iter_mut().zip(&*values) {
-            (*out, is_finite) = (value, is_finite & value.is_finite());
+            *out = value;
+            is_finite &= value.is_finite();
         }
         if is_finite {
             Ok(())
@@ -61,29 +88,18 @@ impl Snapshot {
         }
     }
 
+    /// Lets go of all tensors.
     pub(super) fn release(&self) {
-        self.lock().clear();
+        *lock(&self.unwritten) = Unwritten::default();
         self.shrunk.notify_all();
     }
 
     /// Waits until updating every tensor would copy at most `allowed` bytes, and returns how many it would.
     pub(super) fn wait_until_within(&self, allowed: u64) -> u64 {
-        let copied = |unwritten: &BTreeMap<String, Held>| -> u64 {
-            unwritten
-                .values()
-                .filter(|held| held.is_trained)
-                .map(|held| 4 * held.values.dims()[0] as u64)
-                .sum()
-        };
-        let unwritten = self
-            .shrunk
-            .wait_while(self.lock(), |unwritten| copied(unwritten) > allowed);
-        copied(&unwritten.unwrap_or_else(PoisonError::into_inner))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Held>> {
-        self.unwritten
-            .lock()
+        let is_too_much = |unwritten: &mut Unwritten| unwritten.bytes_to_copy > allowed;
+        let unwritten = self.shrunk.wait_while(lock(&self.unwritten), is_too_much);
+        unwritten
             .unwrap_or_else(PoisonError::into_inner)
+            .bytes_to_copy
     }
 }

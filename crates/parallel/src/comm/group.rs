@@ -1,4 +1,7 @@
-//! A communicator as the engine uses it: free when it has one rank, and reported to hooks otherwise.
+//! A communicator as the engine uses it: what PyTorch calls a process group.
+//!
+//! A group of one rank costs nothing. A larger one reports each communication to the hooks, and
+//! copies tensors through the CPU if its transport cannot reach their device.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,9 +12,9 @@ use burn::tensor::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Collective, Communicator, Message, Pending};
+use super::communicator::{Collective, Communicator, Message, Pending};
+use crate::error::{Error, Result};
 use crate::hooks::Hooks;
-use crate::{Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Group {
@@ -22,7 +25,7 @@ pub(crate) struct Group {
     device: Device,
 }
 
-/// A collective that was started.
+/// A collective that was started, like the handle that `async_op=True` gives in PyTorch.
 pub(crate) enum Started {
     Done(Vec<Tensor<1>>),
     Running {
@@ -31,10 +34,6 @@ pub(crate) enum Started {
         values: usize,
         pending: Box<dyn Pending>,
     },
-}
-
-fn count(tensors: &[Tensor<1>]) -> usize {
-    tensors.iter().map(|tensor| tensor.dims()[0]).sum()
 }
 
 impl Group {
@@ -54,35 +53,8 @@ impl Group {
 
     /// A group for small values, which no hook sees.
     pub(crate) fn plain(name: &'static str, transport: Arc<dyn Communicator>) -> Self {
-        let hooks = Hooks {
-            rank: transport.rank(),
-            all: Arc::new([]),
-        };
+        let hooks = Hooks::none(transport.rank());
         Self::new(name, transport, hooks, Device::flex())
-    }
-
-    pub(crate) fn transport(&self) -> &dyn Communicator {
-        &*self.transport
-    }
-
-    /// Where its tensors are.
-    pub(crate) fn device(&self) -> &Device {
-        &self.device
-    }
-
-    fn outgoing(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        if self.transport.carries(&self.device) {
-            tensors
-        } else {
-            tensors.into_iter().map(host::fetch).collect()
-        }
-    }
-
-    fn incoming(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        tensors
-            .into_iter()
-            .map(|tensor| host::send_to(tensor, self.device.clone()))
-            .collect()
     }
 
     /// `label` tells apart groups of one name that share members.
@@ -92,9 +64,10 @@ impl Group {
         label: &str,
         members: impl Iterator<Item = usize>,
     ) -> Result<Self> {
+        let members: Vec<usize> = members.collect();
         let transport = self
             .transport
-            .subgroup(&format!("{name}{label}"), &members.collect::<Vec<_>>())?;
+            .subgroup(&format!("{name}{label}"), &members)?;
         Ok(Self::new(
             name,
             transport,
@@ -103,15 +76,21 @@ impl Group {
         ))
     }
 
-    /// For use off the rank's own thread, which is the only one that calls hooks.
+    /// The same group, hidden from the hooks. They watch steps, on the rank's own thread.
     pub(crate) fn unobserved(self) -> Self {
         Self {
-            hooks: Hooks {
-                all: Arc::new([]),
-                ..self.hooks
-            },
+            hooks: Hooks::none(self.hooks.rank),
             ..self
         }
+    }
+
+    pub(crate) fn transport(&self) -> &dyn Communicator {
+        &*self.transport
+    }
+
+    /// Where the group's tensors are.
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -122,56 +101,101 @@ impl Group {
         self.transport.size()
     }
 
+    /// Starts a collective on a bucket of flat tensors, without waiting for the other ranks.
     pub(crate) fn start(&self, collective: Collective, tensors: Vec<Tensor<1>>) -> Result<Started> {
         if self.size() == 1 || tensors.is_empty() {
             return Ok(Started::Done(tensors));
         }
-        let (operation, values) = (collective.name(), count(&tensors));
+        let operation = collective.name();
+        let values = total_len(&tensors);
+        let pending = self.transport.start(collective, self.outgoing(tensors))?;
         Ok(Started::Running {
             group: self.clone(),
             operation,
             values,
-            pending: self.transport.start(collective, self.outgoing(tensors))?,
+            pending,
         })
     }
 
-    /// A whole collective on one tensor.
-    pub(crate) fn run(&self, collective: Collective, tensor: Tensor<1>) -> Result<Tensor<1>> {
-        let result = self.start(collective, vec![tensor])?.finish()?.pop();
-        result.ok_or_else(|| Error::Communication("the transport returned no tensor".into()))
+    /// The sum of every rank's `tensor`.
+    pub(crate) fn all_reduce(&self, tensor: Tensor<1>) -> Result<Tensor<1>> {
+        self.run(Collective::AllReduce, tensor)
     }
 
-    pub(crate) fn send(&self, to: usize, tag: u64, message: Message) -> Result<()> {
-        let (start, values) = (Instant::now(), count(&message.tensors));
-        self.transport.send(
-            to,
-            tag,
-            Message {
-                tensors: self.outgoing(message.tensors),
-                ..message
-            },
-        )?;
+    /// This rank's share of the sum of every rank's `tensor`.
+    pub(crate) fn reduce_scatter(&self, tensor: Tensor<1>) -> Result<Tensor<1>> {
+        self.run(Collective::ReduceScatter, tensor)
+    }
+
+    /// Every rank's `share`, joined into one tensor of `whole_len` values.
+    pub(crate) fn all_gather(&self, share: Tensor<1>, whole_len: usize) -> Result<Tensor<1>> {
+        self.run(Collective::AllGather(vec![whole_len]), share)
+    }
+
+    /// Sends `pieces[peer]` to each rank, and returns the `receive_lens[peer]` values from each.
+    pub(crate) fn all_to_all(
+        &self,
+        pieces: Vec<Tensor<1>>,
+        receive_lens: &[usize],
+    ) -> Result<Vec<Tensor<1>>> {
+        if self.size() == 1 {
+            return Ok(pieces);
+        }
+        let start = Instant::now();
+        let values = total_len(&pieces);
+        let received = self
+            .transport
+            .all_to_all(pieces, receive_lens, &self.device)?;
+        self.hooks
+            .communicated(self.name, "all-to-all", values, start, start)?;
+        Ok(received)
+    }
+
+    pub(crate) fn send(&self, to: usize, tag: u64, mut message: Message) -> Result<()> {
+        let start = Instant::now();
+        let values = total_len(&message.tensors);
+        message.tensors = self.outgoing(message.tensors);
+        self.transport.send(to, tag, message)?;
         self.hooks
             .communicated(self.name, "send", values, start, start)
     }
 
     pub(crate) fn receive(&self, from: usize, tag: u64) -> Result<Message> {
         let start = Instant::now();
-        let message = self.transport.receive(from, tag)?;
-        self.hooks.communicated(
-            self.name,
-            "receive",
-            count(&message.tensors),
-            start,
-            Instant::now(),
-        )?;
-        Ok(Message {
-            tensors: self.incoming(message.tensors),
-            ..message
-        })
+        let mut message = self.transport.receive(from, tag)?;
+        let values = total_len(&message.tensors);
+        self.hooks
+            .communicated(self.name, "receive", values, start, Instant::now())?;
+        message.tensors = self.incoming(message.tensors);
+        Ok(message)
     }
 
-    /// Every rank's `value`, in rank order. JSON has no NaN, so send floats as their bits.
+    /// The sum over all ranks of each of a few `numbers`.
+    ///
+    /// They are added in `f64` and in rank order, so every rank gets the same bits.
+    pub(crate) fn all_reduce_numbers(&self, operation: &str, numbers: &[f64]) -> Result<Vec<f64>> {
+        let own: Vec<u8> = numbers
+            .iter()
+            .flat_map(|number| number.to_le_bytes())
+            .collect();
+        let mut sums = vec![0.0; numbers.len()];
+        for (rank, bytes) in self.exchange_bytes(operation, own)?.iter().enumerate() {
+            if bytes.len() != size_of_val(numbers) {
+                return Err(Error::Communication(format!(
+                    "ranks {rank} and {} give different counts of numbers for `{operation}`",
+                    self.rank()
+                )));
+            }
+            let (encoded, _) = bytes.as_chunks();
+            for (sum, &number) in sums.iter_mut().zip(encoded) {
+                *sum += f64::from_le_bytes(number);
+            }
+        }
+        Ok(sums)
+    }
+
+    /// Every rank's `value`, in rank order, like `all_gather_object`. Values travel as JSON, which
+    /// has no NaN.
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
         &self,
         operation: &str,
@@ -182,19 +206,63 @@ impl Group {
         }
         let garbled =
             |error| Error::Communication(format!("ranks cannot exchange `{operation}`: {error}"));
-        let start = Instant::now();
-        let all = self
-            .transport
-            .exchange(operation, serde_json::to_vec(&value).map_err(garbled)?)?;
-        self.hooks
-            .communicated(self.name, "exchange", 0, start, Instant::now())?;
+        let own = serde_json::to_vec(&value).map_err(garbled)?;
+        let all = self.exchange_bytes(operation, own)?;
         all.iter()
             .map(|bytes| serde_json::from_slice(bytes).map_err(garbled))
             .collect()
     }
+
+    /// This rank's `own` result, unless another rank's is an error. Then it is what `describe` makes
+    /// of the first such rank's number and message.
+    pub(crate) fn all_or_none<T>(
+        &self,
+        operation: &str,
+        own: Result<T>,
+        describe: impl FnOnce(usize, String) -> Error,
+    ) -> Result<T> {
+        let own_failure = own.as_ref().err().map(Error::to_string);
+        let failures = self.exchange(operation, own_failure);
+        let value = own?;
+        for (rank, failure) in failures?.into_iter().enumerate() {
+            if let Some(message) = failure {
+                return Err(describe(rank, message));
+            }
+        }
+        Ok(value)
+    }
+
+    fn run(&self, collective: Collective, tensor: Tensor<1>) -> Result<Tensor<1>> {
+        let result = self.start(collective, vec![tensor])?.finish()?.pop();
+        result.ok_or_else(|| Error::Communication("the transport returned no tensor".into()))
+    }
+
+    fn exchange_bytes(&self, operation: &str, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        if self.size() == 1 {
+            return Ok(vec![own]);
+        }
+        let start = Instant::now();
+        let all = self.transport.exchange(operation, own)?;
+        self.hooks
+            .communicated(self.name, "exchange", 0, start, Instant::now())?;
+        Ok(all)
+    }
+
+    fn outgoing(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
+        if self.transport.carries(&self.device) {
+            return tensors;
+        }
+        tensors.into_iter().map(host::fetch).collect()
+    }
+
+    fn incoming(&self, tensors: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
+        let to_device = |tensor| host::send_to(tensor, self.device.clone());
+        tensors.into_iter().map(to_device).collect()
+    }
 }
 
 impl Started {
+    /// Waits for the collective, and returns its results in the order of its inputs.
     pub(crate) fn finish(self) -> Result<Vec<Tensor<1>>> {
         match self {
             Self::Done(tensors) => Ok(tensors),
@@ -206,7 +274,8 @@ impl Started {
             } => {
                 let start = Instant::now();
                 pending.wait()?;
-                let (ready, tensors) = (Instant::now(), group.incoming(pending.finish()?));
+                let ready = Instant::now();
+                let tensors = group.incoming(pending.finish()?);
                 group
                     .hooks
                     .communicated(group.name, operation, values, start, ready)?;
@@ -214,4 +283,8 @@ impl Started {
             }
         }
     }
+}
+
+fn total_len(tensors: &[Tensor<1>]) -> usize {
+    tensors.iter().map(|tensor| tensor.dims()[0]).sum()
 }

@@ -1,19 +1,28 @@
+//! The settings of an engine, and how each rank makes its parts from them.
+
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ashloom_core::kernels::{FastPath, KernelChoice, Precision, Selected};
+use ashloom_core::kernels::{FastPath, KernelChoice, Precision};
 use ashloom_core::{Model, Param};
 
+use super::parts::{Compute, Engine};
+use crate::bookkeeping::Summarizer;
+use crate::checkpoint::{self, LoadRules, Saver, WeightReader, Weights};
 use crate::comm::{Communicator, Group};
+use crate::device::{DeviceChoice, Found};
+use crate::error::{Error, Result};
 use crate::graphs::{self, Graphs};
-use crate::hooks::Hooks;
+use crate::hooks::{Hooks, MicroStepHook, phase};
+use crate::job::Job;
+use crate::layout::Layout;
 use crate::mesh::Mesh;
-use crate::plan::Plan;
-use crate::state::{GradientStore, OptimizerState, WeightStore};
-use crate::{
-    DeviceChoice, Engine, Error, Job, Layout, LoadRules, MicroStepHook, Result, Schedule, Shard,
-    Training, WeightReader, Weights,
-};
+use crate::pipeline::Executor;
+use crate::plan::{Plan, Training};
+use crate::runner::PartRunner;
+use crate::runtime::RankRuntime;
+use crate::schedule::Schedule;
+use crate::state::{Shard, Stores};
 
 /// The settings that all ranks build their [`Engine`] from.
 #[derive(Clone)]
@@ -37,18 +46,13 @@ impl Engine {
     /// Starts the settings of an engine with fresh weights from seed 0, all of them frozen.
     pub fn builder(model: impl Into<Arc<Model>>, layout: Layout) -> EngineBuilder {
         let model = model.into();
-        let (training, weights, rules) = (
-            vec![None; model.params().len()],
-            Weights::Fresh,
-            LoadRules::default(),
-        );
         EngineBuilder {
+            training: vec![None; model.params().len()],
             model,
             layout,
             seed: 0,
-            training,
-            weights,
-            rules,
+            weights: Weights::Fresh,
+            rules: LoadRules::default(),
             hooks: Vec::new(),
             schedule: None,
             kernels: KernelChoice::default(),
@@ -145,8 +149,8 @@ impl EngineBuilder {
         self
     }
 
-    /// Checks, without starting any rank, that the layout suits the model, that stored weights belong to it, and that
-    /// there are devices.
+    /// Checks, without starting any rank, that the layout suits the model, that stored weights belong
+    /// to it, and that there are devices.
     pub fn check(&self) -> Result<()> {
         self.check_layout()?;
         if !self.device.is_cpu() {
@@ -156,29 +160,10 @@ impl EngineBuilder {
             } else {
                 self.layout.ranks()
             };
-            self.device
-                .check(ranks_here, self.may_share_devices)?
-                .check(self.kernels.precision)?;
+            let found = self.device.check(ranks_here, self.may_share_devices)?;
+            found.check(self.kernels.precision)?;
         }
-        WeightReader::open(&self.model, &self.weights, &self.rules, self.seed).map(drop)
-    }
-
-    fn check_layout(&self) -> Result<()> {
-        let layout = &self.layout;
-        layout.check(&self.model)?;
-        if self.graphs {
-            graphs::check(layout, self.schedule.as_ref(), self.device)?;
-        }
-        if let Some(schedule) = self
-            .schedule
-            .as_ref()
-            .filter(|own| (own.stages(), own.chunks()) != (layout.pp, layout.chunks()))
-        {
-            let (stages, chunks) = (schedule.stages(), schedule.chunks());
-            return Err(Error::Layout(format!(
-                "the schedule has {stages} stages and {chunks} chunks, which is not {layout}"
-            )));
-        }
+        WeightReader::open(&self.model, &self.weights, &self.rules, self.seed)?;
         Ok(())
     }
 
@@ -194,75 +179,110 @@ impl EngineBuilder {
             )));
         }
         let rank = world.rank();
-        let plan = Arc::new(Plan::new(
+        let plan = Plan::new(
             self.model.clone(),
             layout.clone(),
             self.seed,
             self.training.clone(),
             rank,
-        )?);
+        )?;
+        let plan = Arc::new(plan);
 
         let (found, world) = self
             .device
             .connect(self.may_share_devices, &self.kernels, world)?;
-        found.check(self.kernels.precision)?;
-        found.check_buffers(&plan)?;
-        let Selected {
-            kernels,
-            mut fast_paths,
-            warnings,
-        } = found.select_kernels(&self.kernels, self.head_dim())?;
-        // A program with its own loop has no log, and must not be slow without a word.
-        for warning in &warnings {
-            let _ = writeln!(io::stderr(), "warning: on rank {rank}, {warning}");
-        }
-        if !self.device.is_cpu() && world.carries(&found.device) {
-            fast_paths.push(FastPath::Nccl);
-        }
-
-        let hooks = Hooks {
-            rank,
-            all: self.hooks.iter().cloned().collect(),
-        };
+        let compute = self.choose_kernels(&found, &plan, &*world)?;
+        let hooks = Hooks::new(rank, &self.hooks);
         let mesh = Mesh::new(
             Group::new("world", world, hooks.clone(), found.device),
             &plan,
         )?;
-        let weights = Arc::new(WeightStore::new(kernels.clone()));
-        let gradients = Arc::new(GradientStore::default());
-        let optimizer = Arc::new(OptimizerState::default());
-        let shard = |&index: &usize| Shard {
-            index,
+
+        let stores = Stores::new(compute.kernels.clone());
+        phase!(
+            hooks,
+            "load",
+            checkpoint::load(&self.weights, &self.rules, &plan, &mesh, &stores)
+        )?;
+
+        let runtime = RankRuntime {
             plan: plan.clone(),
-            weights: weights.clone(),
-            gradients: gradients.clone(),
-            optimizer: optimizer.clone(),
+            tensor_group: mesh.tensor.clone(),
+            weights: stores.weights.clone(),
+            gradients: stores.gradients.clone(),
         };
-        let engine = Engine {
-            shards: plan.placements.keys().map(shard).collect(),
+        let runner = PartRunner {
+            runtime: Arc::new(runtime),
+            kernels: compute.kernels.clone(),
+        };
+        let graphs = self.graphs.then(Graphs::default);
+        let shard_of = |&param: &usize| Shard::new(param, plan.clone(), stores.clone());
+
+        Ok(Engine {
+            executor: Executor::new(runner, hooks.clone(), graphs, self.schedule.clone()),
+            summarizer: Summarizer::default(),
+            saver: Saver::new(hooks.clone()),
+            shards: plan.placements.keys().map(shard_of).collect(),
             plan,
             mesh,
-            weights,
-            gradients,
-            optimizer,
-            kernels,
-            fast_paths,
-            warnings,
-            device_name: found.name,
-            graphs: self.graphs.then(Graphs::default),
+            stores,
             hooks,
-            saving: None,
-            steps_run: 0,
-            custom_schedule: self.schedule.clone(),
+            compute,
+            is_half_updated: false,
+        })
+    }
+
+    fn check_layout(&self) -> Result<()> {
+        let layout = &self.layout;
+        layout.check(&self.model)?;
+        if self.graphs {
+            graphs::check(layout, self.schedule.as_ref(), self.device)?;
+        }
+
+        let Some(schedule) = &self.schedule else {
+            return Ok(());
         };
-        engine.load(&self.weights, &self.rules)?;
-        Ok(engine)
+        let stages = schedule.stages();
+        let chunks = schedule.chunks();
+        if stages != layout.pp || chunks != layout.chunks() {
+            return Err(Error::Layout(format!(
+                "the schedule has {stages} stages and {chunks} chunks, which is not {layout}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Checks that the device can run the plan, and tests its fast paths.
+    fn choose_kernels(
+        &self,
+        found: &Found,
+        plan: &Plan,
+        world: &dyn Communicator,
+    ) -> Result<Compute> {
+        found.check(self.kernels.precision)?;
+        found.check_buffers(plan)?;
+        let selected = found.select_kernels(&self.kernels, self.head_dim())?;
+        // A program with its own loop has no log, and must not be slow without a word.
+        for warning in &selected.warnings {
+            let _ = writeln!(io::stderr(), "warning: on rank {}, {warning}", world.rank());
+        }
+
+        let mut fast_paths = selected.fast_paths;
+        if !self.device.is_cpu() && world.carries(&found.device) {
+            fast_paths.push(FastPath::Nccl);
+        }
+        Ok(Compute {
+            kernels: selected.kernels,
+            device_name: found.name.clone(),
+            fast_paths,
+            warnings: selected.warnings,
+        })
     }
 
     /// The size of the model's attention heads, if their axis has the usual name.
     fn head_dim(&self) -> Option<usize> {
         let mut axes = self.model.params().iter().flat_map(Param::axes);
-        axes.find(|axis| axis.name() == "heads")
-            .map(|axis| axis.width())
+        let heads = axes.find(|axis| axis.name() == "heads")?;
+        Some(heads.width())
     }
 }

@@ -1,11 +1,14 @@
+//! Logits for a text that grows, with a KV cache.
+
 use std::cell::RefCell;
 
-use ashloom_core::engine::{Counts, KvCache, Term};
+use ashloom_core::engine::KvCache;
 use ashloom_core::host::Values;
 use ashloom_core::{Batch, Sample};
 
-use crate::pipeline::{Executor, Goal};
-use crate::{Engine, Error, Result};
+use super::parts::Engine;
+use crate::error::{Error, Result};
+use crate::pipeline::Goal;
 
 /// A text that grows one token at a time. Earlier keys and values are cached if all parts are tokenwise.
 pub struct Generation<'a> {
@@ -18,23 +21,20 @@ pub struct Generation<'a> {
 impl Engine {
     /// Starts an empty text, of which the model will see at most the last `window` tokens.
     pub fn generation(&self, window: usize) -> Generation<'_> {
-        let cache = self
-            .model()
-            .parts()
-            .iter()
-            .all(|part| part.is_tokenwise())
-            .then(RefCell::default);
+        let model = self.model();
+        let can_cache = model.parts().iter().all(|part| part.is_tokenwise());
         Generation {
             engine: self,
-            window: window.clamp(1, self.model().max_positions()),
+            window: window.clamp(1, model.max_positions()),
             tokens: Vec::new(),
-            cache,
+            cache: can_cache.then(RefCell::default),
         }
     }
 }
 
 impl Generation<'_> {
-    /// Appends at least one token, and returns the logits of the one after them. Collective, and for layouts with pp 1.
+    /// Appends at least one token, and returns the logits of the one after them. Collective, and for
+    /// layouts with pp 1.
     pub fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         if tokens.is_empty() || self.engine.layout().pp > 1 {
             return Err(Error::Misuse(
@@ -43,29 +43,34 @@ impl Generation<'_> {
         }
         self.tokens.extend(tokens);
         if self.tokens.len() > self.window {
-            // Positions start anew, so the cache is rebuilt. Keeping half a window makes that rare.
-            let keep = self.window.div_ceil(2).max(tokens.len().min(self.window));
-            self.tokens.drain(..self.tokens.len() - keep);
-            self.cache = self.cache.take().map(|_| RefCell::default());
+            self.forget_oldest(tokens.len());
         }
-        let unread = &self.tokens[self.cache.as_ref().map_or(0, |cache| cache.borrow().len())..];
-        let batch = [Batch::new(
-            vec![Sample::new(unread.to_vec(), vec![None; unread.len()])],
-            0,
-        )?];
-        batch[0].check(self.engine.model())?;
+
+        let cached = self.cache.as_ref().map_or(0, |cache| cache.borrow().len());
+        let unread = &self.tokens[cached..];
+        let no_targets = vec![None; unread.len()];
+        let batch = Batch::new(vec![Sample::new(unread.to_vec(), no_targets)], 0)?;
+
         let goal = Goal::Logits {
             last_only: true,
             cache: self.cache.as_ref(),
         };
-        let outcome = Executor::run(self.engine, goal, 0, &batch, Counts::default())?;
-        Term::run_checks(&outcome.terms)?;
-        self.cache
-            .iter()
-            .for_each(|cache| cache.borrow_mut().advance(unread.len()));
-        Ok(outcome
-            .logits
+        let logits = self.engine.logits_for(goal, &batch)?; // [1, 1, vocab]
+        if let Some(cache) = &self.cache {
+            cache.borrow_mut().advance(unread.len());
+        }
+        Ok(logits
             .map(|logits| Values::of(logits).to_vec())
             .unwrap_or_default())
+    }
+
+    /// Positions then start anew, so the cache must be rebuilt. Keeping only half a window makes that
+    /// rare.
+    fn forget_oldest(&mut self, new_tokens: usize) {
+        let keep = self.window.div_ceil(2).max(new_tokens.min(self.window));
+        self.tokens.drain(..self.tokens.len() - keep);
+        if let Some(cache) = &mut self.cache {
+            *cache = RefCell::default();
+        }
     }
 }

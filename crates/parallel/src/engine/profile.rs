@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use ashloom_core::host;
 use ashloom_core::kernels::{Destination, Matrix};
-use ashloom_core::{Key, Result as ModelResult};
+use ashloom_core::{Key, host};
 use serde::Serialize;
 
-use crate::{Engine, Result};
+use super::parts::Engine;
+use crate::error::Result;
 
-/// The products that are timed grow until one round of them takes this long, or until they have this many rows.
+/// The products that are timed grow until one round of them takes this long.
 const LONG_ENOUGH: Duration = Duration::from_millis(100);
+const FEWEST_ROWS: usize = 256;
 const MOST_ROWS: usize = 8192;
 const PRODUCTS_IN_A_ROUND: usize = 4;
 
@@ -36,8 +37,29 @@ pub struct DeviceProfile {
     pub reserved_bytes: u64,
 }
 
+#[cfg(feature = "gpu")]
+impl DeviceProfile {
+    fn of(recorded: ashloom_core::kernels::gpu::profile::Profile) -> Self {
+        let mut kernels = Vec::new();
+        for (name, launches) in recorded.kernels {
+            kernels.push(KernelTime {
+                name,
+                launches: launches.count,
+                seconds: launches.time.as_secs_f64(),
+            });
+        }
+        kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        Self {
+            kernels,
+            peak_bytes: recorded.peak_bytes,
+            reserved_bytes: recorded.reserved_bytes,
+        }
+    }
+}
+
 impl Engine {
-    /// Runs `work`, and on a GPU counts and times each kernel that it launches. One rank of a process may do so at a time.
+    /// Runs `work`, and on a GPU counts and times each kernel that it launches. One rank of a process
+    /// may do so at a time.
     #[doc(hidden)]
     pub fn profile<R>(
         &mut self,
@@ -47,27 +69,9 @@ impl Engine {
         if !host::is_cpu(&self.device()) {
             use ashloom_core::kernels::gpu::{Gpu, profile};
 
-            let (result, recorded) = profile::record(&Gpu::new(&self.device())?, || work(self));
-            let kernel_time = |(name, launches): (String, profile::Launches)| KernelTime {
-                name,
-                launches: launches.count,
-                seconds: launches.time.as_secs_f64(),
-            };
-            let mut kernels: Vec<_> = recorded.kernels.into_iter().map(kernel_time).collect();
-            kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-            let profile::Profile {
-                peak_bytes,
-                reserved_bytes,
-                ..
-            } = recorded;
-            return Ok((
-                result,
-                Some(DeviceProfile {
-                    kernels,
-                    peak_bytes,
-                    reserved_bytes,
-                }),
-            ));
+            let gpu = Gpu::new(&self.device())?;
+            let (result, recorded) = profile::record(&gpu, || work(self));
+            return Ok((result, Some(DeviceProfile::of(recorded))));
         }
         Ok((work(self), None))
     }
@@ -75,42 +79,48 @@ impl Engine {
     /// The floating-point operations a second of this rank's fastest square matrix product.
     #[doc(hidden)]
     pub fn product_speed(&self) -> Result<f64> {
-        let dtype = self.kernels.compute_dtype();
         let mut fastest = 0.0f64;
-        for rows in (8..=MOST_ROWS.ilog2()).map(|power| 1usize << power) {
-            let values = host::flat(
-                (0..(rows * rows) as u64)
-                    .map(|at| Key::new(at).uniform() as f32 - 0.5)
-                    .collect(),
-            );
-            let values = host::cast(host::send_to(values, self.device()), dtype);
-            let matrix = Matrix {
-                values,
-                row_len: rows,
-                transposed: false,
-            };
-            let round = |products| -> ModelResult<Duration> {
-                let started = Instant::now();
-                let product = || {
-                    self.kernels
-                        .matmul(matrix.clone(), matrix.clone(), Destination::New(dtype))
-                };
-                let mut last = product()?;
-                for _ in 1..products {
-                    last = product()?;
-                }
-                host::try_fetch(host::window(&last, 0..1))?;
-                Ok(started.elapsed())
-            };
+        let mut rows = FEWEST_ROWS;
+        while rows <= MOST_ROWS {
+            let matrix = self.random_square_matrix(rows);
             // The first product compiles its kernel.
-            round(1)?;
-            let time = round(PRODUCTS_IN_A_ROUND)?;
-            fastest =
-                fastest.max((2 * PRODUCTS_IN_A_ROUND * rows.pow(3)) as f64 / time.as_secs_f64());
+            self.time_products(&matrix, 1)?;
+            let time = self.time_products(&matrix, PRODUCTS_IN_A_ROUND)?;
+
+            let flops = 2 * PRODUCTS_IN_A_ROUND * rows.pow(3);
+            fastest = fastest.max(flops as f64 / time.as_secs_f64());
             if time > LONG_ENOUGH {
                 break;
             }
+            rows *= 2;
         }
         Ok(fastest)
+    }
+
+    fn random_square_matrix(&self, rows: usize) -> Matrix {
+        let random = |at: usize| Key::new(at as u64).uniform() as f32 - 0.5;
+        let values = host::flat((0..rows * rows).map(random).collect());
+        let values = host::send_to(values, self.device());
+        let values = host::cast(values, self.compute.kernels.compute_dtype());
+        Matrix {
+            values,
+            row_len: rows,
+            transposed: false,
+        }
+    }
+
+    fn time_products(&self, matrix: &Matrix, count: usize) -> Result<Duration> {
+        let kernels = &self.compute.kernels;
+        let dtype = kernels.compute_dtype();
+        let square = || kernels.matmul(matrix.clone(), matrix.clone(), Destination::New(dtype));
+
+        let started = Instant::now();
+        let mut last = square()?;
+        for _ in 1..count {
+            last = square()?;
+        }
+        // Reading a value waits for the device.
+        host::try_fetch(host::window(&last, 0..1))?;
+        Ok(started.elapsed())
     }
 }

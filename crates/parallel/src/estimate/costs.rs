@@ -1,30 +1,29 @@
 //! What a model costs one rank, read from its declarations.
+//!
+//! A matrix is taken to keep one activation along its axis that is not the hidden one, and a vector of
+//! gains to keep its norm's input and output. That is exact for the blocks of Llama and GPT-2.
 
 use ashloom_core::{Axis, Model, Param};
 
-use crate::{Layout, tensor};
+use crate::layout::{Coordinates, Layout};
+use crate::plan::{Placement, tensor_parallel};
+
+/// A weight is multiplied and added once going forward, and twice going backward.
+const FLOPS_PER_WEIGHT: f64 = 6.0;
 
 /// One part's costs for each token, on the first rank of a tensor group.
 #[derive(Clone, Copy, Default)]
 pub(super) struct PartCost {
-    /// Of the forward and backward passes, as weights multiplied and as keys attended to.
+    /// The operations of the forward and backward passes that multiply by weights.
     weight_flops: f64,
+    /// Those of attention, for each position in the sequence.
     flops_per_key: f64,
-    /// Values kept for the backward pass.
-    pub kept: f64,
+    /// Values saved for the backward pass.
+    pub saved: f64,
     /// The most values in one activation.
     pub widest: f64,
-}
-
-pub(super) struct Costs {
-    /// The values of each parameter that the rank computes with.
-    pub held: Vec<f64>,
-    pub parts: Vec<PartCost>,
-    /// The width of the hidden state, and the share of it that passes between parts on one rank.
-    pub hidden: f64,
-    pub passed: f64,
-    /// Logits for each token.
-    pub logits: f64,
+    /// The values of the part's parameters that the rank computes with. This is not per token.
+    pub weights: f64,
 }
 
 impl PartCost {
@@ -33,83 +32,114 @@ impl PartCost {
     }
 }
 
+pub(super) struct Costs {
+    /// The values of each parameter that the rank computes with.
+    pub held: Vec<f64>,
+    pub parts: Vec<PartCost>,
+    /// The width of the hidden state.
+    pub hidden: f64,
+    /// The share of that width which passes between parts on one rank.
+    pub passed: f64,
+    /// Logits for each token.
+    pub logits: f64,
+}
+
 impl Costs {
-    /// A matrix is taken to keep one activation along its axis that is not the hidden one, and a vector of gains its
-    /// norm's input and output. That is exact for the blocks of Llama and GPT-2.
     pub(super) fn of(model: &Model, layout: &Layout) -> Self {
-        let values = |axis: Axis| tensor::share(layout, axis, 0).values(axis).len() as f64;
-        let held: Vec<f64> = model
-            .params()
-            .iter()
-            .map(|param| param.axes().iter().copied().map(values).product())
-            .collect();
-        let first_table = model.parts()[0]
-            .params()
-            .iter()
-            .map(|&param| model.params()[param].axes())
-            .find(|axes| axes.len() == 2);
-        let hidden = first_table.map_or(0.0, |axes| axes[1].values() as f64);
-        let passed = if layout.sequence_parallel {
-            hidden / layout.tp as f64
-        } else {
-            hidden
+        // The stages of a parameter make no difference to the box that a rank holds of it.
+        let held_of = |param| {
+            Placement::of(param, layout, &[0], Coordinates::default())
+                .held
+                .len() as f64
         };
-        let is_hidden = |axis: &Axis| {
-            axis.values() as f64 == hidden
-                && !layout.split_axes.iter().any(|name| name == axis.name())
+        let hidden = hidden_width(model);
+        let mut costs = Self {
+            held: model.params().iter().map(held_of).collect(),
+            parts: Vec::new(),
+            hidden,
+            passed: if layout.sequence_parallel {
+                hidden / layout.tp as f64
+            } else {
+                hidden
+            },
+            logits: 0.0,
         };
-        let (head, mut logits) = (model.parts().len() - 1, 0.0);
-        let mut add = |cost: &mut PartCost, part: usize, param: &Param| match param.axes() {
-            [_, _, ..] if part == 0 => {}
-            axes @ [_, _, ..] => {
-                let inner = axes
-                    .iter()
-                    .copied()
-                    .find(|axis| !is_hidden(axis))
-                    .unwrap_or(axes[0]);
-                cost.weight_flops += 6.0 * held[param.index()];
-                if inner.name() == "heads" {
-                    // One causal attention in the part: two products, each over half of the keys.
-                    cost.flops_per_key = 6.0 * values(inner);
-                }
-                if part == head && inner.values() == model.vocab_size() {
-                    logits = values(inner);
-                } else {
-                    (cost.kept, cost.widest) =
-                        (cost.kept + values(inner), cost.widest.max(values(inner)));
-                }
-            }
-            [axis] if is_hidden(axis) && !param.path().ends_with("bias") => {
-                cost.kept += passed + hidden
-            }
-            _ => {}
-        };
-        let of_part = |(index, part): (usize, &ashloom_core::engine::Part)| {
+
+        for (index, part) in model.parts().iter().enumerate() {
             let mut cost = PartCost {
                 widest: hidden,
                 ..PartCost::default()
             };
-            part.params()
-                .iter()
-                .for_each(|&param| add(&mut cost, index, &model.params()[param]));
-            cost
+            for &param in part.params() {
+                cost.weights += costs.held[param];
+                costs.add_param(&mut cost, model, layout, index, &model.params()[param]);
+            }
+            costs.parts.push(cost);
+        }
+        costs
+    }
+
+    /// Adds what using `param` costs to the `cost` of `part`.
+    fn add_param(
+        &mut self,
+        cost: &mut PartCost,
+        model: &Model,
+        layout: &Layout,
+        part: usize,
+        param: &Param,
+    ) {
+        let hidden = self.hidden;
+        let is_hidden = |axis: &Axis| {
+            axis.values() as f64 == hidden && !tensor_parallel::is_split(layout, axis.name())
         };
-        let parts = model.parts().iter().enumerate().map(of_part).collect();
-        Self {
-            held,
-            parts,
-            hidden,
-            passed,
-            logits,
+
+        let axes = param.axes();
+        if let [axis] = axes
+            && is_hidden(axis)
+            && !param.path().ends_with("bias")
+        {
+            cost.saved += self.passed + hidden;
+        }
+        // The embedding's tables are looked up, not multiplied.
+        if axes.len() < 2 || part == 0 {
+            return;
+        }
+
+        cost.weight_flops += FLOPS_PER_WEIGHT * self.held[param.index()];
+        let inner = axes
+            .iter()
+            .copied()
+            .find(|axis| !is_hidden(axis))
+            .unwrap_or(axes[0]);
+        let inner_width = tensor_parallel::share(layout, inner, 0).values(inner).len() as f64;
+        if inner.name() == "heads" {
+            // The part has one causal attention: two products, each over half of the keys.
+            cost.flops_per_key = FLOPS_PER_WEIGHT * inner_width;
+        }
+
+        let is_head = part == model.parts().len() - 1;
+        if is_head && inner.values() == model.vocab_size() {
+            self.logits = inner_width;
+        } else {
+            cost.saved += inner_width;
+            cost.widest = cost.widest.max(inner_width);
         }
     }
 }
 
-/// The operations of the forward and backward passes for one token: six for each weight of a product, and attention.
+/// The width of the embedding's first table.
+fn hidden_width(model: &Model) -> f64 {
+    for &param in model.parts()[0].params() {
+        if let [_, width] = model.params()[param].axes() {
+            return width.values() as f64;
+        }
+    }
+    0.0
+}
+
+/// The operations of the forward and backward passes for one token: six for each weight of a product,
+/// and attention.
 pub fn flops_per_token(model: &Model, seq_len: usize) -> f64 {
-    Costs::of(model, &Layout::default())
-        .parts
-        .iter()
-        .map(|part| part.flops(seq_len))
-        .sum()
+    let costs = Costs::of(model, &Layout::default());
+    costs.parts.iter().map(|part| part.flops(seq_len)).sum()
 }

@@ -1,28 +1,17 @@
 //! What a graph computes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use ashloom_core::engine::{
-    Activations, CachedInput, Counts, InputCache, Pass, Record, StepInputs, Term,
-};
-use ashloom_core::kernels::Kernels;
-use ashloom_core::{Batch, Model};
+use ashloom_core::Batch;
+use ashloom_core::engine::{Activations, Counts, StepInputs, Term};
 use burn::Tensor;
-use burn::tensor::Device;
 
-use super::capture::{copy_of, overwrite};
-use crate::runtime::RankRuntime;
-use crate::{Engine, Error, Result};
-
-/// All that a graph reads, besides the weights.
-pub(super) struct Buffers {
-    input: Activations,
-    /// Of the output, for a backward graph.
-    gradients: Option<Vec<Tensor<3>>>,
-    input_cache: InputCache,
-}
+use super::buffers::Buffers;
+use crate::error::{Error, Result};
+use crate::lock::lock;
+use crate::runner::{AroundParts, PartRunner};
 
 #[derive(Clone, Default)]
 pub(crate) struct Results {
@@ -30,161 +19,89 @@ pub(crate) struct Results {
     pub output: Activations,
     pub terms: Vec<Term>,
     /// By parameter.
-    pub(super) of_weights: Vec<(usize, Tensor<1>)>,
+    pub(super) grad_weights: BTreeMap<usize, Tensor<1>>,
 }
 
-impl Buffers {
-    pub(super) fn like(input: &Activations, gradients: Option<&[Tensor<3>]>) -> Self {
-        let copies = |tensors: &[Tensor<3>]| tensors.iter().map(copy_of).collect();
-        let input = Activations {
-            tensors: copies(&input.tensors),
-            carried: input.carried.clone(),
-        };
-        Self {
-            input,
-            gradients: gradients.map(copies),
-            input_cache: InputCache::default(),
-        }
-    }
-
-    pub(super) fn refill(
-        &self,
-        inputs: StepInputs,
-        device: &Device,
-        input: Activations,
-        gradients: Option<Vec<Tensor<3>>>,
-    ) {
-        let own = self
-            .input
-            .tensors
-            .iter()
-            .chain(self.gradients.iter().flatten());
-        own.zip(
-            input
-                .tensors
-                .into_iter()
-                .chain(gradients.into_iter().flatten()),
-        )
-        .for_each(|(own, new)| overwrite(own, new));
-        for pair in self.input_cache.rebuild(inputs, device) {
-            match pair {
-                (CachedInput::Floats(own), CachedInput::Floats(new)) => overwrite(&own, new),
-                (CachedInput::Ints(own), CachedInput::Ints(new)) => overwrite(&own, new),
-                _ => unreachable!("a recipe keeps its type"),
-            }
-        }
-    }
-}
-
-/// It owns every tensor that it reads, which keeps them in place for as long as its graph lives.
+/// One pass of one chunk. It owns every tensor that it reads, which keeps them in place for as long
+/// as its graph lives.
 pub(super) struct ChunkWork {
-    model: Arc<Model>,
-    runtime: Arc<RankRuntime>,
-    kernels: Arc<dyn Kernels>,
-    /// Each part, and what its backward pass must give.
-    parts: Vec<(usize, Record)>,
-    recompute: bool,
-    /// The facts at the capture.
-    batch: Batch,
-    numbers: (Counts, u64, u64),
-    buffers: Arc<Mutex<Buffers>>,
+    /// A runner with stores of its own, which hold the graphs' copies of the weights.
+    pub runner: PartRunner,
+    pub parts: Range<usize>,
+    /// The micro-batch at the time of the capture. Later ones reach the graph through `buffers`.
+    pub batch: Batch,
+    pub counts: Counts,
+    pub step: u64,
+    pub buffers: Arc<Mutex<Buffers>>,
 }
+
+/// A graph's weights are in memory already, and its gradients are reduced after the replay.
+struct NothingAround;
+
+impl AroundParts for NothingAround {}
 
 impl ChunkWork {
-    pub(super) fn new(
-        engine: &Engine,
-        parts: Range<usize>,
-        runtime: RankRuntime,
-        inputs: StepInputs,
-        buffers: Arc<Mutex<Buffers>>,
-    ) -> Self {
-        Self {
-            model: engine.plan.model.clone(),
-            runtime: Arc::new(runtime),
-            kernels: engine.kernels.clone(),
-            parts: parts
-                .map(|part| (part, engine.plan.record_of(part)))
-                .collect(),
-            recompute: engine.layout().recompute,
-            batch: inputs.batch.clone(),
-            numbers: (inputs.counts, inputs.seed, inputs.step),
-            buffers,
-        }
-    }
-
     pub(super) fn run(&self) -> Result<Results> {
-        let (buffers, (counts, seed, step)) = (
-            self.buffers.lock().unwrap_or_else(PoisonError::into_inner),
-            self.numbers,
-        );
+        let buffers = lock(&self.buffers);
+        let seed = self.runner.runtime.plan.seed;
         let inputs = StepInputs {
             batch: &self.batch,
-            counts,
+            counts: self.counts,
             seed,
-            step,
+            step: self.step,
         };
-        let pass = Pass {
-            training: true,
-            ..Pass::new(
-                &self.model,
-                self.runtime.clone(),
-                self.kernels.clone(),
-                inputs,
-                &buffers.input_cache,
-            )
-        };
-        let (mut x, mut terms, mut saved) = (buffers.input.clone(), Vec::new(), Vec::new());
-        for &(part, record) in &self.parts {
-            let records_now = buffers.gradients.is_some() && !self.recompute;
-            let step = pass.forward(
-                part,
-                x.clone(),
-                if records_now { record } else { Record::Nothing },
-            )?;
-            saved.extend((record != Record::Nothing).then_some((part, record, x, step.tape)));
-            terms.extend(step.terms);
-            x = step.output;
-        }
+        let mut pass = self.runner.pass(inputs, &buffers.input_cache);
+        pass.training = true;
+
+        let input = buffers.input.clone();
+        let needs_backward = buffers.grad_output.is_some();
+        let forward = self.runner.forward(
+            &pass,
+            self.parts.clone(),
+            input,
+            needs_backward,
+            &mut NothingAround,
+        )?;
         if buffers.input_cache.depends_on_step() {
             return Err(Error::Layout(
                 "graphs cannot capture a model that reads `ctx.step()`; leave out --graphs".into(),
             ));
         }
-        let Some(mut gradients) = buffers.gradients.clone() else {
+
+        let Some(grad_output) = buffers.grad_output.clone() else {
             return Ok(Results {
-                output: x,
-                terms,
-                ..Results::default()
+                output: forward.output,
+                terms: forward.terms,
+                grad_weights: BTreeMap::new(),
             });
         };
-        for (part, record, input, tape) in saved.into_iter().rev() {
-            let tape = if tape.is_some() {
-                tape
-            } else {
-                pass.forward(part, input, record)?.tape
-            };
-            gradients = tape
-                .ok_or_else(|| Error::Misuse("a part recorded nothing".into()))?
-                .backward(gradients)?;
-        }
-        let params: BTreeSet<_> = self
-            .parts
-            .iter()
-            .flat_map(|&(part, _)| self.model.parts()[part].params())
-            .collect();
-        let of_weights = params.into_iter().filter_map(|&param| {
-            Some((
-                param,
-                self.runtime.gradients.take_accumulator(param).complete?,
-            ))
-        });
+        let grad_input =
+            self.runner
+                .backward(&pass, forward.saved, grad_output, &mut NothingAround)?;
         Ok(Results {
             output: Activations {
-                tensors: gradients,
+                tensors: grad_input,
                 carried: Vec::new(),
             },
             terms: Vec::new(),
-            of_weights: of_weights.collect(),
+            grad_weights: self.take_weight_gradients(),
         })
+    }
+
+    fn take_weight_gradients(&self) -> BTreeMap<usize, Tensor<1>> {
+        let runtime = &self.runner.runtime;
+        let params: BTreeSet<_> = self
+            .parts
+            .clone()
+            .flat_map(|part| runtime.plan.params_of(part))
+            .collect();
+        let mut gradients = BTreeMap::new();
+        for &param in params {
+            // Without tensor parallelism there are no partial sums.
+            if let Some(gradient) = runtime.gradients.take_accumulator(param).complete {
+                gradients.insert(param, gradient);
+            }
+        }
+        gradients
     }
 }

@@ -4,62 +4,48 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::{JOB, Job};
-use crate::comm::mpi::abort;
+use crate::comm::Communicator;
+use crate::comm::mpi::Session;
 
 /// Time for the others to hear of a failure and log it.
 const GRACE: Duration = Duration::from_millis(500);
 
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
-/// Ends the job when the process exits, for a program that does not call [`Job::conclude`].
-pub(super) fn at_exit() {
-    extern "C" fn handler() {
-        if let Some(Ok(job)) = JOB.get() {
-            end(job, 0, None::<fn()>);
-        }
+/// `report` prints this process's error, if it has one. Only the first call does anything.
+pub(super) fn end(session: &Session, status: i32, report: Option<impl FnOnce()>) {
+    if HAS_ENDED.swap(true, SeqCst) {
+        return;
     }
-    // SAFETY: the handler is a plain function, valid for the life of the process.
-    #[expect(unsafe_code)]
-    unsafe {
-        libc::atexit(handler)
+    session.transport.begin(false);
+
+    if let Some(report) = report {
+        fail_and_wait(session);
+        report();
+        session.abort(status);
+    }
+
+    // Finalizing would wait for ever for a process that does not come to it.
+    let Err(error) = session
+        .job_group
+        .exchange("the end of the program", Vec::new())
+    else {
+        return session.finalize(status);
     };
+    let is_first_failure = session.transport.failed().is_none();
+    fail_and_wait(session);
+    if is_first_failure {
+        eprintln!("error: rank {}: {error}", session.rank);
+    }
+    session.abort(1);
 }
 
-pub(super) fn end(job: &Job, status: i32, report: Option<impl FnOnce()>) {
-    let Some(session) = job
-        .session
-        .as_ref()
-        .filter(|_| !HAS_ENDED.swap(true, SeqCst))
-    else {
-        return;
-    };
-    session.post.begin(false);
-    // Finalizing would wait for ever for a process that does not come to it.
-    let late_error = match report
-        .is_none()
-        .then(|| job.exchange("the end of the program", ()))
-    {
-        Some(Ok(_)) => return session.finalize(status),
-        other => other.and_then(Result::err),
-    };
-    let had_failed = session.post.failed().is_some();
-    job.fail();
+/// Tells the others of a failure, and then leaves it to the process that failed first to end the job.
+fn fail_and_wait(session: &Session) {
+    session.transport.fail();
     sleep(GRACE);
-    if session.post.failed() != Some(job.index) {
-        // The process that failed first is about to end this one, with the right status.
+    if session.transport.failed() != Some(session.rank) {
+        // That process is about to end this one, with the right status.
         sleep(10 * GRACE);
-    }
-    match (report, late_error) {
-        (Some(report), _) => {
-            report();
-            abort(session, status)
-        }
-        (None, error) => {
-            error
-                .filter(|_| !had_failed)
-                .inspect(|error| eprintln!("error: rank {}: {error}", job.index));
-            abort(session, 1)
-        }
     }
 }

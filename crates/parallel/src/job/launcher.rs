@@ -1,5 +1,7 @@
 //! Which launcher started this process, if any.
 
+use crate::error::Error;
+
 /// A launcher, and this process's place among those that it started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Launcher {
@@ -30,17 +32,27 @@ impl Launcher {
         // A batch script has Slurm's other variables without being a step.
         let slurm = read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
         let torch = read(TORCHRUN, "RANK", "WORLD_SIZE");
-        // Scripts copy Slurm's numbers into these, and containers come with a world of one.
-        let is_its_own = |torch: &Self| {
-            torch.size > 1
-                && slurm.is_none_or(|step| (step.rank, step.size) != (torch.rank, torch.size))
+
+        // RANK and WORLD_SIZE alone prove little: scripts copy Slurm's numbers into them, and
+        // containers come with a world of one.
+        let is_copied = |torch: &Self| {
+            slurm.is_some_and(|step| step.rank == torch.rank && step.size == torch.size)
         };
         let surely_torch = torch.filter(|_| variable("TORCHELASTIC_RUN_ID").is_some());
+        let probably_torch = torch.filter(|torch| torch.size > 1 && !is_copied(torch));
         surely_torch
             .or(open_mpi)
             .or(pmi)
-            .or(torch.filter(is_its_own))
+            .or(probably_torch)
             .or(slurm)
+    }
+
+    /// The error for processes that this launcher started and that cannot communicate.
+    pub(super) fn refusal(self, remedy: &str) -> Error {
+        let Self { name, size, .. } = self;
+        Error::Layout(format!(
+            "{name} started {size} copies of this program, which cannot reach each other and would each train alone; {remedy}"
+        ))
     }
 }
 

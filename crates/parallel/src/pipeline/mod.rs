@@ -1,16 +1,17 @@
-//! Pipeline parallelism. A schedule is data, built by a pure function, checked, and run by one executor.
+//! Pipeline parallelism: runs one stage's share of a schedule.
+//!
+//! Every pass goes through here, since a run without a pipeline is a pipeline of one stage. The
+//! [`Executor`] lasts as long as the engine, and starts a `StageRun` for each batch. `route.rs` says
+//! whom an action receives from and sends to, `wire.rs` packs the tensors, and `inbox.rs` keeps the
+//! transfers in an order that cannot deadlock.
 
-mod builtin;
+mod around;
 mod executor;
 mod inbox;
+mod request;
 mod route;
-mod schedule;
-mod stages;
-#[cfg(test)]
-mod tests;
+mod stage_run;
 mod wire;
 
-pub use builtin::ScheduleKind;
-pub(crate) use executor::{Executor, Goal};
-pub use schedule::{Action, Schedule, Work};
-pub(crate) use stages::Stages;
+pub(crate) use executor::Executor;
+pub(crate) use request::{Goal, Request};

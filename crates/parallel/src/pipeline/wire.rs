@@ -1,65 +1,80 @@
-//! Activations and their gradients as messages. Shapes travel with them, so micro-batches may differ in size.
+//! Activations and their gradients as messages. Shapes travel with them, so micro-batches may differ
+//! in size.
 
 use ashloom_core::engine::Activations;
 use ashloom_core::{Axis, Model, Param};
 use serde::{Deserialize, Serialize};
 
 use crate::comm::Message;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
 struct Header {
     shapes: Vec<[usize; 3]>,
+    /// The name of each value that a part keeps for later ones, and the axis that it is split along.
     carried: Vec<(String, Option<WireAxis>)>,
 }
 
-/// An axis by its name, size and width.
-type WireAxis = (String, usize, usize);
-
-fn garbled(error: serde_json::Error) -> Error {
-    Error::Communication(format!("a message between stages is garbled: {error}"))
+#[derive(Serialize, Deserialize)]
+struct WireAxis {
+    name: String,
+    size: usize,
+    width: usize,
 }
 
-pub(super) fn encode(Activations { tensors, carried }: Activations) -> Result<Message> {
-    let describe = |axis: Axis| (axis.name().to_owned(), axis.size(), axis.width());
-    let header = Header {
-        shapes: tensors.iter().map(|tensor| tensor.dims()).collect(),
-        carried: carried
-            .into_iter()
-            .map(|(name, axis)| (name, axis.map(describe)))
-            .collect(),
+pub(super) fn encode(activations: Activations) -> Result<Message> {
+    let mut header = Header {
+        shapes: Vec::new(),
+        carried: Vec::new(),
     };
-    let tensors = tensors
-        .into_iter()
-        .map(|tensor| tensor.flatten(0, 2))
-        .collect();
-    Ok(Message {
-        header: serde_json::to_vec(&header).map_err(garbled)?,
-        tensors,
-    })
+    let mut flat_tensors = Vec::new();
+    for tensor in activations.tensors {
+        header.shapes.push(tensor.dims());
+        flat_tensors.push(tensor.flatten(0, 2));
+    }
+    for (name, axis) in activations.carried {
+        header.carried.push((name, axis.map(WireAxis::of)));
+    }
+
+    let header = serde_json::to_vec(&header).map_err(garbled)?;
+    Ok(Message::new(header, flat_tensors))
 }
 
 pub(super) fn decode(message: Message, model: &Model) -> Result<Activations> {
-    let Header { shapes, carried } = serde_json::from_slice(&message.header).map_err(garbled)?;
-    // An axis's name is a static string, so it is looked up among the model's own.
-    let restore = |(name, size, width): WireAxis| {
-        let known = model.params().iter().flat_map(Param::axes).find(|axis| axis.name() == name).ok_or_else(|| {
-            Error::Layout(format!(
-                "a value along `{name}`, which is no parameter's axis, crosses stages; keep it whole"
-            ))
-        });
-        known.map(|known| Axis::new(known.name(), size).of_width(width))
-    };
-    Ok(Activations {
-        tensors: message
-            .tensors
-            .into_iter()
-            .zip(shapes)
-            .map(|(tensor, shape)| tensor.reshape(shape))
-            .collect(),
-        carried: carried
-            .into_iter()
-            .map(|(name, axis)| Ok((name, axis.map(restore).transpose()?)))
-            .collect::<Result<_>>()?,
-    })
+    let header: Header = serde_json::from_slice(&message.header).map_err(garbled)?;
+    let mut activations = Activations::default();
+    for (flat, shape) in message.tensors.into_iter().zip(header.shapes) {
+        activations.tensors.push(flat.reshape(shape));
+    }
+    for (name, wire_axis) in header.carried {
+        let axis = wire_axis.map(|axis| axis.restore(model)).transpose()?;
+        activations.carried.push((name, axis));
+    }
+    Ok(activations)
+}
+
+impl WireAxis {
+    fn of(axis: Axis) -> Self {
+        Self {
+            name: axis.name().to_owned(),
+            size: axis.size(),
+            width: axis.width(),
+        }
+    }
+
+    /// An axis's name is a static string, so it is looked up among the model's own.
+    fn restore(self, model: &Model) -> Result<Axis> {
+        let mut axes = model.params().iter().flat_map(Param::axes);
+        let Some(known) = axes.find(|axis| axis.name() == self.name) else {
+            return Err(Error::Layout(format!(
+                "a value along `{}`, which is no parameter's axis, crosses stages; keep it whole",
+                self.name
+            )));
+        };
+        Ok(Axis::new(known.name(), self.size).of_width(self.width))
+    }
+}
+
+fn garbled(error: serde_json::Error) -> Error {
+    Error::Communication(format!("a message between stages is garbled: {error}"))
 }

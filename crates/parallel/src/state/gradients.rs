@@ -1,13 +1,18 @@
-//! A rank's gradients, always in `f32`: the sums that the backward pass adds to, and the reduced ones that result.
+//! A rank's gradients, always in `f32`.
+//!
+//! The backward pass adds to *accumulators*, which are as large as the weights that it computes with.
+//! The reducer takes those out, and at the end of the step puts back the *reduced* gradients: this
+//! rank's window of the sum over all ranks. The optimizer's update takes those in turn.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Mutex;
 
 use ashloom_core::engine::{GradientJob, GradientPlacement};
 use burn::Tensor;
 
-use super::lock;
-use crate::Result;
+use crate::error::Result;
+use crate::lock::lock;
 
 /// A parameter's gradient so far, in two sums.
 #[derive(Default)]
@@ -19,21 +24,21 @@ pub(crate) struct Accumulator {
 }
 
 /// A contribution to a weight's gradient that has not been computed yet.
-pub(crate) struct Deferred {
-    param: usize,
-    placement: GradientPlacement,
-    job: GradientJob,
+pub(crate) struct Contribution {
+    pub param: usize,
+    pub placement: GradientPlacement,
+    /// Computes the contribution, and adds it to the sum that it is given.
+    pub job: GradientJob,
 }
 
 #[derive(Default)]
 struct State {
     accumulators: BTreeMap<usize, Accumulator>,
     /// `Some` while contributions are being put off.
-    deferred: Option<Vec<Deferred>>,
-    /// This rank's window of each gradient, summed over all ranks.
+    deferred: Option<Vec<Contribution>>,
     reduced: BTreeMap<usize, Tensor<1>>,
-    /// The sum of the squares of each of those, if it has been read from the device already.
-    squares: Option<BTreeMap<usize, f64>>,
+    /// The norm of the reduced gradients of all ranks together.
+    norm: f64,
 }
 
 #[derive(Default)]
@@ -45,18 +50,8 @@ impl GradientStore {
         *lock(&self.0) = State::default();
     }
 
-    /// Runs `job` on the gradient of `param`, now or, within [`GradientStore::deferring`], later.
-    pub(crate) fn add(
-        &self,
-        param: usize,
-        placement: GradientPlacement,
-        job: GradientJob,
-    ) -> Result<()> {
-        let contribution = Deferred {
-            param,
-            placement,
-            job,
-        };
+    /// Computes `contribution` now, or keeps it if contributions are being deferred.
+    pub(crate) fn add(&self, contribution: Contribution) -> Result<()> {
         if let Some(deferred) = &mut lock(&self.0).deferred {
             deferred.push(contribution);
             return Ok(());
@@ -64,21 +59,24 @@ impl GradientStore {
         self.accumulate(contribution)
     }
 
-    /// Runs `backward`, and returns the contributions that it asked for instead of computing them.
-    pub(crate) fn deferring<R>(&self, backward: impl FnOnce() -> R) -> (R, Vec<Deferred>) {
+    /// From now on, keeps contributions without computing them. This is how a zero-bubble schedule
+    /// splits the backward pass.
+    pub(crate) fn start_deferring(&self) {
         lock(&self.0).deferred = Some(Vec::new());
-        let result = backward();
-        (result, lock(&self.0).deferred.take().unwrap_or_default())
     }
 
-    pub(crate) fn accumulate(
-        &self,
-        Deferred {
+    /// Returns the contributions that were kept.
+    pub(crate) fn stop_deferring(&self) -> Vec<Contribution> {
+        lock(&self.0).deferred.take().unwrap_or_default()
+    }
+
+    /// Computes `contribution`, and adds it to its parameter's accumulator.
+    pub(crate) fn accumulate(&self, contribution: Contribution) -> Result<()> {
+        let Contribution {
             param,
             placement,
             job,
-        }: Deferred,
-    ) -> Result<()> {
+        } = contribution;
         let mut state = lock(&self.0);
         let accumulator = state.accumulators.entry(param).or_default();
         let sum = if placement == GradientPlacement::Partial {
@@ -86,6 +84,7 @@ impl GradientStore {
         } else {
             &mut accumulator.complete
         };
+        // The job gets the only handle to the sum, so it can add in place.
         *sum = Some(job(sum.take())?);
         Ok(())
     }
@@ -97,14 +96,10 @@ impl GradientStore {
             .unwrap_or_default()
     }
 
-    pub(crate) fn set_reduced(
-        &self,
-        reduced: BTreeMap<usize, Tensor<1>>,
-        squares: Option<BTreeMap<usize, f64>>,
-    ) {
+    pub(crate) fn set_reduced(&self, reduced: BTreeMap<usize, Tensor<1>>, norm: f64) {
         *lock(&self.0) = State {
             reduced,
-            squares,
+            norm,
             ..State::default()
         };
     }
@@ -113,15 +108,13 @@ impl GradientStore {
         lock(&self.0).reduced.get(&param).cloned()
     }
 
-    pub(crate) fn all_reduced(&self) -> BTreeMap<usize, Tensor<1>> {
-        lock(&self.0).reduced.clone()
+    /// The global norm of the reduced gradients; zero if there are none.
+    pub(crate) fn norm(&self) -> f64 {
+        lock(&self.0).norm
     }
 
+    /// Empties the store, and returns the reduced gradients by parameter.
     pub(crate) fn take_reduced(&self) -> BTreeMap<usize, Tensor<1>> {
-        std::mem::take(&mut *lock(&self.0)).reduced
-    }
-
-    pub(crate) fn squares(&self) -> Option<BTreeMap<usize, f64>> {
-        lock(&self.0).squares.clone()
+        mem::take(&mut *lock(&self.0)).reduced
     }
 }

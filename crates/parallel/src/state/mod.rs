@@ -1,20 +1,17 @@
-//! The tensors of one rank, in three stores that each own theirs: weights, gradients and optimizer state.
+//! The tensors of one rank, in three stores that each own theirs: weights, gradients and optimizer
+//! state.
 //!
-//! All tensors are flat, and parameters are known by their index in the model. The stores do not communicate. Layers
-//! reach the first two during a pass, so each store has a lock; only the rank's own thread takes it for long.
+//! All tensors are flat, and parameters are known by their index in the model. The stores never
+//! communicate. Layers and [`Shard`]s reach them through shared references, so each has a lock, which
+//! only the rank's own thread takes for long.
 
 mod gradients;
 mod optimizer;
 mod shard;
+mod stores;
 mod weights;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub(crate) use gradients::{Deferred, GradientStore};
-pub(crate) use optimizer::OptimizerState;
+pub(crate) use gradients::{Contribution, GradientStore};
 pub use shard::Shard;
+pub(crate) use stores::Stores;
 pub(crate) use weights::WeightStore;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

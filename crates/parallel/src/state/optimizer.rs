@@ -5,12 +5,12 @@ use std::sync::Mutex;
 
 use burn::Tensor;
 
-use super::lock;
+use crate::lock::lock;
 
 #[derive(Default)]
 pub(crate) struct OptimizerState {
-    /// In the order that each optimizer declared them. There are none before the first update or a resume, so that
-    /// evaluating costs no optimizer memory.
+    /// Each parameter's tensors, in the order that its optimizer declared them. There are none before
+    /// the first update or a resume, so that evaluating costs no optimizer memory.
     tensors: Mutex<BTreeMap<usize, Vec<Tensor<1>>>>,
     /// How often each parameter of the whole model has been updated.
     updates: Mutex<BTreeMap<usize, u64>>,

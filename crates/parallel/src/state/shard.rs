@@ -6,19 +6,25 @@ use ashloom_core::{Param, StateSpec};
 use ashloom_store::Region;
 use burn::Tensor;
 
-use super::{GradientStore, OptimizerState, WeightStore};
+use super::stores::Stores;
 use crate::plan::Plan;
 
 /// What one rank keeps of one parameter.
 pub struct Shard {
-    pub(crate) index: usize,
-    pub(crate) plan: Arc<Plan>,
-    pub(crate) weights: Arc<WeightStore>,
-    pub(crate) gradients: Arc<GradientStore>,
-    pub(crate) optimizer: Arc<OptimizerState>,
+    index: usize,
+    plan: Arc<Plan>,
+    stores: Stores,
 }
 
 impl Shard {
+    pub(crate) fn new(index: usize, plan: Arc<Plan>, stores: Stores) -> Self {
+        Self {
+            index,
+            plan,
+            stores,
+        }
+    }
+
     /// The parameter.
     pub fn param(&self) -> &Param {
         self.plan.param(self.index)
@@ -31,19 +37,19 @@ impl Shard {
 
     /// Those values, flat.
     pub fn weight(&self) -> Tensor<1> {
-        self.weights.stored(self.index)
+        self.stores.weights.stored(self.index)
     }
 
     /// Their gradient over the global batch, between the backward pass and the update, unless they are frozen.
     pub fn gradient(&self) -> Option<Tensor<1>> {
-        self.gradients.reduced(self.index)
+        self.stores.gradients.reduced(self.index)
     }
 
     /// The optimizer's state, in the order it declared; empty before the first update.
     pub fn state(&self) -> impl Iterator<Item = (StateSpec, Tensor<1>)> {
-        self.plan
-            .state_specs(self.index)
+        let specs = self.plan.state_specs(self.index);
+        specs
             .into_iter()
-            .zip(self.optimizer.tensors(self.index))
+            .zip(self.stores.optimizer.tensors(self.index))
     }
 }

@@ -5,7 +5,7 @@
 #![expect(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use ashloom_core::kernels::cuda::Pinned;
 use ashloom_core::kernels::gpu::{Buffer, Gpu, profile};
@@ -18,8 +18,9 @@ use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t};
 use super::comm::Comm;
 use super::library::Library;
 use super::watchdog::{Watchdog, Watched};
-use crate::comm::Communicator;
-use crate::{Error, Result};
+use crate::comm::communicator::Communicator;
+use crate::error::{Error, Result};
+use crate::lock::lock;
 
 fn driver_failed(cause: DriverError) -> Error {
     Error::Communication(format!("CUDA failed around a call to NCCL: {cause}"))
@@ -120,10 +121,10 @@ impl Channel {
         let queued = profile::vendor_call("NCCL", || {
             self.comm.in_group(|comm| {
                 let addresses = pinned.addresses.as_chunks().0;
-                calls
-                    .iter()
-                    .zip(addresses)
-                    .try_for_each(|(call, &addresses)| self.queue(comm, call, addresses))
+                for (call, &addresses) in calls.iter().zip(addresses) {
+                    self.queue(comm, call, addresses)?;
+                }
+                Ok(())
             })
         });
         done.record(&self.stream).map_err(driver_failed)?;
@@ -137,7 +138,9 @@ impl Channel {
             outputs,
         };
         // After an abort, the watchdog's reason says more than NCCL's.
-        self.watchdog.check().and(queued).map(|()| launched)
+        self.watchdog.check()?;
+        queued?;
+        Ok(launched)
     }
 
     fn queue(&self, comm: ncclComm_t, call: &Call, addresses: [u64; 2]) -> Result<()> {
@@ -189,11 +192,7 @@ impl Launched {
 
     /// Lets the rank's kernels go on without waiting, as they may after a send. The watchdog frees the buffers.
     pub(super) fn detach(mut self) {
-        *self
-            .watched
-            .buffers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = self.pinned.take();
+        *lock(&self.watched.buffers) = self.pinned.take();
     }
 }
 

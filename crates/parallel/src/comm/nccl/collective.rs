@@ -1,13 +1,14 @@
 //! A collective on several tensors, as one group of NCCL calls on flat buckets.
 
+use ashloom_core::engine::GroupRank;
 use ashloom_core::host;
 use ashloom_core::kernels::gpu::{Buffer, Gpu};
 use burn::Tensor;
 
 use super::channel::{Call, Channel, Launched, Operation};
-use crate::Result;
+use crate::comm::communicator::{Collective, Pending};
 use crate::comm::flat_bucket::FlatBucket;
-use crate::comm::{Collective, Pending};
+use crate::error::Result;
 
 /// A tensor of this many values is a bucket of its own, which needs no copy if the ranks divide it evenly.
 const LARGE_VALUES: usize = 1 << 20;
@@ -84,12 +85,12 @@ impl Running {
     pub(super) fn start(
         channel: &Channel,
         gpu: &Gpu,
-        (rank, ranks): (usize, usize),
+        place: GroupRank,
         collective: Collective,
         tensors: Vec<Tensor<1>>,
         lens: &[usize],
     ) -> Result<Self> {
-        let buckets = into_buckets(&tensors, lens, ranks);
+        let buckets = into_buckets(&tensors, lens, place.size);
         let mut results: Vec<_> = tensors.into_iter().map(Some).collect();
         let mut calls = Vec::new();
         for bucket in &buckets {
@@ -107,7 +108,7 @@ impl Running {
         };
         Ok(Self {
             collective,
-            rank,
+            rank: place.rank,
             buckets,
             launched,
             results,

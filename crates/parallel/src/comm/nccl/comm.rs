@@ -2,16 +2,17 @@
 #![expect(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 
 use super::library::Library;
-use crate::comm::Communicator;
-use crate::{Error, Result};
+use crate::comm::communicator::Communicator;
+use crate::error::{Error, Result};
+use crate::lock::lock;
 
 /// How long an abort waits for a call on another thread to return. After that the call is taken to be stuck.
 const CALL_GRACE: Duration = Duration::from_secs(1);
@@ -63,7 +64,7 @@ impl Comm {
 
     /// Runs `calls` on the communicator as one NCCL group, which becomes one kernel.
     pub(super) fn in_group(&self, calls: impl FnOnce(ncclComm_t) -> Result<()>) -> Result<()> {
-        let _in_call = self.in_call.lock().unwrap_or_else(PoisonError::into_inner);
+        let _in_call = lock(&self.in_call);
         if self.is_aborted.load(Ordering::SeqCst) {
             return Err(Error::Communication("NCCL has been aborted".into()));
         }
@@ -79,8 +80,8 @@ impl Comm {
     pub(super) fn check_health(&self) -> Result<()> {
         let mut status = 0;
         // SAFETY: the watchdog does not call this after it has begun to abort.
-        self.library
-            .check(unsafe { (self.library.comm_get_async_error)(self.raw, &mut status) })?;
+        let call_status = unsafe { (self.library.comm_get_async_error)(self.raw, &mut status) };
+        self.library.check(call_status)?;
         self.library.check(status)
     }
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 

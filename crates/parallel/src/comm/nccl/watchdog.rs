@@ -11,8 +11,9 @@ use ashloom_core::kernels::cuda::Pinned;
 use cudarc::driver::CudaEvent;
 
 use super::comm::Comm;
-use crate::comm::Communicator;
-use crate::{Error, Result};
+use crate::comm::communicator::Communicator;
+use crate::error::{Error, Result};
+use crate::lock::lock;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the last calls may take when a rank ends, and how long aborting may take.
@@ -114,7 +115,7 @@ impl Drop for Watchdog {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn watch(&self) {

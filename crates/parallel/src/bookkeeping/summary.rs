@@ -1,0 +1,177 @@
+//! Sums the loss, the model's other terms and the squared gradient norm over all ranks, at once.
+//!
+//! Ranks add plain lists of numbers, so they must agree on which term stands where. But a stage knows
+//! only its own terms, and a model may report a new one in any step. So all ranks keep one table of
+//! names. A rank that meets a term outside it says so in the list, and only then do the ranks exchange
+//! their names, make a new table and add again.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use ashloom_core::engine::{Counts, Divisor, Term};
+use ashloom_core::host;
+
+use super::losses::Losses;
+use super::norm::Squares;
+use crate::comm::Group;
+use crate::error::Result;
+use crate::lock::lock;
+
+/// Each term's name and kind of divisor. The count in a `Divisor::Own` is zero here.
+type TermTable = BTreeMap<String, Divisor>;
+
+/// The contributions to one term.
+#[derive(Clone, Copy, Default)]
+struct Total {
+    sum: f64,
+    /// The sum of the contributions' own counts, for a term that is divided by those.
+    count: f64,
+    /// How many contributions there are. A term with none is not reported.
+    contributions: f64,
+}
+
+/// What one rank adds, or the sum over all ranks.
+#[derive(Default)]
+struct Totals {
+    squared_norm: f64,
+    terms: BTreeMap<String, Total>,
+}
+
+/// A step's numbers, the same on all ranks.
+pub(crate) struct Summary {
+    pub losses: Losses,
+    pub gradient_norm: f64,
+}
+
+#[derive(Default)]
+pub(crate) struct Summarizer {
+    /// The same on all ranks.
+    table: Mutex<TermTable>,
+}
+
+impl Summarizer {
+    /// Reads this rank's `terms` and `squares` from its device, and sums them over `world`.
+    pub(crate) fn summarize(
+        &self,
+        world: &Group,
+        terms: Vec<Term>,
+        squares: Squares,
+        counts: Counts,
+    ) -> Result<Summary> {
+        // The read would never return if ranks had started different collectives.
+        world.transport().compare_calls()?;
+        // Each read makes a GPU run dry, so there is only this one.
+        let unread = terms
+            .iter()
+            .map(|term| term.sum.clone())
+            .chain(squares.unread());
+        let values = host::read_all(unread.collect())?;
+        let (term_values, partial_squares) = values.split_at(terms.len());
+
+        let mut own = Totals {
+            squared_norm: squares.total(partial_squares),
+            ..Totals::default()
+        };
+        let mut own_table = TermTable::new();
+        for (term, &value) in terms.into_iter().zip(term_values) {
+            let (divisor, count) = match term.divisor {
+                Divisor::Own(count) => (Divisor::Own(0.0), count),
+                other => (other, 0.0),
+            };
+            let total = own.terms.entry(term.name.clone()).or_default();
+            total.sum += f64::from(value);
+            total.count += count;
+            total.contributions += 1.0;
+            own_table.entry(term.name).or_insert(divisor);
+        }
+
+        let mut table = lock(&self.table);
+        let mut is_table_enough = own_table
+            .iter()
+            .all(|(name, divisor)| table.get(name) == Some(divisor));
+        loop {
+            if let Some(global) = own.all_reduce(world, &table, is_table_enough)? {
+                return global.into_summary(&table, counts);
+            }
+            *table = agree_on_table(world, &own_table)?;
+            is_table_enough = true;
+        }
+    }
+}
+
+/// The terms of all ranks. Where ranks give one name different divisors, the first rank's counts.
+fn agree_on_table(world: &Group, own_table: &TermTable) -> Result<TermTable> {
+    let tables = world.exchange("the names of the loss terms", own_table.clone())?;
+    let mut table = TermTable::new();
+    for (name, divisor) in tables.into_iter().flatten() {
+        table.entry(name).or_insert(divisor);
+    }
+    Ok(table)
+}
+
+impl Totals {
+    /// The sum over all ranks; `None` on all of them if `table` is not enough for any.
+    fn all_reduce(
+        &self,
+        world: &Group,
+        table: &TermTable,
+        is_table_enough: bool,
+    ) -> Result<Option<Self>> {
+        let mut numbers = vec![f64::from(!is_table_enough), self.squared_norm];
+        for name in table.keys() {
+            let total = self.terms.get(name).copied().unwrap_or_default();
+            numbers.extend([total.sum, total.count, total.contributions]);
+        }
+
+        let sums = world.all_reduce_numbers("the loss", &numbers)?;
+        let ranks_with_new_terms = sums[0];
+        if ranks_with_new_terms > 0.0 {
+            return Ok(None);
+        }
+
+        let mut global = Self {
+            squared_norm: sums[1],
+            ..Self::default()
+        };
+        let (by_term, _) = sums[2..].as_chunks();
+        for (name, &[sum, count, contributions]) in table.keys().zip(by_term) {
+            if contributions > 0.0 {
+                global.terms.insert(
+                    name.clone(),
+                    Total {
+                        sum,
+                        count,
+                        contributions,
+                    },
+                );
+            }
+        }
+        Ok(Some(global))
+    }
+
+    /// Divides each term by its count. A check that has failed becomes the step's error.
+    fn into_summary(self, table: &TermTable, counts: Counts) -> Result<Summary> {
+        let mut means = BTreeMap::new();
+        for (name, total) in self.terms {
+            let mean = match table[&name] {
+                Divisor::Global(per) => total.sum * counts.reciprocal(per),
+                Divisor::Own(_) => total.sum / total.count,
+                Divisor::Check if total.sum == 0.0 => continue,
+                Divisor::Check => return Err(ashloom_core::Error::Model(name).into()),
+            };
+            means.insert(name, mean);
+        }
+
+        let loss = means.remove(Term::LOSS).unwrap_or(0.0);
+        let losses = Losses {
+            loss,
+            targets: counts.targets,
+            tokens: counts.tokens,
+            terms: means,
+        };
+        Ok(Summary {
+            losses,
+            gradient_norm: self.squared_norm.sqrt(),
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! All-gathers the stored windows into the weights that layers compute with.
+
+use crate::comm::{Collective, Group, Started};
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::state::WeightStore;
+
+/// The all-gather of one part's weights.
+struct Gathering {
+    part: usize,
+    /// The part's parameters that were not in memory yet.
+    params: Vec<usize>,
+    started: Started,
+}
+
+/// Makes each part's weights usable in time, and prefetches the next part's while this one runs.
+pub(crate) struct Gatherer<'a> {
+    plan: &'a Plan,
+    /// The ranks that store the other windows.
+    shards: &'a Group,
+    weights: &'a WeightStore,
+    prefetched: Option<Gathering>,
+}
+
+impl<'a> Gatherer<'a> {
+    pub(crate) fn new(plan: &'a Plan, shards: &'a Group, weights: &'a WeightStore) -> Self {
+        Self {
+            plan,
+            shards,
+            weights,
+            prefetched: None,
+        }
+    }
+
+    /// Waits until the weights of `part` are in memory. `next` is the part that will run after it.
+    pub(crate) fn gather(&mut self, part: usize, next: Option<usize>) -> Result<()> {
+        let gathering = match self.prefetched.take() {
+            Some(prefetched) if prefetched.part == part => prefetched,
+            _ => self.start_all_gather(part)?,
+        };
+        if let Some(next) = next {
+            self.prefetched = Some(self.start_all_gather(next)?);
+        }
+
+        let gathered = gathering.started.finish()?;
+        for (param, values) in gathering.params.into_iter().zip(gathered) {
+            self.weights.set_gathered(param, values);
+        }
+        Ok(())
+    }
+
+    /// Notes that `part` has run, and under ZeRO 3 frees its gathered weights.
+    pub(crate) fn release(&self, part: usize) {
+        self.shards.transport().note_progress();
+        if self.frees_weights() {
+            for &param in self.plan.params_of(part) {
+                self.weights.drop_gathered(param);
+            }
+        }
+    }
+
+    /// Below ZeRO 3 gathered weights stay until the next update, so each is gathered once a step.
+    fn frees_weights(&self) -> bool {
+        self.plan.layout.zero == 3
+    }
+
+    fn start_all_gather(&self, part: usize) -> Result<Gathering> {
+        let mut params = self.plan.params_of(part).to_vec();
+        params.retain(|&param| self.weights.gathered(param).is_none());
+
+        let declared: Vec<_> = params.iter().map(|&param| self.plan.param(param)).collect();
+        let is_gathered_again = self.frees_weights();
+        let windows = self
+            .weights
+            .windows_to_gather(&declared, is_gathered_again)?;
+
+        let whole_len = |param| self.plan.placements[param].held.len();
+        let all_gather = Collective::AllGather(params.iter().map(whole_len).collect());
+        let started = self.shards.start(all_gather, windows)?;
+        Ok(Gathering {
+            part,
+            params,
+            started,
+        })
+    }
+}

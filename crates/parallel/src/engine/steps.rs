@@ -1,0 +1,131 @@
+//! A training step, in the order that a loop calls it, and the passes that only look.
+
+use std::slice;
+
+use ashloom_core::Batch;
+use ashloom_core::engine::{Counts, Term};
+use burn::Tensor;
+
+use super::parts::Engine;
+use crate::bookkeeping::{Losses, Squares, count_global_batch};
+use crate::error::{Error, Result};
+use crate::hooks::phase;
+use crate::pipeline::{Goal, Request};
+use crate::update::{self, OptimizerStep};
+
+impl Engine {
+    /// Computes the gradient of the global batch's loss, replacing any earlier one. `step` keys the
+    /// dropout masks.
+    pub fn forward_backward(&mut self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
+        self.check_intact()?;
+        // Nothing of an earlier step may join this one, nor be applied if this one fails.
+        self.stores.gradients.clear();
+        phase!(
+            self.hooks,
+            "forward_backward",
+            self.compute_gradients(step, micro_batches)
+        )
+    }
+
+    fn compute_gradients(&mut self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
+        let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
+        let outcome = self
+            .executor
+            .forward_backward(&self.mesh, step, micro_batches, counts)?;
+
+        let summary = phase!(self.hooks, "loss_and_norm", {
+            let squares = Squares::of(&self.plan, &*self.compute.kernels, &outcome.gradients)?;
+            self.summarizer
+                .summarize(&self.mesh.world, outcome.terms, squares, counts)
+        })?;
+        self.stores
+            .gradients
+            .set_reduced(outcome.gradients, summary.gradient_norm);
+        Ok(summary.losses)
+    }
+
+    /// The norm of the whole model's gradient, each value counted once. NaN if any rank has a value
+    /// that is not finite.
+    #[doc(alias = "clip_grad_norm")]
+    pub fn gradient_norm(&self) -> Result<f64> {
+        Ok(self.stores.gradients.norm())
+    }
+
+    /// Applies each parameter's optimizer to its gradient times `gradient_scale`, which is how to
+    /// clip, and frees the gradients.
+    #[doc(alias = "step", alias = "optimizer_step")]
+    pub fn update(&mut self, lr: f64, gradient_scale: f64) -> Result<()> {
+        self.check_intact()?;
+        for &param in self.plan.placements.keys() {
+            if self.plan.trains(param) && self.stores.gradients.reduced(param).is_none() {
+                return Err(Error::Misuse(
+                    "there is no gradient to apply; call `forward_backward` before each `update`"
+                        .into(),
+                ));
+            }
+        }
+        self.saver.make_room()?;
+
+        let step = OptimizerStep {
+            plan: &self.plan,
+            mesh: &self.mesh,
+            kernels: &self.compute.kernels,
+            stores: &self.stores,
+            lr,
+            gradient_scale,
+        };
+        phase!(self.hooks, "update", {
+            self.is_half_updated = true;
+            update::run(&step)?;
+            self.is_half_updated = false;
+            Ok(())
+        })
+    }
+
+    /// The loss of a global batch, without dropout or gradients.
+    pub fn evaluate(&self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
+        self.check_intact()?;
+        phase!(self.hooks, "evaluate", {
+            let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
+            let request = Request {
+                goal: Goal::Loss,
+                step,
+                micro_batches,
+                counts,
+            };
+            let outcome = self.executor.forward(&self.mesh, request)?;
+            let summary = self.summarizer.summarize(
+                &self.mesh.world,
+                outcome.terms,
+                Squares::none(),
+                counts,
+            )?;
+            Ok(summary.losses)
+        })
+    }
+
+    /// The whole logits of this rank's `batch`, `[batch, seq, vocab]`; `None` on all stages but the last.
+    pub fn logits(&self, batch: &Batch) -> Result<Option<Tensor<3>>> {
+        self.logits_for(
+            Goal::Logits {
+                last_only: false,
+                cache: None,
+            },
+            batch,
+        )
+    }
+
+    pub(super) fn logits_for(&self, goal: Goal, batch: &Batch) -> Result<Option<Tensor<3>>> {
+        self.check_intact()?;
+        batch.check(&self.plan.model)?;
+        let request = Request {
+            goal,
+            step: 0,
+            micro_batches: slice::from_ref(batch),
+            counts: Counts::default(),
+        };
+        let outcome = self.executor.forward(&self.mesh, request)?;
+        Term::run_checks(&outcome.terms)?;
+        Ok(outcome.logits)
+    }
+}

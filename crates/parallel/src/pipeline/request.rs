@@ -1,0 +1,66 @@
+//! What the executor is asked for, and what it gives back.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use ashloom_core::Batch;
+use ashloom_core::engine::{Counts, KvCache, Term};
+use burn::Tensor;
+
+use crate::layout::Layout;
+use crate::schedule::{Action, Schedule, forward_actions};
+
+/// What the micro-batches are run for.
+#[derive(Clone, Copy)]
+pub(crate) enum Goal<'a> {
+    Gradients {
+        schedule: &'a Schedule,
+        /// How many training steps this engine has begun, this one included.
+        steps_begun: u64,
+    },
+    Loss,
+    Logits {
+        /// Whether only the last position's logits are wanted.
+        last_only: bool,
+        cache: Option<&'a RefCell<KvCache>>,
+    },
+}
+
+/// One batch to run.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub goal: Goal<'a>,
+    /// The step of the run, which keys the dropout masks.
+    pub step: u64,
+    /// This data-parallel rank's micro-batches.
+    pub micro_batches: &'a [Batch],
+    /// The size of the global batch, by which the loss is divided.
+    pub counts: Counts,
+}
+
+/// What a stage has at the end.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// This rank's contributions to the loss and the other logged values.
+    pub terms: Vec<Term>,
+    /// `[batch, seq, vocab]`, on the last stage.
+    pub logits: Option<Tensor<3>>,
+    /// This rank's window of each gradient, summed over all ranks, by parameter.
+    pub gradients: BTreeMap<usize, Tensor<1>>,
+}
+
+impl Request<'_> {
+    pub(super) fn is_training(&self) -> bool {
+        matches!(self.goal, Goal::Gradients { .. })
+    }
+
+    /// The work of `stage`, in order.
+    pub(super) fn actions(&self, layout: &Layout, stage: usize) -> Vec<Action> {
+        match self.goal {
+            Goal::Gradients { schedule, .. } => schedule.actions(stage).to_vec(),
+            Goal::Loss | Goal::Logits { .. } => {
+                forward_actions(layout, stage, self.micro_batches.len())
+            }
+        }
+    }
+}

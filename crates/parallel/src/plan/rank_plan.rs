@@ -1,0 +1,132 @@
+//! All that is decided about one rank's work before it has any tensors. It never changes afterwards.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ashloom_core::engine::Record;
+use ashloom_core::{Model, Param, StateSpec};
+
+use super::placement::Placement;
+use super::stages::Stages;
+use super::training::Training;
+use crate::error::Result;
+use crate::layout::{Coordinates, Layout};
+
+/// Parameters and parts are known by their index in the model.
+pub(crate) struct Plan {
+    pub model: Arc<Model>,
+    pub layout: Layout,
+    pub seed: u64,
+    pub stages: Stages,
+    /// This rank's place in the layout.
+    pub at: Coordinates,
+    /// The placement of each parameter that this rank's stage uses.
+    pub placements: BTreeMap<usize, Placement>,
+    /// How each parameter of the whole model is trained; `None` for a frozen one.
+    pub training: Vec<Option<Training>>,
+    /// The backward pass stops at this part, since nothing before it is trained.
+    pub first_trainable_part: usize,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        model: Arc<Model>,
+        layout: Layout,
+        seed: u64,
+        training: Vec<Option<Training>>,
+        rank: usize,
+    ) -> Result<Self> {
+        let stages = Stages::new(&layout, &model)?;
+        let at = layout.coordinates(rank);
+
+        let mut placements = BTreeMap::new();
+        for param in model.params() {
+            let users = stages.using(param);
+            if users.contains(&at.stage) {
+                placements.insert(param.index(), Placement::of(param, &layout, users, at));
+            }
+        }
+
+        let is_frozen = |&param: &usize| training[param].is_none();
+        let parts = model.parts().iter();
+        let first_trainable_part = parts
+            .take_while(|part| part.params().iter().all(is_frozen))
+            .count();
+
+        Ok(Self {
+            model,
+            layout,
+            seed,
+            stages,
+            at,
+            placements,
+            training,
+            first_trainable_part,
+        })
+    }
+
+    pub(crate) fn param(&self, index: usize) -> &Param {
+        &self.model.params()[index]
+    }
+
+    pub(crate) fn params_of(&self, part: usize) -> &[usize] {
+        self.model.parts()[part].params()
+    }
+
+    /// The placement of `param` on the rank of this stage that is numbered `rank_in_stage`.
+    pub(crate) fn placement_in_stage(&self, param: usize, rank_in_stage: usize) -> Placement {
+        let first_rank = self.at.stage * self.layout.ranks() / self.layout.pp;
+        let at = self.layout.coordinates(first_rank + rank_in_stage);
+        let param = self.param(param);
+        Placement::of(param, &self.layout, self.stages.using(param), at)
+    }
+
+    /// The last part, which computes the logits and the loss. The first part is the embedding.
+    pub(crate) fn head(&self) -> usize {
+        self.model.block_count() + 1
+    }
+
+    pub(crate) fn trains(&self, param: usize) -> bool {
+        self.training.get(param).is_some_and(Option::is_some)
+    }
+
+    /// The state that the optimizer of `param` declares; none if it is frozen.
+    pub(crate) fn state_specs(&self, param: usize) -> Vec<StateSpec> {
+        match &self.training[param] {
+            Some(training) => training.optimizer.state(self.param(param)),
+            None => Vec::new(),
+        }
+    }
+
+    /// Whether the optimizer of `param` must see all of it at once, as Muon must.
+    pub(crate) fn updates_whole(&self, param: usize) -> bool {
+        let Some(training) = &self.training[param] else {
+            return false;
+        };
+        let has_shaped_state = self
+            .state_specs(param)
+            .iter()
+            .any(|spec| spec.shape.is_some());
+        has_shaped_state || training.optimizer.needs_whole(self.param(param))
+    }
+
+    /// What the backward pass of `part` must give.
+    pub(crate) fn record_of(&self, part: usize) -> Record {
+        match part.cmp(&self.first_trainable_part) {
+            Ordering::Less => Record::Nothing,
+            Ordering::Equal => Record::Params,
+            Ordering::Greater => Record::ParamsAndInput,
+        }
+    }
+
+    /// Whether the backward pass reaches `chunk`.
+    pub(crate) fn needs_gradient(&self, chunk: usize) -> bool {
+        self.stages.parts_of(chunk).end > self.first_trainable_part
+    }
+
+    /// Whether gradients are reduce-scattered after every micro-batch, as under ZeRO 2 and 3.
+    pub(crate) fn shards_gradients(&self) -> bool {
+        self.layout.zero >= 2 && self.layout.shards() > 1
+    }
+}
