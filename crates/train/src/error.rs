@@ -1,3 +1,8 @@
+//! The trainer's one error type.
+//!
+//! A message is read by someone at a terminal. It says what is wrong and then, after a semicolon,
+//! what to do about it.
+
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -13,7 +18,7 @@ pub enum Error {
     /// A setting or an input file is wrong.
     #[error("{0}")]
     Input(String),
-    /// The hub could not be reached, or did not deliver.
+    /// The Hugging Face Hub could not be reached, or did not deliver.
     #[error("{0}")]
     Download(String),
     /// The numbers stopped being finite.
@@ -28,48 +33,49 @@ pub enum Error {
     /// One of several ranks failed, and the others stopped.
     #[error("rank {rank}: {error}")]
     Rank {
-        /// Its global number.
+        /// The global number of the rank that failed.
         rank: usize,
-        /// Its error.
+        /// That rank's error.
         error: Box<Error>,
     },
 }
 
 impl Error {
-    /// Whether the cause is bad usage, configuration or input, for which the command line exits with status 2.
+    /// Whether the cause is bad usage, configuration or input, for which the command line exits
+    /// with status 2.
     pub fn is_bad_input(&self) -> bool {
-        use ashloom_core::Error as Model;
-        use ashloom_parallel::Error as Engine;
-        match self.cause() {
-            Self::Input(_)
-            | Self::Engine(Engine::Layout(_) | Engine::Device(_) | Engine::Weights(_)) => true,
-            Self::Engine(Engine::Model(error)) => {
-                matches!(error, Model::Config(_) | Model::Data(_))
-            }
-            Self::Engine(Engine::Store(error)) => !matches!(
-                error,
-                ashloom_store::Error::Io { .. } | ashloom_store::Error::TakenOver(_)
-            ),
+        use ashloom_core::Error as ModelError;
+        use ashloom_parallel::Error as EngineError;
+        use ashloom_store::Error as StoreError;
+
+        let Self::Engine(engine_error) = self.cause() else {
+            return matches!(self.cause(), Self::Input(_));
+        };
+        match engine_error {
+            EngineError::Layout(_) | EngineError::Device(_) | EngineError::Weights(_) => true,
+            EngineError::Model(ModelError::Config(_) | ModelError::Data(_)) => true,
+            EngineError::Store(StoreError::Io { .. } | StoreError::TakenOver(_)) => false,
+            EngineError::Store(_) => true,
             _ => false,
         }
     }
 
     /// The damaged file, if that is the cause.
     pub(crate) fn damaged_file(&self) -> Option<&Path> {
+        use ashloom_parallel::Error as EngineError;
+        use ashloom_store::Error as StoreError;
+
         match self.cause() {
-            Self::Engine(ashloom_parallel::Error::Store(ashloom_store::Error::Damaged {
-                path,
-                ..
-            })) => Some(path),
+            Self::Engine(EngineError::Store(StoreError::Damaged { path, .. })) => Some(path),
             _ => None,
         }
     }
 
+    /// The error without the rank that it happened on.
     fn cause(&self) -> &Self {
-        if let Self::Rank { error, .. } = self {
-            error
-        } else {
-            self
+        match self {
+            Self::Rank { error, .. } => error,
+            _ => self,
         }
     }
 
@@ -116,17 +122,17 @@ impl<E: Into<Error>> From<RankFailure<E>> for Error {
     }
 }
 
-/// What to write in place of `wrong`: the nearest of `known` if one is near, or else all of them.
+/// Advice for a name that is `wrong`: the nearest of the `known` names if one is near enough to be
+/// a typo, or else all of them.
 pub(crate) fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
+    let max_typos = 1 + wrong.len() / 5;
     let nearest = known
         .iter()
         .map(|name| (strsim::damerau_levenshtein(wrong, name), name))
         .min();
     match nearest {
-        Some((distance, name)) if distance <= 1 + wrong.len() / 5 => {
-            format!("did you mean `{name}`?")
-        }
+        Some((distance, name)) if distance <= max_typos => format!("did you mean `{name}`?"),
         _ => format!("use one of: {}", known.join(", ")),
     }
 }
