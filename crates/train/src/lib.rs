@@ -13,6 +13,7 @@ mod evaluate;
 mod generate;
 mod hub;
 mod memory;
+mod model_files;
 pub mod optim;
 pub mod planner;
 mod registry;

@@ -1,20 +1,30 @@
+//! From the name that a user gives a model to a [`ModelSource`].
+//!
+//! The trainer knows no model types of its own. A [`Registry`] maps each `model_type` of a
+//! `config.json` to the code that builds it, as `AutoModel` does in transformers.
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use ashloom_core::Architecture;
-use ashloom_store::{Location, MANIFEST};
+use ashloom_store::{Budget, Checkpoint, Location, MANIFEST};
 use serde_json::Value;
 
 use crate::error::suggest;
-use crate::hub::{HubName, Snapshot, Wanted};
-use crate::source::{Build, CONFIG_FILE, build, config_of, parse_config};
+use crate::hub::{self, HubName, Wanted};
+use crate::model_files::{CONFIG_FILE, parse_config};
+use crate::source::MODEL;
+use crate::source::architecture::{Build, build, config_of};
 use crate::{Error, ModelSource, Result, run, text};
 
 /// The model types and presets that can be asked for by name.
+#[doc(alias = "AutoModel")]
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Registry {
+    /// The function that builds each `model_type`.
     types: BTreeMap<&'static str, Build>,
+    /// The `config.json` of each preset.
     presets: BTreeMap<String, Value>,
 }
 
@@ -25,6 +35,7 @@ impl Registry {
     }
 
     /// Adds a model type.
+    #[doc(alias = "register")]
     pub fn with<A: Architecture>(mut self) -> Self {
         self.types.insert(A::MODEL_TYPE, build::<A>);
         self
@@ -36,97 +47,131 @@ impl Registry {
         self.with::<A>()
     }
 
-    /// Finds a model by a preset's name, or by the path or URL of a `config.json`, a Hugging Face folder, a checkpoint
-    /// or a run, which stands for its newest checkpoint. A preset wins over a path of the same name.
+    /// Finds a model. `model` is the first of these that applies:
     ///
-    /// Failing those, `owner/name` or `owner/name@revision` is downloaded from the Hugging Face Hub.
+    /// 1. the name of a preset;
+    /// 2. the path or URL of a checkpoint, or of a run, which stands for its newest checkpoint;
+    /// 3. the path or URL of a Hugging Face folder;
+    /// 4. the path of a `config.json`, which gives fresh weights;
+    /// 5. `owner/name` or `owner/name@revision`, which is downloaded from the Hugging Face Hub.
+    #[doc(alias = "from_pretrained")]
     pub fn resolve(&self, model: &str) -> Result<ModelSource> {
         if let Some(config) = self.presets.get(model) {
-            return self.source_of(config.clone(), model);
+            return self.open_config(config.clone(), model);
         }
+
+        // A path that exists is never taken for a name on the Hub.
         if let Some(name) = HubName::unless_local(model) {
-            let Snapshot { folder, pinned } = name.fetch(Wanted::Model)?;
-            let mut source = ModelSource::of_published(folder.into(), self)?;
-            source.pinned = Some(pinned);
+            let snapshot = hub::fetch(&name, Wanted::Model)?;
+            let mut source = self.open_published(snapshot.folder.into())?;
+            source.pinned = Some(snapshot.pinned);
             return Ok(source);
         }
+
         if let Some(checkpoint) = self.find_checkpoint(model)? {
             return self.open_checkpoint(checkpoint);
         }
-        let (location, path) = (Location::parse(model)?, Path::new(model));
+
+        let location = Location::parse(model)?;
         if location.join(CONFIG_FILE).is_file()? {
-            return ModelSource::of_published(location, self);
+            return self.open_published(location);
         }
+
+        let path = Path::new(model);
         if path.exists() && !path.is_dir() {
-            return self.source_of(parse_config(&text::read_settings(path)?, model)?, model);
+            return self.open_config_file(path, model);
         }
-        Err(Error::Input(
-            if path.exists() || location.is_in_object_store() {
-                format!(
-                    "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished checkpoint; \
-                 give a Hugging Face folder, a checkpoint, or the folder of a run that has saved one"
-                )
-            } else if model.contains('/') {
-                let on_hub = HubName::parse(model)
-                    .map(|_| format!(", or for a model on the hub write {model}@main"));
-                format!(
-                    "the model `{model}` is neither a path that exists nor a preset; check the path{}",
-                    on_hub.unwrap_or_default()
-                )
-            } else {
-                let presets = suggest(model, self.presets.keys().map(String::as_str));
-                format!("the model `{model}` is neither a path that exists nor a preset; {presets}")
-            },
-        ))
+        Err(self.not_found(model, &location))
     }
 
-    /// [`Registry::resolve`] for a model whose weights are not needed. Of one on the hub, only the configuration is
-    /// downloaded.
+    /// [`Registry::resolve`] for a model whose weights are not needed. Of a model on the Hub, only
+    /// the configuration is downloaded.
     pub fn resolve_architecture(&self, model: &str) -> Result<ModelSource> {
-        let Some(name) = HubName::unless_local(model).filter(|_| !self.presets.contains_key(model))
-        else {
-            return self.resolve(model);
-        };
-        self.source_of(
-            parse_config(
-                &text::read_settings(&name.fetch(Wanted::Config)?.folder.join(CONFIG_FILE))?,
-                model,
-            )?,
-            model,
-        )
+        if !self.presets.contains_key(model)
+            && let Some(name) = HubName::unless_local(model)
+        {
+            let snapshot = hub::fetch(&name, Wanted::Config)?;
+            return self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model);
+        }
+        self.resolve(model)
     }
 
-    /// The checkpoint that `model` names, itself or as a run's newest; `None` if it names anything else.
+    /// The checkpoint that `model` names, itself or as a run's newest; `None` if `model` names
+    /// anything else.
     #[doc(hidden)]
     pub fn find_checkpoint(&self, model: &str) -> Result<Option<Location>> {
         if self.presets.contains_key(model) || model.is_empty() {
-            Ok(None)
-        } else {
-            run::checkpoint_at(&Location::parse(model)?)
+            return Ok(None);
         }
+        run::checkpoint_at(&Location::parse(model)?)
     }
 
     /// The model in a checkpoint.
     pub fn open_checkpoint(&self, checkpoint: impl Into<Location>) -> Result<ModelSource> {
-        ModelSource::of_checkpoint(checkpoint.into(), self)
+        let folder: Location = checkpoint.into();
+        let checkpoint = Checkpoint::open(folder.clone(), Budget::default())?;
+        let Some(config) = checkpoint.manifest().metadata.get(MODEL) else {
+            return Err(Error::Input(format!(
+                "{folder} was saved without its model's configuration; load it from your own \
+                 program"
+            )));
+        };
+        let source = self.open_config(config.clone(), &folder.to_string())?;
+        source.saved_in(&checkpoint)
     }
 
-    /// Fresh weights for a configuration that came from `origin`.
-    pub(crate) fn source_of(&self, config: Value, origin: &str) -> Result<ModelSource> {
-        let known = || self.types.keys().copied();
-        let problem = match config.get("model_type").and_then(Value::as_str) {
-            Some(name) => match self.types.get(name) {
-                Some(&build) => return ModelSource::new(config, build, origin),
-                None => format!(
-                    "the model type `{name}` is not implemented; {}",
-                    suggest(name, known())
-                ),
-            },
-            None => format!(
-                "there is no `model_type`; add one of: {}",
-                known().collect::<Vec<_>>().join(", ")
-            ),
+    /// The model in a Hugging Face folder.
+    fn open_published(&self, folder: Location) -> Result<ModelSource> {
+        let config_file = folder.join(CONFIG_FILE);
+        let origin = config_file.to_string();
+        let json = text::decode(config_file.read(text::LARGEST_SETTINGS)?, &origin)?;
+
+        let source = self.open_config(parse_config(&json, &origin)?, &origin)?;
+        source.published_in(folder)
+    }
+
+    fn open_config_file(&self, path: &Path, origin: &str) -> Result<ModelSource> {
+        let json = text::read_settings(path)?;
+        self.open_config(parse_config(&json, origin)?, origin)
+    }
+
+    /// A model with fresh weights. `origin` is what messages call the configuration.
+    fn open_config(&self, config: Value, origin: &str) -> Result<ModelSource> {
+        let known_types: Vec<&str> = self.types.keys().copied().collect();
+        let Some(model_type) = config.get("model_type").and_then(Value::as_str) else {
+            return Err(Error::Input(format!(
+                "{origin}: there is no `model_type`; add one of: {}",
+                known_types.join(", ")
+            )));
         };
-        Err(Error::Input(format!("{origin}: {problem}")))
+        let Some(&build) = self.types.get(model_type) else {
+            return Err(Error::Input(format!(
+                "{origin}: the model type `{model_type}` is not implemented; {}",
+                suggest(model_type, known_types)
+            )));
+        };
+        ModelSource::new(config, build, origin)
+    }
+
+    /// The error for a `model` that names nothing, with advice for what it most likely meant.
+    fn not_found(&self, model: &str, location: &Location) -> Error {
+        if Path::new(model).exists() || location.is_in_object_store() {
+            return Error::Input(format!(
+                "{model} holds no model: no {CONFIG_FILE}, no {MANIFEST} and no finished \
+                 checkpoint; give a Hugging Face folder, a checkpoint, or the folder of a run that \
+                 has saved one"
+            ));
+        }
+
+        let remedy = if !model.contains('/') {
+            suggest(model, self.presets.keys().map(String::as_str))
+        } else if HubName::parse(model).is_some() {
+            format!("check the path, or for a model on the hub write {model}@main")
+        } else {
+            "check the path".to_owned()
+        };
+        Error::Input(format!(
+            "the model `{model}` is neither a path that exists nor a preset; {remedy}"
+        ))
     }
 }

@@ -1,7 +1,11 @@
 //! Text files as people save them. Every text file that a user writes is read through here.
+//!
+//! A file is UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF, so
+//! the same text gives the same tokens whichever system saved it. Any other encoding is refused
+//! with its line, and never guessed at.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
@@ -10,133 +14,168 @@ use crate::{Error, Result};
 
 /// The limit on a file of settings, such as a run's TOML or a `config.json`.
 pub(crate) const LARGEST_SETTINGS: u64 = 16 << 20;
-const CHUNK: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
+/// How much of a file is looked at to tell text from binary data.
+const SNIFFED_BYTES: u64 = 8192;
 
-type Bytes = Box<dyn BufRead + Send>;
+type ByteStream = Box<dyn BufRead + Send>;
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark, a chunk at a time. The mark is dropped, and CRLF becomes LF.
+/// Decodes a stream of bytes a chunk at a time.
 pub(crate) struct TextReader {
-    bytes: Bytes,
+    bytes: ByteStream,
+    /// Starts as UTF-8, and switches to UTF-16 if it meets that byte-order mark.
     decoder: Decoder,
+    /// What messages call the file.
     origin: String,
-    line: usize,
-    /// Whether the last chunk ended in a carriage return, which may be half of a line end.
-    holds_return: bool,
+    line_number: usize,
+    /// Whether the last chunk ended in a carriage return, which is held back because it may be half
+    /// of a CRLF.
+    has_pending_return: bool,
 }
 
 impl TextReader {
-    /// Also undoes gzip and zstd, which it knows by their first bytes.
-    pub(crate) fn of_corpus(bytes: impl Read + Send + 'static, path: &Path) -> Result<Self> {
-        Ok(Self::new(
-            decompressed(bytes).map_err(Error::unreadable(path))?,
-            path.display().to_string(),
-        ))
+    /// A reader that also undoes gzip and zstd, which it knows by their first bytes.
+    pub(crate) fn decompressing(bytes: impl Read + Send + 'static, path: &Path) -> Result<Self> {
+        let bytes = decompress(bytes).map_err(Error::unreadable(path))?;
+        Ok(Self::new(bytes, path.display().to_string()))
     }
 
-    fn new(bytes: Bytes, origin: String) -> Self {
+    fn new(bytes: ByteStream, origin: String) -> Self {
         Self {
             bytes,
             decoder: UTF_8.new_decoder(),
             origin,
-            line: 1,
-            holds_return: false,
+            line_number: 1,
+            has_pending_return: false,
         }
     }
 
     /// Appends the next chunk to `text`, or returns false at the end.
     ///
-    /// A last character that is incomplete is dropped, since a corpus may have been cut by its size in bytes.
+    /// A last character that is incomplete is dropped, since a corpus may have been cut by its size
+    /// in bytes.
     pub(crate) fn read_into(&mut self, text: &mut String) -> Result<bool> {
         let bytes = match self.bytes.fill_buf() {
-            Ok(bytes) => &bytes[..bytes.len().min(CHUNK)],
+            Ok(bytes) => &bytes[..bytes.len().min(CHUNK_BYTES)],
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             Err(error) => {
                 return Err(Error::Input(format!(
-                    "{}, near line {}, cannot be read ({error}); if it is damaged or cut short, copy it again",
-                    self.origin, self.line
+                    "{}, near line {}, cannot be read ({error}); if it is damaged or cut short, \
+                     copy it again",
+                    self.origin, self.line_number
                 )));
             }
         };
+
+        // The decoder writes only into spare capacity, so reserve enough for the worst case.
         let mut chunk = String::with_capacity(3 * bytes.len() + 16);
-        chunk.extend(std::mem::take(&mut self.holds_return).then_some('\r'));
+        if self.has_pending_return {
+            chunk.push('\r');
+            self.has_pending_return = false;
+        }
         if bytes.is_empty() {
-            *text += &chunk;
+            text.push_str(&chunk);
             return Ok(!chunk.is_empty());
         }
-        let (result, read) = self
+
+        let (result, bytes_read) = self
             .decoder
             .decode_to_string_without_replacement(bytes, &mut chunk, false);
-        self.bytes.consume(read);
-        let zero = chunk.find('\0');
-        self.line += chunk[..zero.unwrap_or(chunk.len())]
-            .bytes()
-            .filter(|&byte| byte == b'\n')
-            .count();
-        let problem = match (zero, result) {
-            (Some(_), _) => {
-                "has a zero byte, so it is binary or UTF-16 without a byte-order mark".into()
-            }
-            (_, DecoderResult::Malformed(..)) => {
-                format!("is not valid {}", self.decoder.encoding().name())
-            }
-            _ => {
-                self.holds_return = chunk.ends_with('\r');
-                text.extend(
-                    chunk[..chunk.len() - usize::from(self.holds_return)]
-                        .split_inclusive("\r\n")
-                        .flat_map(|line| {
-                            line.strip_suffix("\r\n")
-                                .map_or([line, ""], |line| [line, "\n"])
-                        }),
-                );
-                return Ok(true);
-            }
-        };
-        Err(Error::Input(format!(
+        self.bytes.consume(bytes_read);
+
+        if let Some(zero) = chunk.find('\0') {
+            self.line_number += count_newlines(&chunk[..zero]);
+            return Err(self
+                .not_text("has a zero byte, so it is binary or UTF-16 without a byte-order mark"));
+        }
+        // The decoder stops at a malformed byte, so the chunk ends on the line to report.
+        self.line_number += count_newlines(&chunk);
+        if let DecoderResult::Malformed(..) = result {
+            let encoding = self.decoder.encoding().name();
+            return Err(self.not_text(&format!("is not valid {encoding}")));
+        }
+
+        if chunk.ends_with('\r') {
+            chunk.pop();
+            self.has_pending_return = true;
+        }
+        push_with_lf_line_ends(text, &chunk);
+        Ok(true)
+    }
+
+    fn not_text(&self, problem: &str) -> Error {
+        Error::Input(format!(
             "{}, line {}, {problem}; save it as UTF-8 text",
-            self.origin, self.line
-        )))
+            self.origin, self.line_number
+        ))
     }
 }
 
-fn decompressed(mut bytes: impl Read + Send + 'static) -> std::io::Result<Bytes> {
-    let mut start = Vec::new();
-    bytes.by_ref().take(4).read_to_end(&mut start)?;
-    let all = BufReader::with_capacity(CHUNK, Cursor::new(start.clone()).chain(bytes));
-    Ok(match start[..] {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(
-            CHUNK,
-            flate2::bufread::MultiGzDecoder::new(all),
-        )),
-        // The second is a skippable frame, with which parallel compressors begin.
+fn count_newlines(text: &str) -> usize {
+    text.bytes().filter(|&byte| byte == b'\n').count()
+}
+
+fn push_with_lf_line_ends(text: &mut String, chunk: &str) {
+    for (index, line) in chunk.split("\r\n").enumerate() {
+        if index > 0 {
+            text.push('\n');
+        }
+        text.push_str(line);
+    }
+}
+
+/// The stream with gzip or zstd undone, or as it is if it starts like neither.
+fn decompress(mut bytes: impl Read + Send + 'static) -> io::Result<ByteStream> {
+    // A pipe cannot seek, so the magic number is read and then put back in front.
+    let mut magic = Vec::new();
+    bytes.by_ref().take(4).read_to_end(&mut magic)?;
+    let stream = BufReader::with_capacity(CHUNK_BYTES, Cursor::new(magic.clone()).chain(bytes));
+
+    match magic[..] {
+        // gzip.
+        [0x1f, 0x8b, ..] => {
+            let decoder = flate2::bufread::MultiGzDecoder::new(stream);
+            Ok(Box::new(BufReader::with_capacity(CHUNK_BYTES, decoder)))
+        }
+        // A zstd frame, or the skippable frame with which parallel compressors begin.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-            let mut decoder = zstd::Decoder::with_buffer(all)?;
+            let mut decoder = zstd::Decoder::with_buffer(stream)?;
             // Large corpora are often compressed with `--long=31`.
             decoder.window_log_max(31)?;
-            Box::new(BufReader::with_capacity(CHUNK, decoder))
+            Ok(Box::new(BufReader::with_capacity(CHUNK_BYTES, decoder)))
         }
-        _ => Box::new(all),
-    })
+        _ => Ok(Box::new(stream)),
+    }
 }
 
-/// Whether a file, once decompressed, starts like binary data: with control bytes, and no mark that makes it UTF-16.
+/// Whether a file, once decompressed, starts like binary data rather than text in any encoding.
 pub(crate) fn is_binary(path: &Path) -> Result<bool> {
-    let mut start = Vec::new();
     let bytes = File::open(path)
-        .and_then(decompressed)
+        .and_then(decompress)
         .map_err(Error::unreadable(path))?;
-    // Damage to a compressed file is reported when it is read.
-    let _ = bytes.take(8192).read_to_end(&mut start);
-    let is_utf8 = !std::str::from_utf8(&start).is_err_and(|error| error.error_len().is_some());
-    let has_controls = start.iter().any(|byte| matches!(byte, 1..=8 | 14..=26));
-    Ok(Encoding::for_bom(&start).is_none() && (start.contains(&0) || (has_controls && !is_utf8)))
+    let mut start = Vec::new();
+    // Damage to a compressed file is reported when the file is read in earnest.
+    let _ = bytes.take(SNIFFED_BYTES).read_to_end(&mut start);
+
+    // UTF-16 is full of zero bytes, and is still text.
+    if Encoding::for_bom(&start).is_some() {
+        return Ok(false);
+    }
+    let is_utf8 = match std::str::from_utf8(&start) {
+        Ok(_) => true,
+        // An error with no length is a character that the end of the sample cut in two.
+        Err(error) => error.error_len().is_none(),
+    };
+    let has_control_bytes = start.iter().any(|byte| matches!(byte, 1..=8 | 14..=26));
+    Ok(start.contains(&0) || (has_control_bytes && !is_utf8))
 }
 
+/// The whole text of a file of settings.
 pub(crate) fn read_settings(path: &Path) -> Result<String> {
     read(path, LARGEST_SETTINGS, "check that it is the right file")
 }
 
-/// A whole file's text. One of more than `limit` bytes is refused with `remedy`.
+/// A whole file's text. A file of more than `limit` bytes is refused with `remedy`.
 pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
     let too_large = || {
         Error::Input(format!(
@@ -148,7 +187,8 @@ pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
     if path.metadata().map_err(Error::unreadable(path))?.len() > limit {
         return Err(too_large());
     }
-    // A pipe has no length to check beforehand.
+
+    // A pipe has no length to check beforehand, so the read is limited too.
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
@@ -159,12 +199,10 @@ pub(crate) fn read(path: &Path, limit: u64, remedy: &str) -> Result<String> {
     decode(bytes, &path.display().to_string())
 }
 
-/// What [`read`] makes of a file's bytes.
+/// The text in a whole file's bytes. `origin` is what messages call the file.
 pub(crate) fn decode(bytes: Vec<u8>, origin: &str) -> Result<String> {
-    let (mut reader, mut text) = (
-        TextReader::new(Box::new(Cursor::new(bytes)), origin.to_owned()),
-        String::new(),
-    );
+    let mut reader = TextReader::new(Box::new(Cursor::new(bytes)), origin.to_owned());
+    let mut text = String::new();
     while reader.read_into(&mut text)? {}
     Ok(text)
 }
@@ -182,10 +220,8 @@ mod tests {
     #[test]
     fn marks_line_ends_and_utf16_give_the_clean_text() {
         let units = || "\u{feff}é 🦀\r\nb".encode_utf16();
-        let (little, big): (Vec<u8>, Vec<u8>) = (
-            units().flat_map(u16::to_le_bytes).collect(),
-            units().flat_map(u16::to_be_bytes).collect(),
-        );
+        let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
         for bytes in [
             "é 🦀\nb".as_bytes(),
             "\u{feff}é 🦀\r\nb".as_bytes(),
@@ -199,7 +235,7 @@ mod tests {
 
     #[test]
     fn a_line_end_or_character_may_straddle_two_reads() {
-        for padding in CHUNK - 5..=CHUNK {
+        for padding in CHUNK_BYTES - 5..=CHUNK_BYTES {
             let start = "a".repeat(padding);
             assert_eq!(
                 read_bytes(format!("{start}\r\n🦀\r").as_bytes()).unwrap(),
@@ -210,17 +246,8 @@ mod tests {
 
     #[test]
     fn other_encodings_are_refused_by_line() {
-        assert!(
-            read_bytes(b"a\nb\ncaf\xe9 au lait")
-                .unwrap_err()
-                .to_string()
-                .contains("line 3, is not valid UTF-8")
-        );
-        assert!(
-            read_bytes(b"a\0b\0")
-                .unwrap_err()
-                .to_string()
-                .contains("line 1, has a zero byte")
-        );
+        let message = |bytes: &[u8]| read_bytes(bytes).unwrap_err().to_string();
+        assert!(message(b"a\nb\ncaf\xe9 au lait").contains("line 3, is not valid UTF-8"));
+        assert!(message(b"a\0b\0").contains("line 1, has a zero byte"));
     }
 }

@@ -1,13 +1,20 @@
 //! A folder that gets a whole model or nothing, and never loses or mixes with files unasked.
+//!
+//! A folder counts as a model once it has a *marker*: a manifest or a `config.json`. An old marker
+//! is removed first and a new marker arrives last, so a conversion that is killed never leaves
+//! something that looks like a model and is not.
+
+use std::path::PathBuf;
 
 use ashloom_parallel::Weights;
 use ashloom_store::{Budget, Location, MANIFEST};
 
-use crate::source::{CONFIG_FILE, GENERATION_FILE};
-use crate::{Error, ModelSource, Result, Tokenizer};
+use crate::model_files::{CONFIG_FILE, is_companion};
+use crate::{Error, ModelSource, Result};
 
-/// Within the destination, so that the files can be renamed into it whatever it is mounted on.
-const STAGING: &str = ".ashloom-partial";
+/// Where new files are written first. The folder lies within the destination, so that renaming
+/// never crosses file systems.
+const STAGING_FOLDER: &str = ".ashloom-partial";
 
 /// Where a conversion writes.
 #[derive(Clone, Debug)]
@@ -15,7 +22,8 @@ const STAGING: &str = ".ashloom-partial";
 pub struct Destination {
     /// The folder, which must be empty or absent.
     pub folder: Location,
-    /// Allows a folder that is not. A model's files in it are then replaced, and all others are left.
+    /// Allows a folder that is not empty. A model's files in it are then replaced, and all other
+    /// files are left alone.
     pub overwrite: bool,
 }
 
@@ -28,18 +36,8 @@ impl<L: Into<Location>> From<L> for Destination {
     }
 }
 
-/// Whether a folder with this file is taken for a model.
-fn is_mark(name: &str) -> bool {
-    [MANIFEST, CONFIG_FILE].contains(&name)
-}
-
-fn is_of_a_model(name: &str) -> bool {
-    let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-    is_weights || is_mark(name) || name == GENERATION_FILE || Tokenizer::FILE_NAMES.contains(&name)
-}
-
 impl Destination {
-    /// Runs `write` on a folder of its own, and then moves its files into place.
+    /// Runs `write` on a staging folder, and then moves its files into place.
     pub(super) fn fill(
         &self,
         source: &ModelSource,
@@ -48,50 +46,87 @@ impl Destination {
     ) -> Result<()> {
         let folder = &self.folder;
         budget.check_for(folder)?;
-        let real = |location: &Location| {
-            location
-                .describe()
-                .canonicalize()
-                .unwrap_or_else(|_| location.describe())
-        };
-        if matches!(source.weights(), Weights::Published(own) | Weights::Checkpoint(own) if real(own) == real(folder))
-            || folder.is_file()?
-        {
+        if holds_weights_of(folder, source) || folder.is_file()? {
             return Err(Error::Input(format!(
                 "{folder} is the model itself, or a file; name another folder with --to"
             )));
         }
-        let mut old: Vec<_> = folder
-            .list()?
-            .into_iter()
-            .filter(|name| name != STAGING)
-            .collect();
-        if let Some(name) = old.iter().min().filter(|_| !self.overwrite) {
+        let old_files = self.files_to_replace()?;
+
+        // An object store cannot rename, so there the files are written in place.
+        if folder.is_in_object_store() {
+            self.remove(&old_files)?;
+            return write(folder);
+        }
+
+        let staging = folder.join(STAGING_FOLDER);
+        staging.remove()?;
+        let result = write(&staging).and_then(|()| self.move_in(&staging, &old_files));
+
+        // The staging folder goes even after a failure, whose error is the one to report.
+        let cleanup = staging.remove();
+        result?;
+        Ok(cleanup?)
+    }
+
+    /// The files of an old model in the folder, markers first. Without `overwrite`, any file in the
+    /// folder is an error.
+    fn files_to_replace(&self) -> Result<Vec<String>> {
+        let folder = &self.folder;
+        let mut names = folder.list()?;
+        names.retain(|name| name != STAGING_FOLDER);
+
+        if !self.overwrite
+            && let Some(name) = names.iter().min()
+        {
             return Err(Error::Input(format!(
                 "{folder} is not empty (it has {name}); name another folder, or add --overwrite"
             )));
         }
-        old.sort_by_key(|name| !is_mark(name));
-        let remove_old = || {
-            old.iter()
-                .filter(|name| is_of_a_model(name))
-                .try_for_each(|name| folder.join(name).remove())
-        };
-        if folder.is_in_object_store() {
-            remove_old()?;
-            return write(folder);
-        }
 
-        let staging = folder.join(STAGING);
-        staging.remove()?;
-        let result = write(&staging).and_then(|()| {
-            remove_old()?;
-            let mut new = staging.list()?;
-            new.sort_by_key(|name| is_mark(name));
-            Ok(new
-                .iter()
-                .try_for_each(|name| staging.join(name).rename(&folder.join(name)))?)
-        });
-        result.and(staging.remove().map_err(Error::from))
+        names.retain(|name| is_model_file(name));
+        names.sort_by_key(|name| !is_marker(name));
+        Ok(names)
     }
+
+    fn remove(&self, names: &[String]) -> Result<()> {
+        for name in names {
+            self.folder.join(name).remove()?;
+        }
+        Ok(())
+    }
+
+    /// Replaces `old_files` with the files in `staging`, markers last.
+    fn move_in(&self, staging: &Location, old_files: &[String]) -> Result<()> {
+        self.remove(old_files)?;
+
+        let mut new_files = staging.list()?;
+        new_files.sort_by_key(|name| is_marker(name));
+        for name in &new_files {
+            staging.join(name).rename(&self.folder.join(name))?;
+        }
+        Ok(())
+    }
+}
+
+fn is_marker(name: &str) -> bool {
+    name == MANIFEST || name == CONFIG_FILE
+}
+
+fn is_model_file(name: &str) -> bool {
+    let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    is_weights || is_marker(name) || is_companion(name)
+}
+
+/// Whether `folder` is where the weights of `source` are read from, under any path.
+fn holds_weights_of(folder: &Location, source: &ModelSource) -> bool {
+    match source.weights() {
+        Weights::Published(own) | Weights::Checkpoint(own) => canonical(own) == canonical(folder),
+        _ => false,
+    }
+}
+
+fn canonical(location: &Location) -> PathBuf {
+    let path = location.describe();
+    path.canonicalize().unwrap_or(path)
 }

@@ -1,26 +1,32 @@
 //! A Hugging Face folder from any model.
+//!
+//! Most parameters are published as a tensor of their own. Some are *fused*: GPT-2, for example,
+//! publishes its query, key and value weights side by side in one tensor. The writer asks for a
+//! window of a published tensor at a time, and each parameter in that tensor fills its own places.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ashloom_core::Param;
 use ashloom_parallel::WeightReader;
-use ashloom_store::{Dtype, Region, write_published};
+use ashloom_store::{Dtype, Location, Region, write_published};
 
-use super::{ByteProgress, Destination};
-use crate::source::CONFIG_FILE;
+use super::destination::Destination;
+use crate::model_files::CONFIG_FILE;
+use crate::run::ByteProgress;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The least magnitude that rounds to infinity in f16.
-const BEYOND_F16: f32 = 65_520.0;
+const F16_OVERFLOW: f32 = 65_520.0;
 
-/// How weights are exported.
+/// The options of [`export`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Export {
-    /// Their type; by default as the model was published, or else as they are stored.
+    /// The weights' type; by default as the model was published, or else as they are stored.
     pub dtype: Option<Dtype>,
     /// The most bytes in a file, unless one tensor has more.
+    #[doc(alias = "max_shard_size")]
     pub shard_bytes: u64,
 }
 
@@ -33,88 +39,110 @@ impl Default for Export {
     }
 }
 
-/// Writes a folder that transformers loads as it is: the weights, their index, the configuration with all its keys,
-/// and the tokenizer files, chat template and generation settings that the model came with.
+/// Writes a folder that transformers loads as it is.
+///
+/// The folder has the weights, their index, the configuration with all its keys, and the tokenizer
+/// files, chat template and generation settings that the model came with.
+#[doc(alias = "save_pretrained")]
 pub fn export(
     source: &ModelSource,
     to: &Destination,
     config: &RunConfig,
     options: &Export,
 ) -> Result<()> {
-    let (source, rules) = (&source.configured(config)?, config.load_rules());
+    let source = source.configured(config)?;
+    let rules = config.load_rules();
     let mut reader = WeightReader::open(source.model(), source.weights(), &rules, config.run.seed)?;
-    let (mut tensors, mut parts) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+
+    // The type and shape of each published tensor, and the parameters that it holds.
+    let mut tensors = BTreeMap::new();
+    let mut params_in: BTreeMap<&str, Vec<&Param>> = BTreeMap::new();
     for param in source.model().params() {
         let (name, shape) = param.published_as();
-        let dtype = options
-            .dtype
-            .or(source.published_dtype)
-            .map_or_else(|| reader.dtype(param), Ok)?;
+        let dtype = match options.dtype.or(source.published_dtype) {
+            Some(dtype) => dtype,
+            None => reader.dtype(param)?,
+        };
         tensors.insert(name.to_owned(), (dtype, shape));
-        parts.entry(name).or_default().push(param);
+        params_in.entry(name).or_default().push(param);
     }
-    let bytes_of = |(dtype, shape): &(Dtype, Vec<usize>)| {
-        (dtype.size() * shape.iter().product::<usize>()) as u64
-    };
 
-    to.fill(source, rules.budget, |folder| {
-        let (mut progress, mut scratch) = (
-            ByteProgress::new("written", tensors.values().map(bytes_of).sum()),
-            Vec::new(),
-        );
+    let total_bytes = tensors.values().map(tensor_bytes).sum();
+    let largest_tensor = tensors.values().max_by_key(|tensor| tensor_bytes(tensor));
+    let model_dtype = largest_tensor.map_or(Dtype::F32, |(dtype, _)| *dtype);
+
+    to.fill(&source, rules.budget, |folder| {
+        let mut progress = ByteProgress::new("written", total_bytes);
+        let mut scratch = Vec::new();
+        let read_region = |name: &str, region: &Region, out: &mut [f32]| -> Result<()> {
+            for param in &params_in[name] {
+                read_into_published(&mut reader, param, region.window(), out, &mut scratch)?;
+            }
+            let (dtype, _) = tensors[name];
+            check_fits_dtype(name, dtype, out)?;
+            progress.add(out.len() * dtype.size());
+            Ok(())
+        };
         write_published(
             folder,
             &tensors,
             options.shard_bytes,
             rules.budget,
-            |name, region, out| {
-                parts[name].iter().try_for_each(|param| {
-                    read_into_published(&mut reader, param, region.window(), out, &mut scratch)
-                })?;
-                if tensors[name].0 == Dtype::F16
-                    && out.iter().any(|value| value.abs() >= BEYOND_F16)
-                {
-                    return Err(Error::Input(format!(
-                        "`{name}` has values too large for f16; export with --dtype bf16 or f32"
-                    )));
-                }
-                progress.add(out.len() * tensors[name].0.size());
-                Ok(())
-            },
+            read_region,
         )?;
-        let generated = source
-            .tokenizer()
-            .map(|tokenizer| tokenizer.files_for_export())
-            .unwrap_or_default();
-        generated
-            .iter()
-            .chain(source.files())
-            .try_for_each(|(name, bytes)| folder.join(name).replace(bytes))?;
 
-        let mut published = source.config().clone();
-        let dtype = tensors
-            .values()
-            .max_by_key(|tensor| bytes_of(tensor))
-            .map_or(Dtype::F32, |(dtype, _)| *dtype);
-        // transformers 5 renamed `torch_dtype`, and reads either.
-        for key in ["dtype", "torch_dtype"]
-            .into_iter()
-            .filter(|&key| key == "dtype" || source.config().get(key).is_some())
-        {
-            published[key] = match dtype {
-                Dtype::F16 => "float16",
-                Dtype::Bf16 => "bfloat16",
-                _ => "float32",
-            }
-            .into();
-        }
-        Ok(folder
-            .join(CONFIG_FILE)
-            .replace(format!("{published:#}\n").as_bytes())?)
+        write_companions(&source, folder)?;
+        // The configuration comes last, because it marks the folder as a model.
+        write_config(&source, model_dtype, folder)
     })
 }
 
-/// Fills the places of `param` in a `window` of the published tensor that holds it.
+fn tensor_bytes((dtype, shape): &(Dtype, Vec<usize>)) -> u64 {
+    (dtype.size() * shape.iter().product::<usize>()) as u64
+}
+
+fn check_fits_dtype(name: &str, dtype: Dtype, values: &[f32]) -> Result<()> {
+    if dtype == Dtype::F16 && values.iter().any(|value| value.abs() >= F16_OVERFLOW) {
+        return Err(Error::Input(format!(
+            "`{name}` has values too large for f16; export with --dtype bf16 or f32"
+        )));
+    }
+    Ok(())
+}
+
+/// Writes the tokenizer's files and the generation settings.
+fn write_companions(source: &ModelSource, folder: &Location) -> Result<()> {
+    if let Some(tokenizer) = source.tokenizer() {
+        for (name, bytes) in &tokenizer.files_for_export() {
+            folder.join(name).replace(bytes)?;
+        }
+    }
+    for (name, bytes) in source.files() {
+        folder.join(name).replace(bytes)?;
+    }
+    Ok(())
+}
+
+fn write_config(source: &ModelSource, dtype: Dtype, folder: &Location) -> Result<()> {
+    let dtype_name = match dtype {
+        Dtype::F16 => "float16",
+        Dtype::Bf16 => "bfloat16",
+        _ => "float32",
+    };
+
+    let mut config = source.config().clone();
+    config["dtype"] = dtype_name.into();
+    // transformers 5 renamed `torch_dtype` to `dtype`, and reads either.
+    if let Some(torch_dtype) = config.get_mut("torch_dtype") {
+        *torch_dtype = dtype_name.into();
+    }
+
+    let json = format!("{config:#}\n");
+    Ok(folder.join(CONFIG_FILE).replace(json.as_bytes())?)
+}
+
+/// Fills the places of `param` in `out`, which is a `window` of the flattened published tensor that
+/// holds the parameter.
 fn read_into_published(
     reader: &mut WeightReader,
     param: &Param,
@@ -122,25 +150,59 @@ fn read_into_published(
     out: &mut [f32],
     scratch: &mut Vec<f32>,
 ) -> Result<()> {
-    let (shape, whole) = (param.shape(), Region::whole(&param.shape()));
+    let shape = param.shape();
+    let whole = Region::whole(&shape);
     let Some(fused) = param.fused() else {
         return Ok(reader.read(param, &whole.narrow(window), out)?);
     };
-    // The published tensor is rows of `row` values, of which the parameter has `own` from `offset` on.
-    let [row, own, offset] = [fused.total, shape[fused.dim], fused.offset]
-        .map(|len| len * shape[fused.dim + 1..].iter().product::<usize>());
-    let own_before = |at: usize| at / row * own + (at % row).saturating_sub(offset).min(own);
-    let wanted = own_before(window.start)..own_before(window.end);
+
+    let inner_len: usize = shape[fused.dim + 1..].iter().product();
+    let columns = FusedColumns {
+        published_width: fused.total * inner_len,
+        start: fused.offset * inner_len,
+        width: shape[fused.dim] * inner_len,
+    };
+
+    // The parameter's values within the window are contiguous in the parameter itself.
+    let wanted = columns.values_before(window.start)..columns.values_before(window.end);
     scratch.resize(wanted.len(), 0.0);
     reader.read(param, &whole.narrow(wanted.clone()), scratch)?;
 
-    let (mut at, mut values) = (wanted.start, scratch.as_slice());
-    while let Some(run) = values
-        .split_off(..values.len().min(own - at % own))
-        .filter(|run| !run.is_empty())
-    {
-        out[at / own * row + offset + at % own - window.start..][..run.len()].copy_from_slice(run);
-        at += run.len();
+    // Copy them to their places, up to the end of a row at a time.
+    let mut index = wanted.start;
+    while index < wanted.end {
+        let left_in_row = columns.width - index % columns.width;
+        let len = left_in_row.min(wanted.end - index);
+        let from = index - wanted.start;
+        let to = columns.published_index(index) - window.start;
+        out[to..to + len].copy_from_slice(&scratch[from..from + len]);
+        index += len;
     }
     Ok(())
+}
+
+/// Where a fused parameter lies in its published tensor.
+///
+/// Both are seen as matrices, with the dimensions before the fused one flattened into rows and the
+/// others into columns. The parameter is then `published[:, start..start + width]`.
+struct FusedColumns {
+    published_width: usize,
+    start: usize,
+    width: usize,
+}
+
+impl FusedColumns {
+    /// How many of the parameter's values come before a flat index of the published tensor.
+    fn values_before(&self, published_index: usize) -> usize {
+        let row = published_index / self.published_width;
+        let column = published_index % self.published_width;
+        row * self.width + column.saturating_sub(self.start).min(self.width)
+    }
+
+    /// The flat index in the published tensor of the parameter's value at a flat `index`.
+    fn published_index(&self, index: usize) -> usize {
+        let row = index / self.width;
+        let column = index % self.width;
+        row * self.published_width + self.start + column
+    }
 }

@@ -1,6 +1,14 @@
-//! Looking into checkpoints and converting them. All of it streams within a memory budget, and builds no weights.
+//! Looking into checkpoints and converting them.
 //!
-//! Progress is shown on standard error.
+//! | function | from | to |
+//! |---|---|---|
+//! | [`import()`] | any model | a checkpoint |
+//! | [`reshard()`] | a checkpoint | the same checkpoint, as another layout would write it |
+//! | [`export()`] | any model | a Hugging Face folder |
+//! | [`inspect()`], [`verify()`] | any model | a description |
+//!
+//! Tensors stream through in small windows within a memory budget, so a model may be much larger
+//! than the machine's memory. Progress is shown on standard error.
 
 mod destination;
 mod export;
@@ -11,5 +19,3 @@ pub use destination::Destination;
 pub use export::{Export, export};
 pub use inspect::{Inspection, TensorSummary, inspect, verify};
 pub use reshard::{import, reshard};
-
-use crate::run::ByteProgress;

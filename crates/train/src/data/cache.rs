@@ -1,4 +1,7 @@
-//! Where text that a run is given is kept once it is tokenized.
+//! Where the text that a run is given is kept once it is tokenized.
+//!
+//! An entry's name is a hash of all that its tokens depend on: the settings, and each file's path,
+//! size and times. Changed input therefore gets a new entry, and no entry is ever updated.
 
 use std::env;
 use std::hash::Hash;
@@ -11,74 +14,99 @@ use super::files::{DataFile, total_bytes};
 use super::partial;
 use crate::{Error, Result};
 
-/// Less than this is tokenized anew each time, which takes a moment and leaves nothing behind.
-const WORTH_KEEPING: u64 = 1 << 20;
+/// Less text than this is tokenized anew each time, which takes a moment and leaves nothing behind.
+const MIN_CACHED_BYTES: u64 = 1 << 20;
 /// Raise this when the same files and settings come to give other tokens.
-const RECIPE: u32 = 1;
+const CACHE_VERSION: u32 = 1;
 
-/// The place for what is made from some files.
-pub(super) struct Entry {
+/// The place for the tokens that are made from some files.
+pub(super) struct CacheEntry {
+    /// The path of the entry's files, without their extensions.
     pub prefix: PathBuf,
-    /// Removed with the entry. Files that are mapped by then stay readable.
-    scratch: Option<TempDir>,
+    /// The folder of an entry that is not worth keeping, which is removed when the entry is
+    /// dropped. Files that are mapped by then stay readable.
+    temporary_folder: Option<TempDir>,
 }
 
-fn default_folder() -> Option<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let usual = || {
-        Some(
-            variable("XDG_CACHE_HOME")
-                .or_else(|| Some(env::home_dir()?.join(".cache")))?
-                .join("ashloom"),
-        )
-    };
-    variable("ASHLOOM_CACHE").or_else(usual)
-}
-
-impl Entry {
-    /// `settings` are all else that the result depends on.
-    pub(super) fn of(
+impl CacheEntry {
+    /// The entry for `files` in `folder`, or else in the default cache. `settings` is everything
+    /// besides the files that the tokens depend on.
+    pub(super) fn new(
         files: &[DataFile],
         settings: impl Hash,
         folder: Option<&Path>,
     ) -> Result<Self> {
-        let remedy = "set data.cache or ASHLOOM_CACHE to a folder that you can write to";
         // A pipe has no identity to know it by later.
-        if total_bytes(files) < WORTH_KEEPING || files.iter().any(|file| !file.path.is_file()) {
-            let scratch = tempfile::tempdir().map_err(Error::io("write to", &env::temp_dir()))?;
-            return Ok(Self {
-                prefix: scratch.path().join("tokens"),
-                scratch: Some(scratch),
-            });
+        let has_pipe = files.iter().any(|file| !file.path.is_file());
+        if has_pipe || total_bytes(files) < MIN_CACHED_BYTES {
+            return Self::temporary();
         }
-        let mut key = Xxh3::new();
-        (RECIPE, settings).hash(&mut key);
-        for DataFile { path, .. } in files {
-            let about = path.metadata().map_err(Error::unreadable(path))?;
-            (path.canonicalize().ok(), about.len(), about.modified().ok()).hash(&mut key);
-            // Unlike the modification time, a program cannot set this back.
-            #[cfg(unix)]
-            {
-                use std::os::unix::fs::MetadataExt;
-                (about.ctime(), about.ctime_nsec()).hash(&mut key);
-            }
-        }
-        let folder = folder.map(Path::to_owned).or_else(default_folder);
-        let folder = folder.ok_or_else(|| {
-            Error::Input(format!("there is no home folder for a cache; {remedy}"))
-        })?;
-        let prefix = folder.join(format!("{:032x}", key.digest128()));
-        partial::create_parent(&prefix, remedy).map(|()| Self {
+
+        let key = cache_key(files, settings)?;
+        let remedy = "set data.cache or ASHLOOM_CACHE to a folder that you can write to";
+        let Some(folder) = folder.map(Path::to_owned).or_else(default_folder) else {
+            return Err(Error::Input(format!(
+                "there is no home folder for a cache; {remedy}"
+            )));
+        };
+
+        let prefix = folder.join(format!("{key:032x}"));
+        partial::create_parent(&prefix, remedy)?;
+        Ok(Self {
             prefix,
-            scratch: None,
+            temporary_folder: None,
         })
     }
 
-    pub(super) fn is_kept(&self) -> bool {
-        self.scratch.is_none()
+    fn temporary() -> Result<Self> {
+        let folder = tempfile::tempdir().map_err(Error::io("write to", &env::temp_dir()))?;
+        Ok(Self {
+            prefix: folder.path().join("tokens"),
+            temporary_folder: Some(folder),
+        })
     }
+
+    /// Whether the entry's files stay for later runs.
+    pub(super) fn is_persistent(&self) -> bool {
+        self.temporary_folder.is_none()
+    }
+}
+
+fn cache_key(files: &[DataFile], settings: impl Hash) -> Result<u128> {
+    let mut hasher = Xxh3::new();
+    CACHE_VERSION.hash(&mut hasher);
+    settings.hash(&mut hasher);
+
+    for DataFile { path, .. } in files {
+        let metadata = path.metadata().map_err(Error::unreadable(path))?;
+        path.canonicalize().ok().hash(&mut hasher);
+        metadata.len().hash(&mut hasher);
+        metadata.modified().ok().hash(&mut hasher);
+
+        // A program can set the modification time back, but not the time of the last change.
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::MetadataExt;
+            metadata.ctime().hash(&mut hasher);
+            metadata.ctime_nsec().hash(&mut hasher);
+        }
+    }
+    Ok(hasher.digest128())
+}
+
+fn default_folder() -> Option<PathBuf> {
+    if let Some(folder) = path_from_env("ASHLOOM_CACHE") {
+        return Some(folder);
+    }
+    let user_cache = match path_from_env("XDG_CACHE_HOME") {
+        Some(folder) => folder,
+        None => env::home_dir()?.join(".cache"),
+    };
+    Some(user_cache.join("ashloom"))
+}
+
+/// An environment variable that is set and not empty.
+fn path_from_env(name: &str) -> Option<PathBuf> {
+    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.into())
 }

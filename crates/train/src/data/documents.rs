@@ -1,4 +1,19 @@
-//! The documents of some files, in pieces that can be tokenized apart and still give the ids of the whole.
+//! Reads the documents of some files in pieces that can be tokenized apart.
+//!
+//! A document may be gigabytes long, and cutting it at just any byte would change the tokens around
+//! the cut. Two rules make the pieces give the ids of the whole document:
+//!
+//! - A cut is made where a word ends, and only if the tokenizer gives the text before the cut the
+//!   same ids with and without the text after it.
+//! - A piece starts with the end of the previous piece as context, so that the tokenizer does not
+//!   take the piece for the start of a text. The context's tokens are dropped afterwards.
+//!
+//! ```text
+//! document   ...the quick brown fox jumps over the lazy dog...
+//! piece n    ...the quick brown fox|
+//! piece n+1               brown fox| jumps over the lazy dog...
+//!                          context  cut
+//! ```
 
 use super::files::{DataFile, Format};
 use super::meter::Meter;
@@ -6,46 +21,38 @@ use super::records::{self, Records};
 use crate::text::TextReader;
 use crate::{Error, Result, Tokenizer};
 
-/// A tokenizer needs about a hundred times a text's size, and is fastest while that fits the processor's cache.
-const PIECE: usize = 8 << 10;
-/// The longest stretch that may have no place to cut it.
-const LONGEST_PIECE: usize = 8 << 20;
-/// How far, on each side of a cut, a tokenizer is shown the text to see whether the cut changes a token.
-const CONTEXT: usize = 64;
+/// The size of piece to aim for. A tokenizer needs about a hundred times a text's size in memory,
+/// and is fastest while that fits the processor's cache.
+const PIECE_BYTES: usize = 8 << 10;
+/// The longest stretch of text that may have no place to cut it.
+const MAX_PIECE_BYTES: usize = 8 << 20;
+/// How much text on each side of a cut the tokenizer is shown, to see whether a token changes.
+const CONTEXT_BYTES: usize = 64;
 
 pub(super) struct Piece {
-    /// With the end of the piece before in front, so that the tokenizer does not take it for the start of a text.
+    /// The context, and then the piece's own text. A document's first piece has no context.
     pub text: String,
-    /// The number of tokens in that context.
+    /// The number of tokens in the context.
     pub context_tokens: usize,
     pub is_first: bool,
     pub is_last: bool,
 }
 
-/// A document that is being cut.
-struct Document {
-    text: String,
-    /// Where the next piece's context starts, and where the piece itself does.
-    context: usize,
-    start: usize,
-    context_tokens: usize,
-    /// The rest of a text file.
-    rest: Option<TextReader>,
-    origin: String,
-}
-
-pub(super) struct Pieces<'a> {
+pub(super) struct PieceReader<'a> {
     files: std::slice::Iter<'a, DataFile>,
+    /// The field that holds the text of a record.
     field: &'a str,
     tokenizer: &'a Tokenizer,
     meter: Meter,
+    /// The rest of the current file, if it is a file of records.
     records: Option<Records>,
+    /// The rest of the current document, if its last piece is still to come.
     document: Option<Document>,
-    /// Documents that were empty or null.
-    pub empty: u64,
+    /// The number of documents so far that were empty or null.
+    pub empty_documents: u64,
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> PieceReader<'a> {
     pub(super) fn new(
         files: &'a [DataFile],
         field: &'a str,
@@ -59,130 +66,182 @@ impl<'a> Pieces<'a> {
             meter,
             records: None,
             document: None,
-            empty: 0,
+            empty_documents: 0,
         }
     }
 
-    /// Empty documents give no piece.
+    /// The next piece, or `None` after the last file. An empty document gives no piece.
     pub(super) fn next(&mut self) -> Result<Option<Piece>> {
         loop {
-            let is_first = self.document.is_none();
-            let document = if is_first {
-                self.next_document()?
-            } else {
-                self.document.take()
-            };
-            let Some(mut document) = document else {
+            if self.document.is_none() {
+                self.document = self.next_document()?;
+            }
+            let Some(document) = &mut self.document else {
                 return Ok(None);
             };
-            let cut = document.find_cut(self.tokenizer)?;
-            let end = cut.map_or(document.text.len(), |(at, _)| at);
-            let (text, context_tokens) = (
-                document.text[document.context..end].to_owned(),
-                document.context_tokens,
-            );
-            if let Some((at, context_tokens)) = cut {
-                let context = document.context_before(at);
-                self.document = Some(Document {
-                    context,
-                    start: at,
-                    context_tokens,
-                    ..document
-                });
+
+            let piece = document.next_piece(self.tokenizer)?;
+            if piece.is_last {
+                self.document = None;
             }
-            if !text.is_empty() {
-                return Ok(Some(Piece {
-                    text,
-                    context_tokens,
-                    is_first,
-                    is_last: cut.is_none(),
-                }));
+            if !piece.text.is_empty() {
+                return Ok(Some(piece));
             }
-            self.empty += 1;
+            self.empty_documents += 1;
         }
     }
 
+    /// The next record's text, or the next file of plain text.
     fn next_document(&mut self) -> Result<Option<Document>> {
-        let document = |text, rest, origin| Document {
-            text,
-            context: 0,
-            start: 0,
-            context_tokens: 0,
-            rest,
-            origin,
-        };
         loop {
-            if let Some(record) = self.records.as_mut().and_then(Iterator::next).transpose()? {
-                return Ok(Some(document(
-                    record.text(self.field)?,
-                    None,
-                    record.origin(),
-                )));
+            if let Some(records) = &mut self.records
+                && let Some(record) = records.next()
+            {
+                let record = record?;
+                let text = record.text(self.field)?;
+                return Ok(Some(Document::new(text, None, record.origin())));
             }
             self.records = None;
+
             let Some(file) = self.files.next() else {
                 return Ok(None);
             };
             if file.format == Format::Text {
-                let rest = Some(self.meter.open_text(&file.path)?);
-                return Ok(Some(document(
-                    String::new(),
-                    rest,
-                    file.path.display().to_string(),
-                )));
+                let reader = self.meter.open_text(&file.path)?;
+                let origin = file.path.display().to_string();
+                return Ok(Some(Document::new(String::new(), Some(reader), origin)));
             }
             self.records = Some(records::open(file, &[self.field], &self.meter)?);
         }
     }
 }
 
+/// A document that is being cut into pieces.
+struct Document {
+    /// A record's whole text, or a window that slides over a text file.
+    text: String,
+    /// The part of a text file that is not in `text` yet.
+    unread: Option<TextReader>,
+    /// Where in `text` the next piece's context starts.
+    context_start: usize,
+    /// Where in `text` the next piece's own text starts.
+    piece_start: usize,
+    /// The number of tokens between those two places.
+    context_tokens: usize,
+    is_at_start: bool,
+    /// What messages call the document.
+    origin: String,
+}
+
+/// A place where a document can be cut without changing its tokens.
+struct Cut {
+    offset: usize,
+    /// The number of tokens in the context before the cut.
+    context_tokens: usize,
+}
+
 impl Document {
-    /// The next place to cut and the tokens in the context before it, or `None` if the rest is one piece.
-    fn find_cut(&mut self, tokenizer: &Tokenizer) -> Result<Option<(usize, usize)>> {
-        for distance in (PIECE..LONGEST_PIECE).step_by(CONTEXT) {
-            if !self.has(distance + 3 * CONTEXT)? {
+    fn new(text: String, unread: Option<TextReader>, origin: String) -> Self {
+        Self {
+            text,
+            unread,
+            context_start: 0,
+            piece_start: 0,
+            context_tokens: 0,
+            is_at_start: true,
+            origin,
+        }
+    }
+
+    fn next_piece(&mut self, tokenizer: &Tokenizer) -> Result<Piece> {
+        let cut = self.find_cut(tokenizer)?;
+        let end = cut.as_ref().map_or(self.text.len(), |cut| cut.offset);
+        let piece = Piece {
+            text: self.text[self.context_start..end].to_owned(),
+            context_tokens: self.context_tokens,
+            is_first: self.is_at_start,
+            is_last: cut.is_none(),
+        };
+
+        self.is_at_start = false;
+        if let Some(cut) = cut {
+            self.context_start = self.context_before(cut.offset);
+            self.piece_start = cut.offset;
+            self.context_tokens = cut.context_tokens;
+        }
+        Ok(piece)
+    }
+
+    /// The next place to cut, or `None` if the rest of the document is one piece.
+    fn find_cut(&mut self, tokenizer: &Tokenizer) -> Result<Option<Cut>> {
+        for distance in (PIECE_BYTES..MAX_PIECE_BYTES).step_by(CONTEXT_BYTES) {
+            // The search for a word's end and the check of the cut both look beyond `distance`.
+            if !self.read_ahead(distance + 3 * CONTEXT_BYTES)? {
                 return Ok(None);
             }
-            let from = self.text.floor_char_boundary(self.start + distance);
-            let near = &self.text[from..self.text.ceil_char_boundary(from + CONTEXT)];
-            let mut pairs = near.chars().zip(near.char_indices().skip(1));
-            // Tokenizers fall back into step at the end of a word, wherever the context began.
-            let word_end = pairs.find(|&(before, (_, after))| {
-                tokenizer.is_bytes() || (before.is_alphanumeric() && !after.is_alphanumeric())
-            });
-            let Some(at) = word_end.map(|(_, (offset, _))| from + offset) else {
+            let Some(offset) = self.word_end_near(self.piece_start + distance, tokenizer) else {
                 continue;
             };
-            let context = self.context_before(at);
-            let alone = tokenizer.encode(&self.text[context..at])?;
-            if tokenizer
-                .encode(&self.text[context..self.text.ceil_char_boundary(at + CONTEXT)])?
-                .starts_with(&alone)
-            {
-                return Ok(Some((at, alone.len())));
+
+            let start = self.context_before(offset);
+            let end = self.text.ceil_char_boundary(offset + CONTEXT_BYTES);
+            let ids_before_cut = tokenizer.encode(&self.text[start..offset])?;
+            let ids_across_cut = tokenizer.encode(&self.text[start..end])?;
+            if ids_across_cut.starts_with(&ids_before_cut) {
+                return Ok(Some(Cut {
+                    offset,
+                    context_tokens: ids_before_cut.len(),
+                }));
             }
         }
         Err(Error::Input(format!(
-            "{} has a stretch longer than the limit of {} MiB in which no word ends; break it into lines",
+            "{} has a stretch longer than the limit of {} MiB in which no word ends; break it into \
+             lines",
             self.origin,
-            LONGEST_PIECE >> 20
+            MAX_PIECE_BYTES >> 20
         )))
     }
 
-    fn context_before(&self, at: usize) -> usize {
-        self.text.floor_char_boundary(at - CONTEXT)
+    /// The first end of a word in the `CONTEXT_BYTES` after `offset`.
+    ///
+    /// Tokenizers fall back into step at the end of a word, wherever the context began. The byte
+    /// tokenizer is always in step, so for it the end of any character will do.
+    fn word_end_near(&self, offset: usize, tokenizer: &Tokenizer) -> Option<usize> {
+        let start = self.text.floor_char_boundary(offset);
+        let end = self.text.ceil_char_boundary(start + CONTEXT_BYTES);
+
+        let mut characters = self.text[start..end].char_indices();
+        let (_, mut previous) = characters.next()?;
+        for (index, character) in characters {
+            let ends_word = previous.is_alphanumeric() && !character.is_alphanumeric();
+            if ends_word || tokenizer.is_bytes() {
+                return Some(start + index);
+            }
+            previous = character;
+        }
+        None
     }
 
-    /// Reads on until `len` bytes follow the start, if the document has them.
-    fn has(&mut self, len: usize) -> Result<bool> {
-        while self.text.len() < self.start + len {
-            let Some(rest) = &mut self.rest else {
+    /// Where the context of a cut at `offset` starts.
+    fn context_before(&self, offset: usize) -> usize {
+        self.text.floor_char_boundary(offset - CONTEXT_BYTES)
+    }
+
+    /// Reads on until `len` bytes follow the piece's start. Returns false if the document ends
+    /// before that.
+    fn read_ahead(&mut self, len: usize) -> Result<bool> {
+        while self.text.len() < self.piece_start + len {
+            let Some(unread) = &mut self.unread else {
                 return Ok(false);
             };
-            self.text.drain(..self.context);
-            self.start -= std::mem::take(&mut self.context);
-            if !rest.read_into(&mut self.text)? {
-                self.rest = None;
+
+            // Slide the window: the text before the context is no longer needed.
+            self.text.drain(..self.context_start);
+            self.piece_start -= self.context_start;
+            self.context_start = 0;
+
+            if !unread.read_into(&mut self.text)? {
+                self.unread = None;
             }
         }
         Ok(true)

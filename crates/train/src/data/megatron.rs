@@ -1,160 +1,227 @@
-//! Megatron's pair of files: bare tokens in a `.bin`, and where each sequence and document lies in an `.idx`.
+//! Megatron's indexed dataset: bare tokens in a `.bin`, and an `.idx` that tells where each
+//! sequence and document lies.
+//!
+//! The index has these fields, all little-endian:
+//!
+//! | offset | type | content |
+//! |---|---|---|
+//! | 0 | 17 bytes | the magic and the version |
+//! | 17 | `u8` | the code of the tokens' type |
+//! | 18 | `u64` | the number of sequences |
+//! | 26 | `u64` | the number of document boundaries, which is one more than of documents |
+//! | 34 | `i32` each | every sequence's length in tokens |
+//! | | `i64` each | every sequence's offset in the `.bin`, in bytes |
+//! | | `i64` each | every document's first sequence, and then the number of sequences |
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::files::suffixed;
 use super::partial::PartialFile;
 use crate::{Error, Result};
 
-/// The magic and the version.
-const START: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
+const MAGIC_AND_VERSION: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
+const SEQUENCE_COUNT_OFFSET: u64 = 18;
+const BOUNDARY_COUNT_OFFSET: u64 = 26;
 const HEADER_BYTES: u64 = 34;
-/// Each type's code, and its bytes per token.
-const TYPES: [(u8, u64); 2] = [(8, 2), (4, 4)];
 /// A length is an `i32`, so a longer document becomes several sequences.
-const LONGEST_SEQUENCE: u64 = if cfg!(test) { 1000 } else { 1 << 30 };
+const MAX_SEQUENCE_LEN: u64 = if cfg!(test) { 1000 } else { 1 << 30 };
+/// From this size of vocabulary on, tokens are written in 32 bits.
+const MIN_VOCAB_FOR_32_BITS: usize = 65_500;
 
-/// The bytes per token that an index states, and the size that its `.bin` must have.
-pub(super) fn read_index(path: &Path) -> io::Result<(u64, u64)> {
-    let mut file = File::open(path)?;
-    let file_bytes = file.metadata()?.len();
-    let mut number_at = |offset: u64, bytes: usize| {
-        let mut number = [0; 8];
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut number[..bytes])
-            .map(|()| u64::from_le_bytes(number))
-    };
-    let start = [
-        number_at(0, 8)?.to_le_bytes(),
-        number_at(8, 8)?.to_le_bytes(),
-        number_at(16, 2)?.to_le_bytes(),
-    ]
-    .concat();
-    let found = TYPES
-        .into_iter()
-        .find(|&(code, _)| start.starts_with(START) && start[START.len()] == code);
-    let (_, token_bytes) =
-        found.ok_or_else(|| io::Error::other("its header is not one of 16- or 32-bit tokens"))?;
-    let (sequences, boundaries) = (number_at(18, 8)?, number_at(26, 8)?);
-    if u128::from(file_bytes - HEADER_BYTES)
-        < 12 * u128::from(sequences) + 8 * u128::from(boundaries)
-    {
-        return Err(io::Error::other("it is cut short"));
-    }
-    let Some(last) = sequences.checked_sub(1) else {
-        return Ok((token_bytes, 0));
-    };
-    let (length, offset) = (
-        number_at(HEADER_BYTES + 4 * last, 4)?,
-        number_at(HEADER_BYTES + 4 * sequences + 8 * last, 8)?,
-    );
-    Ok((token_bytes, offset.saturating_add(length * token_bytes)))
+/// The size of one token id in a `.bin`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TokenWidth {
+    Bits16,
+    Bits32,
 }
 
-/// Writes the pair in constant memory. The `.bin` appears last, so one that exists is whole.
+impl TokenWidth {
+    pub(super) fn bytes(self) -> u64 {
+        match self {
+            Self::Bits16 => 2,
+            Self::Bits32 => 4,
+        }
+    }
+
+    /// Megatron's code for `uint16` or `int32`.
+    fn code(self) -> u8 {
+        match self {
+            Self::Bits16 => 8,
+            Self::Bits32 => 4,
+        }
+    }
+}
+
+/// What an index states about its `.bin`.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct IndexSummary {
+    pub width: TokenWidth,
+    pub bin_bytes: u64,
+}
+
+/// Reads an index's header and its last sequence, which is all that a stream of tokens needs.
+pub(super) fn read_index(path: &Path) -> io::Result<IndexSummary> {
+    let mut file = File::open(path)?;
+    let file_bytes = file.metadata()?.len();
+
+    let [magic_and_version @ .., code] = read_at::<18>(&mut file, 0)?;
+    let width = [TokenWidth::Bits16, TokenWidth::Bits32]
+        .into_iter()
+        .find(|width| magic_and_version == MAGIC_AND_VERSION && code == width.code())
+        .ok_or_else(|| io::Error::other("its header is not one of 16- or 32-bit tokens"))?;
+
+    let sequences = u64::from_le_bytes(read_at(&mut file, SEQUENCE_COUNT_OFFSET)?);
+    let boundaries = u64::from_le_bytes(read_at(&mut file, BOUNDARY_COUNT_OFFSET)?);
+    // The counts of a damaged file could overflow a `u64` here.
+    let table_bytes = (4 + 8) * u128::from(sequences) + 8 * u128::from(boundaries);
+    if u128::from(file_bytes - HEADER_BYTES) < table_bytes {
+        return Err(io::Error::other("it is cut short"));
+    }
+
+    // The `.bin` ends where its last sequence does.
+    let mut bin_bytes = 0;
+    if let Some(last) = sequences.checked_sub(1) {
+        let lengths_start = HEADER_BYTES;
+        let offsets_start = lengths_start + 4 * sequences;
+        let length = u32::from_le_bytes(read_at(&mut file, lengths_start + 4 * last)?);
+        let offset = u64::from_le_bytes(read_at(&mut file, offsets_start + 8 * last)?);
+        bin_bytes = offset.saturating_add(u64::from(length) * width.bytes());
+    }
+    Ok(IndexSummary { width, bin_bytes })
+}
+
+fn read_at<const N: usize>(file: &mut File, offset: u64) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    file.seek(SeekFrom::Start(offset))?;
+    file.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Writes the pair of files in constant memory. The `.bin` appears last, so a `.bin` that exists is
+/// whole and has its index.
 pub(super) struct MegatronWriter {
-    tokens: PartialFile,
-    /// Scratch space for the sequences' lengths, which the index lists twice.
+    bin: PartialFile,
+    /// A scratch file with each sequence's length, from which the index is made at the end.
     lengths: PartialFile,
     prefix: PathBuf,
-    kind: (u8, u64),
-    sequences: u64,
-    /// The sequences that do not start a document.
+    width: TokenWidth,
+    sequence_count: u64,
+    /// The sequences that continue a long document rather than start one, in ascending order.
     continuations: Vec<u64>,
-    /// Tokens of the document so far.
-    open: u64,
+    /// The tokens that were written since the last document ended.
+    document_len: u64,
     pub token_count: u64,
 }
 
 impl MegatronWriter {
+    /// Starts `PREFIX.bin`, after waiting for any other process that is writing the same file.
     pub(super) fn create(prefix: &Path, vocab_size: usize) -> Result<Self> {
+        let width = if vocab_size < MIN_VOCAB_FOR_32_BITS {
+            TokenWidth::Bits16
+        } else {
+            TokenWidth::Bits32
+        };
         Ok(Self {
-            tokens: PartialFile::create(suffixed(prefix, "bin"))?,
-            lengths: PartialFile::create(suffixed(prefix, "lengths"))?,
+            bin: PartialFile::create(prefix.with_added_extension("bin"))?,
+            lengths: PartialFile::create(prefix.with_added_extension("lengths"))?,
             prefix: prefix.to_owned(),
-            kind: TYPES[usize::from(vocab_size >= 65_500)],
-            sequences: 0,
+            width,
+            sequence_count: 0,
             continuations: Vec::new(),
-            open: 0,
+            document_len: 0,
             token_count: 0,
         })
     }
 
-    pub(super) fn documents(&self) -> u64 {
-        self.sequences - self.continuations.len() as u64
+    pub(super) fn document_count(&self) -> u64 {
+        self.sequence_count - self.continuations.len() as u64
     }
 
+    /// Appends tokens to the current document.
     pub(super) fn extend(&mut self, tokens: &[u32]) -> Result<()> {
-        (self.open, self.token_count) = (
-            self.open + tokens.len() as u64,
-            self.token_count + tokens.len() as u64,
-        );
-        self.tokens.write(&match self.kind.1 {
-            2 => tokens
-                .iter()
-                .flat_map(|&token| (token as u16).to_le_bytes())
-                .collect::<Vec<_>>(),
-            _ => tokens
-                .iter()
-                .flat_map(|token| token.to_le_bytes())
-                .collect(),
-        })
+        self.document_len += tokens.len() as u64;
+        self.token_count += tokens.len() as u64;
+
+        let tokens = tokens.iter().copied();
+        let bytes: Vec<u8> = match self.width {
+            TokenWidth::Bits16 => tokens.flat_map(|id| (id as u16).to_le_bytes()).collect(),
+            TokenWidth::Bits32 => tokens.flat_map(u32::to_le_bytes).collect(),
+        };
+        self.bin.write(&bytes)
     }
 
+    /// Records the current document as one or more sequences. An empty document leaves no trace.
     pub(super) fn end_document(&mut self) -> Result<()> {
-        while self.open > 0 {
-            let length = self.open.min(LONGEST_SEQUENCE);
+        while self.document_len > 0 {
+            let length = self.document_len.min(MAX_SEQUENCE_LEN);
             self.lengths.write(&(length as u32).to_le_bytes())?;
-            (self.open, self.sequences) = (self.open - length, self.sequences + 1);
-            self.continuations
-                .extend((self.open > 0).then_some(self.sequences));
+            self.document_len -= length;
+            self.sequence_count += 1;
+            if self.document_len > 0 {
+                self.continuations.push(self.sequence_count);
+            }
         }
         Ok(())
     }
 
-    /// `is_durable` makes the files survive a power cut.
+    /// Writes the index and gives both files their names. `is_durable` makes the files survive a
+    /// power cut.
     pub(super) fn finish(mut self, is_durable: bool) -> Result<()> {
-        let (path, (code, token_bytes)) = (suffixed(&self.prefix, "idx"), self.kind);
-        let mut index = PartialFile::create(path.clone())?;
-        index.write(
-            &[
-                START,
-                &[code],
-                &self.sequences.to_le_bytes(),
-                &(self.documents() + 1).to_le_bytes(),
-            ]
-            .concat(),
-        )?;
-        let mut lengths = BufReader::new(self.lengths.flushed()?);
-        let mut for_each_length = |visit: &mut dyn FnMut([u8; 4]) -> Result<()>| {
-            lengths.rewind().map_err(Error::io("write", &path))?;
-            (0..self.sequences).try_for_each(|_| {
-                let mut length = [0; 4];
-                lengths
-                    .read_exact(&mut length)
-                    .map_err(Error::io("write", &path))
-                    .and_then(|()| visit(length))
-            })
-        };
-        for_each_length(&mut |length| index.write(&length))?;
-        let mut end = 0;
-        for_each_length(&mut |length| {
-            let offset: u64 = end;
-            end += u64::from(u32::from_le_bytes(length)) * token_bytes;
-            index.write(&offset.to_le_bytes())
-        })?;
-        let mut boundaries = (0..=self.sequences)
-            .filter(|sequence| self.continuations.binary_search(sequence).is_err());
-        boundaries.try_for_each(|sequence| index.write(&sequence.to_le_bytes()))?;
+        let mut index = self.write_index()?;
         if is_durable {
-            index.sync().and_then(|()| self.tokens.sync())?;
+            index.sync()?;
+            self.bin.sync()?;
         }
-        // Or an older one would for a moment lie beside the new index.
-        let _ = fs::remove_file(suffixed(&self.prefix, "bin"));
-        index.commit().and_then(|()| self.tokens.commit())
+
+        // An older `.bin` would otherwise lie beside the new index for a moment.
+        let _ = fs::remove_file(self.prefix.with_added_extension("bin"));
+        index.commit()?;
+        self.bin.commit()
     }
+
+    fn write_index(&mut self) -> Result<PartialFile> {
+        let path = self.prefix.with_added_extension("idx");
+        let mut index = PartialFile::create(path.clone())?;
+
+        let boundary_count = self.document_count() + 1;
+        index.write(MAGIC_AND_VERSION)?;
+        index.write(&[self.width.code()])?;
+        index.write(&self.sequence_count.to_le_bytes())?;
+        index.write(&boundary_count.to_le_bytes())?;
+
+        // The scratch file is read twice: to copy the lengths, and to sum them into offsets.
+        let mut lengths = BufReader::new(self.lengths.flushed()?);
+        let write_error = || Error::io("write", &path);
+
+        lengths.rewind().map_err(write_error())?;
+        for _ in 0..self.sequence_count {
+            let length = read_u32(&mut lengths).map_err(write_error())?;
+            index.write(&length.to_le_bytes())?;
+        }
+
+        lengths.rewind().map_err(write_error())?;
+        let mut offset: u64 = 0;
+        for _ in 0..self.sequence_count {
+            let length = read_u32(&mut lengths).map_err(write_error())?;
+            index.write(&offset.to_le_bytes())?;
+            offset += u64::from(length) * self.width.bytes();
+        }
+
+        for sequence in 0..=self.sequence_count {
+            let is_boundary = self.continuations.binary_search(&sequence).is_err();
+            if is_boundary {
+                index.write(&sequence.to_le_bytes())?;
+            }
+        }
+        Ok(index)
+    }
+}
+
+fn read_u32(reader: &mut impl Read) -> io::Result<u32> {
+    let mut bytes = [0; 4];
+    reader.read_exact(&mut bytes)?;
+    Ok(u32::from_le_bytes(bytes))
 }
 
 #[test]
@@ -166,28 +233,26 @@ fn a_long_document_becomes_several_sequences() {
         writer.end_document().unwrap();
     }
     writer.finish(true).unwrap();
-    let wide = |numbers: &[u64]| {
-        numbers
-            .iter()
-            .flat_map(|number| number.to_le_bytes())
-            .collect::<Vec<_>>()
-    };
+
+    let counts = [5u64, 4].map(u64::to_le_bytes).concat();
     let lengths = [3u32, 1000, 1000, 500, 1000].map(u32::to_le_bytes).concat();
+    let offsets = [0u64, 12, 4012, 8012, 10_012]
+        .map(u64::to_le_bytes)
+        .concat();
+    let boundaries = [0u64, 1, 4, 5].map(u64::to_le_bytes).concat();
     let expected = [
-        START,
+        MAGIC_AND_VERSION,
         &[4],
-        &wide(&[5, 4]),
+        &counts,
         &lengths,
-        &wide(&[0, 12, 4012, 8012, 10_012]),
-        &wide(&[0, 1, 4, 5]),
+        &offsets,
+        &boundaries,
     ];
-    assert_eq!(
-        fs::read(folder.path().join("a.b.idx")).unwrap(),
-        expected.concat()
-    );
-    assert_eq!(
-        read_index(&folder.path().join("a.b.idx")).unwrap(),
-        (4, 14_012)
-    );
+
+    let index = folder.path().join("a.b.idx");
+    assert_eq!(fs::read(&index).unwrap(), expected.concat());
+    let summary = read_index(&index).unwrap();
+    assert_eq!(summary.width, TokenWidth::Bits32);
+    assert_eq!(summary.bin_bytes, 14_012);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
 }

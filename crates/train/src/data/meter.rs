@@ -1,4 +1,4 @@
-//! How much of some input files has been read.
+//! Counts how much of the input files has been read, for the progress bar.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,39 +11,49 @@ use crate::run::ByteProgress;
 use crate::text::TextReader;
 use crate::{Error, Result};
 
-/// Counts bytes as they are on disk, before decompression.
+/// A count of bytes as they are on disk, before decompression. Clones share the count.
 #[derive(Clone, Default)]
-pub(super) struct Meter(Arc<AtomicU64>);
-
-struct Metered(File, Meter);
-
-impl Read for Metered {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&read| self.1.add(read as u64))
-    }
+pub(super) struct Meter {
+    bytes_read: Arc<AtomicU64>,
 }
 
 impl Meter {
     pub(super) fn add(&self, bytes: u64) {
-        self.0.fetch_add(bytes, Relaxed);
+        self.bytes_read.fetch_add(bytes, Relaxed);
     }
 
+    /// Opens a text file whose reads this meter counts.
     pub(super) fn open_text(&self, path: &Path) -> Result<TextReader> {
-        TextReader::of_corpus(
-            Metered(
-                File::open(path).map_err(Error::unreadable(path))?,
-                self.clone(),
-            ),
-            path,
-        )
+        let file = MeteredFile {
+            file: File::open(path).map_err(Error::unreadable(path))?,
+            meter: self.clone(),
+        };
+        TextReader::decompressing(file, path)
     }
 
-    /// Something to call now and then, which shows how far `files` are read.
-    pub(super) fn display(&self, files: &[DataFile], is_shown: bool) -> impl FnMut() + use<> {
-        let (meter, mut progress) = (
-            self.clone(),
-            ByteProgress::new("tokenized", if is_shown { total_bytes(files) } else { 0 }),
-        );
-        move || progress.set(meter.0.load(Relaxed))
+    /// A function to call now and then, which shows how much of `files` has been read.
+    pub(super) fn progress_updater(
+        &self,
+        files: &[DataFile],
+        is_shown: bool,
+    ) -> impl FnMut() + use<> {
+        // A bar with a total of zero is never drawn.
+        let total = if is_shown { total_bytes(files) } else { 0 };
+        let mut progress = ByteProgress::new("tokenized", total);
+        let bytes_read = self.bytes_read.clone();
+        move || progress.set(bytes_read.load(Relaxed))
+    }
+}
+
+struct MeteredFile {
+    file: File,
+    meter: Meter,
+}
+
+impl Read for MeteredFile {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.file.read(buffer)?;
+        self.meter.add(len as u64);
+        Ok(len)
     }
 }

@@ -1,7 +1,8 @@
-//! Examples for fine-tuning, packed into samples of one length.
+//! A file of fine-tuning examples that are packed into samples of one length, and its reader.
 //!
-//! The file holds two little-endian `u32` for each position, its input and its target, and then three `u64`: the
-//! [`Tally`].
+//! The file holds the samples one after another, and then a [`Tally`] as three `u64`. Each of a
+//! sample's `seq_len` positions is two `u32`, an input token and its target. All numbers are
+//! little-endian. [`super::packer`] writes the file.
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,137 +12,41 @@ use ashloom_core::Sample;
 use memmap2::Mmap;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::batches::map_in_order;
-use super::examples::{Example, ExampleEncoder};
-use super::files::DataFile;
-use super::meter::Meter;
-use super::partial::PartialFile;
-use super::{DataSource, Part, mapped, probes, records};
+use super::data_source::{DataSource, check_index, fingerprint_windows};
+use super::mapped;
+use super::split::Split;
 use crate::{Error, Result};
 
-/// Set in the input of an example's first position.
-const STARTS: u32 = 1 << 31;
-const MASKED: u32 = u32::MAX;
+/// The bit that is set in the input at an example's first position.
+pub(super) const EXAMPLE_START: u32 = 1 << 31;
+/// The target of a position that the loss does not cover, like PyTorch's `ignore_index`.
+pub(super) const IGNORED_TARGET: u32 = u32::MAX;
 const POSITION_BYTES: usize = 8;
 const TALLY_BYTES: usize = 24;
-/// An example goes to the fullest of this many unfinished samples that has room for it.
-const OPEN_SAMPLES: usize = 32;
 
+/// How the examples fitted into the samples.
 #[derive(Default)]
-struct Tally {
-    examples: u64,
-    truncated: u64,
-    /// Those with no answer token, at least within the sequence length.
-    dropped: u64,
+pub(super) struct Tally {
+    pub examples: u64,
+    /// The examples whose answers reach beyond the sequence length.
+    pub truncated: u64,
+    /// The examples that have no answer token within the sequence length.
+    pub dropped: u64,
 }
 
-struct Packer<'a> {
-    file: &'a mut PartialFile,
-    seq_len: usize,
-    open: Vec<Vec<[u32; 2]>>,
-    tally: Tally,
-}
-
-/// Writes the examples of `files` to `file`.
-pub(super) fn pack(
-    files: &[DataFile],
-    encoder: &ExampleEncoder,
-    seq_len: usize,
-    file: &mut PartialFile,
-    is_shown: bool,
-) -> Result<()> {
-    let meter = Meter::default();
-    let mut show_progress = meter.display(files, is_shown);
-    let mut all = files.iter().flat_map(|file| {
-        records::open(file, &records::OF_EXAMPLES, &meter)
-            .unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
-    });
-    let next = || {
-        show_progress();
-        Ok(all
-            .next()
-            .transpose()?
-            .map(|record| (record.bytes, record))
-            .map(|(bytes, record)| (record, bytes)))
-    };
-    let mut packer = Packer {
-        file,
-        seq_len,
-        open: Vec::new(),
-        tally: Tally::default(),
-    };
-    map_in_order(
-        next,
-        |record| encoder.encode(&record),
-        |example| packer.add(&example),
-    )?;
-    while !packer.open.is_empty() {
-        packer.close(0)?;
-    }
-    let Tally {
-        examples,
-        truncated,
-        dropped,
-    } = packer.tally;
-    file.write(
-        &[examples, truncated, dropped]
-            .map(u64::to_le_bytes)
-            .concat(),
-    )
-}
-
-impl Packer<'_> {
-    fn add(&mut self, Example { tokens, is_answer }: &Example) -> Result<()> {
-        // What follows the last answer teaches nothing.
-        let needed = is_answer
-            .iter()
-            .rposition(|&is_answer| is_answer)
-            .unwrap_or(0);
-        let len = needed.min(self.seq_len);
-        self.tally.examples += 1;
-        self.tally.truncated += u64::from(len < needed);
-        if !(1..=len).any(|at| is_answer[at]) {
-            self.tally.dropped += 1;
-            return Ok(());
-        }
-        let fullest = |open: &[Vec<_>], room: usize| {
-            (0..open.len())
-                .filter(|&at| open[at].len() + room <= self.seq_len)
-                .max_by_key(|&at| open[at].len())
-        };
-        let (fitting, fullest) = (fullest(&self.open, len), fullest(&self.open, 0));
-        if let Some(fullest) =
-            fullest.filter(|_| fitting.is_none() && self.open.len() == OPEN_SAMPLES)
-        {
-            self.close(fullest)?;
-        }
-        let chosen = fitting.unwrap_or_else(|| {
-            self.open.push(Vec::new());
-            self.open.len() - 1
-        });
-        self.open[chosen].extend((0..len).map(|at| {
-            [
-                tokens[at] | if at == 0 { STARTS } else { 0 },
-                if is_answer[at + 1] {
-                    tokens[at + 1]
-                } else {
-                    MASKED
-                },
-            ]
-        }));
-        Ok(())
+impl Tally {
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let counts = [self.examples, self.truncated, self.dropped];
+        counts.map(u64::to_le_bytes).concat()
     }
 
-    fn close(&mut self, index: usize) -> Result<()> {
-        let mut sample = self.open.remove(index);
-        sample.resize(self.seq_len, [STARTS, MASKED]);
-        self.file.write(
-            &sample
-                .into_iter()
-                .flatten()
-                .flat_map(u32::to_le_bytes)
-                .collect::<Vec<_>>(),
-        )
+    fn from_bytes(bytes: &[u8]) -> Self {
+        let (counts, _) = bytes.as_chunks();
+        Self {
+            examples: u64::from_le_bytes(counts[0]),
+            truncated: u64::from_le_bytes(counts[1]),
+            dropped: u64::from_le_bytes(counts[2]),
+        }
     }
 }
 
@@ -149,54 +54,51 @@ impl Packer<'_> {
 pub(super) struct PackedExamples {
     map: Arc<Mmap>,
     seq_len: usize,
+    /// The file's samples that this source serves: all of them, or one split.
     samples: Range<u64>,
 }
 
 impl PackedExamples {
     pub(super) fn open(path: &Path, seq_len: usize) -> Result<Self> {
-        let (map, sample_bytes) = (mapped::map(path)?, seq_len * POSITION_BYTES);
-        let Some(bytes) = map
-            .len()
-            .checked_sub(TALLY_BYTES)
-            .filter(|bytes| bytes.is_multiple_of(sample_bytes))
-        else {
-            return Err(Error::Input(format!(
+        let map = mapped::map(path)?;
+        let sample_bytes = seq_len * POSITION_BYTES;
+
+        match map.len().checked_sub(TALLY_BYTES) {
+            Some(data_bytes) if data_bytes.is_multiple_of(sample_bytes) => Ok(Self {
+                map: Arc::new(map),
+                seq_len,
+                samples: 0..(data_bytes / sample_bytes) as u64,
+            }),
+            _ => Err(Error::Input(format!(
                 "{} in the cache is damaged; delete it",
                 path.display()
-            )));
-        };
-        Ok(Self {
-            map: Arc::new(map),
-            seq_len,
-            samples: 0..(bytes / sample_bytes) as u64,
-        })
+            ))),
+        }
     }
 
-    /// How the examples of the data called `name` fitted.
+    /// A line for the log on how the examples fitted. `name` is what messages call the data.
     pub(super) fn note(&self, name: &str) -> String {
-        let tally = self.map[self.map.len() - TALLY_BYTES..].as_chunks().0;
-        let [examples, truncated, dropped] = [0, 1, 2].map(|at| u64::from_le_bytes(tally[at]));
+        let Tally {
+            examples,
+            truncated,
+            dropped,
+        } = Tally::from_bytes(&self.map[self.map.len() - TALLY_BYTES..]);
+        let has_losses = truncated + dropped > 0;
+        let prefix = if has_losses { "warning: " } else { "" };
         format!(
-            "{}packed the {examples} examples of {name} into {} samples; {truncated} truncated at {} tokens, \
-             {dropped} left out for having no answer within them",
-            if truncated + dropped > 0 {
-                "warning: "
-            } else {
-                ""
-            },
-            self.samples.end,
-            self.seq_len
+            "{prefix}packed the {examples} examples of {name} into {} samples; {truncated} \
+             truncated at {} tokens, {dropped} left out for having no answer within them",
+            self.samples.end, self.seq_len
         )
     }
 
-    /// A part of the samples, which must not be empty.
-    pub(super) fn part(&self, part: Part, name: &str) -> Result<Self> {
-        let samples = part.of(self.samples.end);
+    /// One split of the whole file's samples. An empty split is an error.
+    pub(super) fn split(&self, split: Split, name: &str) -> Result<Self> {
+        let samples = split.range(self.samples.end);
         if samples.is_empty() {
-            let ((what, remedy), note) = (
-                part.describe(name),
-                self.note(name).replace("warning: ", ""),
-            );
+            let what = split.describe(name);
+            let note = self.note(name).replace("warning: ", "");
+            let remedy = split.remedy();
             return Err(Error::Input(format!(
                 "{what} has no sample ({note}); {remedy} change --seq-len"
             )));
@@ -207,13 +109,11 @@ impl PackedExamples {
         })
     }
 
-    fn positions(&self, range: Range<u64>) -> &[u8] {
-        let start = self.samples.start as usize * self.seq_len + range.start as usize;
-        mapped::window(
-            &self.map,
-            start * POSITION_BYTES,
-            (range.end - range.start) as usize * POSITION_BYTES,
-        )
+    /// The bytes of a range of positions, which count from this split's first sample.
+    fn bytes_at(&self, positions: Range<u64>) -> &[u8] {
+        let start = self.samples.start as usize * self.seq_len + positions.start as usize;
+        let len = (positions.end - positions.start) as usize;
+        mapped::window(&self.map, start * POSITION_BYTES, len * POSITION_BYTES)
     }
 }
 
@@ -223,24 +123,28 @@ impl DataSource for PackedExamples {
     }
 
     fn sample(&self, index: u64) -> Result<Sample> {
-        super::check_index(self, index)?;
-        let (len, mut documents) = (self.seq_len as u64, Vec::new());
-        let words: Vec<_> = self
-            .positions(index * len..(index + 1) * len)
-            .as_chunks()
-            .0
-            .iter()
-            .map(|word| u32::from_le_bytes(*word))
-            .collect();
-        let position = |&[input, target]: &[u32; 2]| {
-            documents.push(
-                documents
-                    .last()
-                    .map_or(0, |last| last + u32::from(input & STARTS != 0)),
-            );
-            (input & !STARTS, (target != MASKED).then_some(target))
-        };
-        let (inputs, targets) = words.as_chunks().0.iter().map(position).unzip();
+        check_index(self, index)?;
+        let seq_len = self.seq_len as u64;
+        let bytes = self.bytes_at(index * seq_len..(index + 1) * seq_len);
+        let (words, _) = bytes.as_chunks::<4>();
+        let (positions, _) = words.as_chunks::<2>();
+
+        let mut inputs = Vec::with_capacity(self.seq_len);
+        let mut targets = Vec::with_capacity(self.seq_len);
+        // Each example is a document of its own, which keeps attention from crossing examples.
+        let mut documents = Vec::with_capacity(self.seq_len);
+        let mut document = 0;
+        for (position, &[input, target]) in positions.iter().enumerate() {
+            let input = u32::from_le_bytes(input);
+            let target = u32::from_le_bytes(target);
+            if position > 0 && input & EXAMPLE_START != 0 {
+                document += 1;
+            }
+            inputs.push(input & !EXAMPLE_START);
+            targets.push((target != IGNORED_TARGET).then_some(target));
+            documents.push(document);
+        }
+
         let mut sample = Sample::new(inputs, targets);
         sample.documents = Some(documents);
         Ok(sample)
@@ -248,8 +152,9 @@ impl DataSource for PackedExamples {
 
     fn fingerprint(&self) -> String {
         let mut hash = Xxh3::new();
-        probes(self.count() * self.seq_len as u64)
-            .for_each(|window| hash.update(self.positions(window)));
+        for window in fingerprint_windows(self.count() * self.seq_len as u64) {
+            hash.update(self.bytes_at(window));
+        }
         format!(
             "{} packed samples with checksum {:016x}",
             self.count(),

@@ -1,51 +1,42 @@
 //! A file that appears under its name only once it is whole.
+//!
+//! The bytes go to a hidden `.NAME.partial` beside the destination, which is renamed at the end.
+//! The hidden file is locked while it is open, so processes that write the same file take turns.
+//! If a killed process leaves a hidden file behind, the next attempt reuses it.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use ashloom_store::Location;
 
 use crate::{Error, Result};
 
-/// Written as a hidden file beside its destination. What a kill leaves of that, the next attempt reuses.
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// A file that is being written. Dropping it before [`PartialFile::commit`] removes it.
 pub(super) struct PartialFile {
     writer: BufWriter<File>,
-    partial: PathBuf,
+    partial_path: PathBuf,
     path: PathBuf,
     is_committed: bool,
 }
 
 impl PartialFile {
-    /// Waits for any other process that is writing the same file.
+    /// Starts an empty file, after waiting for any other process that is writing the same one.
     pub(super) fn create(path: PathBuf) -> Result<Self> {
-        let partial = path.with_file_name(format!(
-            ".{}.partial",
-            path.file_name().unwrap_or_default().display()
-        ));
-        let open = || loop {
-            let file = File::options()
-                .create(true)
-                .truncate(false)
-                .read(true)
-                .write(true)
-                .open(&partial)?;
-            // Some cluster file systems have no locks, and must still be usable.
-            let _ = file.lock();
-            // The process that held the lock has renamed or removed its file.
-            if is_at(&file, &partial) {
-                return file.set_len(0).map(|()| file);
-            }
-        };
-        let file = open().map_err(|error: std::io::Error| {
+        let name = path.file_name().unwrap_or_default();
+        let partial_path = path.with_file_name(format!(".{}.partial", name.display()));
+        let file = open_locked(&partial_path).map_err(|error| {
             Error::Input(format!(
                 "cannot write {}: {error}; choose another place",
                 path.display()
             ))
         })?;
+
         Ok(Self {
-            writer: BufWriter::with_capacity(256 << 10, file),
-            partial,
+            writer: BufWriter::with_capacity(BUFFER_BYTES, file),
+            partial_path,
             path,
             is_committed: false,
         })
@@ -65,6 +56,7 @@ impl PartialFile {
         Ok(self.writer.get_ref())
     }
 
+    /// Waits until all that was written is on the disk.
     pub(super) fn sync(&mut self) -> Result<()> {
         self.flushed()?
             .sync_all()
@@ -73,7 +65,7 @@ impl PartialFile {
 
     /// Gives the file its name. Call [`PartialFile::sync`] first.
     pub(super) fn commit(mut self) -> Result<()> {
-        fs::rename(&self.partial, &self.path).map_err(Error::io("write", &self.path))?;
+        fs::rename(&self.partial_path, &self.path).map_err(Error::io("write", &self.path))?;
         self.is_committed = true;
         Ok(())
     }
@@ -82,32 +74,51 @@ impl PartialFile {
 impl Drop for PartialFile {
     fn drop(&mut self) {
         if !self.is_committed {
-            let _ = fs::remove_file(&self.partial);
+            let _ = fs::remove_file(&self.partial_path);
         }
     }
 }
 
-/// Creates the folder that `path` will be in.
+/// Creates the folder that `path` will be in. `remedy` ends the message if that fails.
 pub(super) fn create_parent(path: &Path, remedy: &str) -> Result<()> {
-    let Some(folder) = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-    else {
-        return Ok(());
-    };
-    Location::from(folder)
-        .create_folder()
-        .map_err(|error| Error::Input(format!("{error}; {remedy}")))
+    match path.parent() {
+        Some(folder) if !folder.as_os_str().is_empty() => Location::from(folder)
+            .create_folder()
+            .map_err(|error| Error::Input(format!("{error}; {remedy}"))),
+        _ => Ok(()),
+    }
+}
+
+/// Opens or creates the file at `path`, waits for its lock, and only then empties it.
+fn open_locked(path: &Path) -> io::Result<File> {
+    loop {
+        let file = File::options()
+            .create(true)
+            .truncate(false)
+            .read(true)
+            .write(true)
+            .open(path)?;
+        // Some cluster file systems have no locks, and must still be usable.
+        let _ = file.lock();
+
+        // The process that held the lock may have renamed or removed the file. Then start again.
+        if is_still_at(&file, path) {
+            file.set_len(0)?;
+            return Ok(file);
+        }
+    }
 }
 
 #[cfg(unix)]
-fn is_at(file: &File, path: &Path) -> bool {
+fn is_still_at(file: &File, path: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;
-    file.metadata()
-        .is_ok_and(|own| path.metadata().is_ok_and(|named| own.ino() == named.ino()))
+    match (file.metadata(), path.metadata()) {
+        (Ok(opened), Ok(named)) => opened.ino() == named.ino(),
+        _ => false,
+    }
 }
 
 #[cfg(not(unix))]
-fn is_at(_: &File, path: &Path) -> bool {
+fn is_still_at(_: &File, path: &Path) -> bool {
     path.exists()
 }

@@ -1,4 +1,7 @@
-//! Reads the next steps' samples while this step computes.
+//! Reads the next steps' samples on a thread while this step computes.
+//!
+//! The thread runs ahead of the trainer, so each batch travels with the position after it. A
+//! checkpoint saves the position of the last batch that was trained on, never the thread's own.
 
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -6,7 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use ashloom_core::Sample;
 
-use super::{Mixture, Position};
+use super::mixture::{Mixture, Position};
 use crate::{Error, Result};
 
 pub(crate) struct Prefetcher {
@@ -15,42 +18,54 @@ pub(crate) struct Prefetcher {
 }
 
 impl Prefetcher {
-    /// Reads `rows` of each of the `steps` global batches after `position`, at most two ahead.
+    /// Starts to read this rank's `rows` of each of the `steps` global batches after `position`.
     pub(crate) fn start(
         mixture: Mixture,
         seed: u64,
         mut position: Position,
-        (batch, rows): (usize, Range<usize>),
+        (global_batch, rows): (usize, Range<usize>),
         steps: u64,
     ) -> Result<Self> {
+        // The thread is at most two batches ahead: one in the channel, and one waiting to be sent.
         let (sender, batches) = sync_channel(1);
-        let read = move || {
-            let _ = (0..steps).try_for_each(|_| {
-                let samples = mixture.draw(seed, &mut position, batch, rows.clone());
-                sender
-                    .send(samples.map(|samples| (samples, position.clone())))
-                    .map_err(drop)
-            });
+        let read_batches = move || {
+            for _ in 0..steps {
+                let samples = mixture.draw(seed, &mut position, global_batch, rows.clone());
+                let batch = samples.map(|samples| (samples, position.clone()));
+                // Sending fails once the run has ended and dropped the prefetcher.
+                if sender.send(batch).is_err() {
+                    break;
+                }
+            }
         };
-        let thread = thread::Builder::new().name("prefetch".into()).spawn(read);
-        let thread = thread.map_err(|error| {
-            Error::Input(format!("cannot start a thread ({error}); use fewer ranks"))
-        })?;
+
+        let thread = thread::Builder::new()
+            .name("prefetch".into())
+            .spawn(read_batches)
+            .map_err(|error| {
+                Error::Input(format!("cannot start a thread ({error}); use fewer ranks"))
+            })?;
         Ok(Self {
             batches,
             thread: Some(thread),
         })
     }
 
-    /// The next step's samples, and the position after them. A panic of a data source goes on here.
+    /// The next step's samples, and the position after them.
+    ///
+    /// If a data source panicked on the thread, the panic continues here.
     pub(crate) fn next(&mut self) -> Result<(Vec<Sample>, Position)> {
-        self.batches
-            .recv()
-            .unwrap_or_else(|_| match self.thread.take().map(JoinHandle::join) {
-                Some(Err(panic)) => std::panic::resume_unwind(panic),
-                _ => Err(Error::Input(
-                    "the run asked for data after its last step".into(),
-                )),
-            })
+        if let Ok(batch) = self.batches.recv() {
+            return batch;
+        }
+
+        if let Some(thread) = self.thread.take()
+            && let Err(panic) = thread.join()
+        {
+            std::panic::resume_unwind(panic);
+        }
+        Err(Error::Input(
+            "the run asked for data after its last step".into(),
+        ))
     }
 }

@@ -1,17 +1,49 @@
-//! All the data of a run.
+//! All the data of a run: a mixture to train on, and the sets to validate on.
+//!
+//! Validation data is held out from the end of each training source (`data.validation`), or has
+//! files of its own (`[[eval.set]]`).
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::data_source::DataSource;
+use super::mixture::{Mixture, WeightedSource};
 use super::opener::Opener;
-use super::{DataSource, Mixture, Part};
+use super::split::Split;
+use crate::run::say;
 use crate::{Error, ModelSource, Result, RunConfig};
+
+/// What messages call a source that has no name.
+const UNNAMED: &str = "the data";
+
+/// Opens all of the files in `data.paths` as samples for the model of `source`.
+///
+/// This is for a training loop of your own. Nothing is held out for validation.
+pub fn open(source: &ModelSource, config: &RunConfig) -> Result<Arc<dyn DataSource>> {
+    let source = source.configured(config)?;
+    config.check_seq_len(source.model())?;
+
+    let mut opener = Opener {
+        config,
+        source: &source,
+        shows_progress: true,
+        notes: Vec::new(),
+    };
+    let corpus = opener.open(&config.data.paths, None, UNNAMED)?;
+    let data = corpus.split(Split::ALL, UNNAMED)?;
+
+    for note in &opener.notes {
+        say(note);
+    }
+    Ok(data)
+}
 
 #[derive(Clone)]
 pub(crate) struct ValidationSet {
-    /// Its loss is logged as `val_loss/NAME`.
+    /// The loss on a set that has a name is logged as `val_loss/NAME`.
     pub name: Option<String>,
     pub data: Arc<dyn DataSource>,
-    /// Whether it is part of `val_loss`.
+    /// Whether the set counts towards the overall `val_loss`.
     pub is_pooled: bool,
 }
 
@@ -19,79 +51,44 @@ pub(crate) struct ValidationSet {
 pub(crate) struct Data {
     pub train: Mixture,
     pub validation: Vec<ValidationSet>,
-    /// For the log.
+    /// Lines for the log on how the files were read.
     pub notes: Vec<String>,
 }
 
-/// A user's own sources, to train and to validate on.
+/// A user's own sources: one to train on, and perhaps one to validate on.
 pub(crate) type OwnData = (Arc<dyn DataSource>, Option<Arc<dyn DataSource>>);
 
-const THE_DATA: &str = "the data";
-
 impl Data {
-    /// Opens the files that `config` names. `own` replaces its training data, and what is held out of that.
+    /// Opens the files that `config` names. `own` replaces both the training data and the part
+    /// that would be held out of it.
     pub(crate) fn open(
         config: &RunConfig,
         source: &ModelSource,
         own: Option<OwnData>,
-        is_shown: bool,
+        shows_progress: bool,
     ) -> Result<Self> {
         let mut opener = Opener {
             config,
             source,
-            is_shown,
+            shows_progress,
             notes: Vec::new(),
         };
-        let (mut sources, mut validation, fraction) =
-            (Vec::new(), Vec::new(), config.data.validation);
-        let mut hold_out = |name, data| {
-            validation.push(ValidationSet {
-                name,
-                data,
-                is_pooled: true,
-            })
+        let Splits {
+            train,
+            mut validation,
+        } = match own {
+            Some(own) => Splits::from_own(own),
+            None => Splits::open(&mut opener)?,
         };
-        if let Some((train, held_out)) = own {
-            sources.push((THE_DATA.to_owned(), train, 1.0));
-            held_out.into_iter().for_each(|data| hold_out(None, data));
-        } else {
-            let named = config.data.source.iter().filter(|one| one.weight > 0.0);
-            let named = named.map(|one| {
-                (
-                    Some(&one.name),
-                    &one.paths,
-                    one.field.as_deref(),
-                    one.weight,
-                )
-            });
-            let plain =
-                config
-                    .data
-                    .source
-                    .is_empty()
-                    .then_some((None, &config.data.paths, None, 1.0));
-            for (name, paths, field, weight) in named.chain(plain) {
-                let called = name.map_or(THE_DATA.into(), |name| format!("the source `{name}`"));
-                let corpus = opener.open(paths, field, &called)?;
-                sources.push((
-                    called.clone(),
-                    corpus.part(Part::AllBut(fraction), &called)?,
-                    weight,
-                ));
-                if fraction > 0.0 {
-                    hold_out(name.cloned(), corpus.part(Part::Last(fraction), &called)?);
-                }
-            }
-        }
+
+        // `val_loss` is over the held-out splits if there are any, and otherwise over these sets.
         let is_pooled = validation.is_empty();
         for set in &config.eval.set {
-            let called = format!("the validation set `{}`", set.name);
-            let data = opener
-                .open(&set.paths, set.field.as_deref(), &called)?
-                .part(Part::AllBut(0.0), &called)?;
+            let label = format!("the validation set `{}`", set.name);
+            let corpus = opener.open(&set.paths, set.field.as_deref(), &label)?;
             validation.push(ValidationSet {
                 name: Some(set.name.clone()),
-                data,
+                data: corpus.split(Split::ALL, &label)?,
                 is_pooled,
             });
         }
@@ -100,10 +97,96 @@ impl Data {
                 "a data source has no samples; give it at least one".into(),
             ));
         }
+
         Ok(Self {
-            train: Mixture::new(sources)?,
+            train: Mixture::new(train)?,
             validation,
             notes: opener.notes,
         })
     }
+}
+
+/// The training sources, and what is held out of them.
+#[derive(Default)]
+struct Splits {
+    train: Vec<WeightedSource>,
+    validation: Vec<ValidationSet>,
+}
+
+impl Splits {
+    fn from_own((train, validation): OwnData) -> Self {
+        let mut splits = Self::default();
+        splits.train.push(WeightedSource {
+            label: UNNAMED.to_owned(),
+            data: train,
+            weight: 1.0,
+        });
+        if let Some(data) = validation {
+            splits.validation.push(ValidationSet {
+                name: None,
+                data,
+                is_pooled: true,
+            });
+        }
+        splits
+    }
+
+    fn open(opener: &mut Opener) -> Result<Self> {
+        let config = opener.config;
+        let held_out = config.data.validation;
+
+        let mut splits = Self::default();
+        for source in configured_sources(config) {
+            let label = match source.name {
+                Some(name) => format!("the source `{name}`"),
+                None => UNNAMED.to_owned(),
+            };
+            let corpus = opener.open(source.paths, source.field, &label)?;
+
+            splits.train.push(WeightedSource {
+                label: label.clone(),
+                data: corpus.split(Split::Train { held_out }, &label)?,
+                weight: source.weight,
+            });
+            if held_out > 0.0 {
+                splits.validation.push(ValidationSet {
+                    name: source.name.map(str::to_owned),
+                    data: corpus.split(Split::Validation { held_out }, &label)?,
+                    is_pooled: true,
+                });
+            }
+        }
+        Ok(splits)
+    }
+}
+
+/// A training source as the configuration states it.
+struct SourceConfig<'a> {
+    name: Option<&'a str>,
+    paths: &'a [PathBuf],
+    field: Option<&'a str>,
+    weight: f64,
+}
+
+/// Each `[[data.source]]` with a positive weight, or `data.paths` if there is no mixture.
+fn configured_sources(config: &RunConfig) -> Vec<SourceConfig<'_>> {
+    if config.data.source.is_empty() {
+        return vec![SourceConfig {
+            name: None,
+            paths: &config.data.paths,
+            field: None,
+            weight: 1.0,
+        }];
+    }
+
+    let sources = config.data.source.iter();
+    sources
+        .filter(|source| source.weight > 0.0)
+        .map(|source| SourceConfig {
+            name: Some(&source.name),
+            paths: &source.paths,
+            field: source.field.as_deref(),
+            weight: source.weight,
+        })
+        .collect()
 }

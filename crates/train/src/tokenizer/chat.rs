@@ -1,69 +1,129 @@
-//! A model's chat template, run as transformers runs it.
+//! A model's chat template, run as transformers' `apply_chat_template` runs it.
+//!
+//! Fine-tuning must also know where the assistant's answers lie in the rendered text. A template
+//! may render a message differently once others follow it, so rendering ever longer prefixes of the
+//! conversation cannot show that. Instead the conversation is rendered twice, the second time with
+//! a marker in place of each answer, and the two texts are laid side by side:
+//!
+//! ```text
+//! text       <user>2+2?<end><assistant>It is 4.<end><user>3+3?<end><assistant>6<end>
+//! skeleton   <user>2+2?<end><assistant>MARKER<end><user>3+3?<end><assistant>MARKER<end>
+//! ```
+//!
+//! What lies between the markers is in both texts, and what is left over in the first is the
+//! answers. If the texts do not line up, the conversation is refused rather than given a wrong
+//! loss mask.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, ErrorKind, Value, context};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::{Environment, Value, context};
 
-use super::Tokenizer;
-use super::special::SETTINGS_FILE;
-use crate::{Error, Result, text};
+use super::jinja;
+use crate::{Error, Result};
 
-const NAME: &str = "chat template";
-/// Instructions for one rendering, so that a template cannot run for ever.
-const FUEL: u64 = 200_000_000;
+const TEMPLATE_NAME: &str = "chat template";
 /// Stands for an answer. These are noncharacters, which Unicode reserves for such use.
-const ANSWER: &str = "\u{fdd0}\u{fdd1}";
+const ANSWER_MARKER: &str = "\u{fdd0}\u{fdd1}";
+/// How many bytes at the end of the skeleton's text before an answer may be missing from the real
+/// text. An answer's own opening, such as an empty block of reasoning, may differ in this way.
+const MAX_OPENING_BYTES: usize = 32;
+/// How much of the text after an answer is searched for to find the answer's end.
+const CLOSING_BYTES: usize = 24;
 
-pub(crate) struct ChatTemplate(Environment<'static>);
+pub(crate) struct ChatTemplate {
+    environment: Environment<'static>,
+}
 
-impl Tokenizer {
-    pub(crate) fn chat_template(&self) -> Result<ChatTemplate> {
-        let of_settings = |file| -> Result<Option<String>> {
-            let stated = &self.settings(file)?["chat_template"];
-            let default = stated
-                .as_array()
-                .and_then(|all| all.iter().find(|one| one["name"] == "default"));
-            Ok(default
-                .map_or(stated, |one| &one["template"])
-                .as_str()
-                .map(str::to_owned))
-        };
-        let source = match self.files().get("chat_template.jinja") {
-            Some(bytes) => Some(text::decode(bytes.to_vec(), "chat_template.jinja")?),
-            None => of_settings(SETTINGS_FILE)?.or(of_settings("chat_template.json")?),
-        };
-        let source = source.ok_or_else(|| {
-            Error::Input(
-                "the tokenizer has no chat template; name one that has with --tokenizer, such as that of the model's \
-                 instruction-tuned version"
-                    .into(),
-            )
-        })?;
-        let mut environment = environment();
-        self.named_tokens()?
-            .into_iter()
-            .for_each(|(name, token)| environment.add_global(name, token));
-        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(|error| {
-            Error::Input(format!("the chat template cannot be read ({error}); correct it in the tokenizer's files"))
-        })?;
-        Ok(ChatTemplate(environment))
-    }
+pub(crate) struct RenderedConversation {
+    pub text: String,
+    /// The bytes of `text` that each answer takes.
+    pub answers: Vec<Range<usize>>,
 }
 
 impl ChatTemplate {
-    /// A user's one message, up to where the answer starts.
+    /// Compiles a template. `named_tokens`, such as `bos_token`, become its global variables.
+    pub(super) fn new(source: &str, named_tokens: BTreeMap<String, String>) -> Result<Self> {
+        let mut environment = jinja::environment();
+        for (name, token) in named_tokens {
+            environment.add_global(name, token);
+        }
+        environment
+            .add_template_owned(TEMPLATE_NAME, jinja::without_generation_tags(source))
+            .map_err(|error| {
+                Error::Input(format!(
+                    "the chat template cannot be read ({error}); correct it in the tokenizer's \
+                     files"
+                ))
+            })?;
+        Ok(Self { environment })
+    }
+
+    /// The text of one message from the user, up to where the answer starts.
     pub(crate) fn prompt(&self, message: &str) -> Result<String> {
-        let rendered = self.render(
-            &[context! { role => "user", content => message }],
-            None,
-            true,
-        );
-        rendered.map_err(|problem| Error::Input(format!("the prompt {problem}")))
+        let messages = [context! { role => "user", content => message }];
+        self.render(&messages, None, true)
+            .map_err(|problem| Error::Input(format!("the prompt {problem}")))
+    }
+
+    /// Renders a conversation and finds its answers, which are the assistant's messages from the
+    /// index `first_answer` on.
+    ///
+    /// An error is the rest of a sentence whose subject is the conversation.
+    pub(crate) fn render_with_answers(
+        &self,
+        messages: &[Value],
+        tools: Option<Value>,
+        first_answer: usize,
+    ) -> Result<RenderedConversation, String> {
+        let mut marked_messages = messages.to_vec();
+        let mut contents = Vec::new();
+        let mut last_answer = None;
+        for (index, message) in messages.iter().enumerate().skip(first_answer) {
+            let role = message.get_attr("role").unwrap_or_default();
+            if role.as_str() == Some("assistant") {
+                marked_messages[index] = context! { role => "assistant", content => ANSWER_MARKER };
+                contents.push(message.get_attr("content").unwrap_or_default());
+                last_answer = Some(index);
+            }
+        }
+
+        let text = self.render(messages, tools.clone(), false)?;
+        let skeleton = self.render(&marked_messages, tools.clone(), false)?;
+        let Some(mut answers) = locate_answers(&text, &skeleton, &contents) else {
+            return Err(String::from(
+                "has answers whose place the chat template hides; write it as `prompt` and \
+                 `completion`",
+            ));
+        };
+
+        // Whatever the template puts between the generation prompt and the last answer, the model
+        // must write too, so the last answer starts where that prompt ends.
+        if let Some(last_index) = last_answer
+            && let Some(last_span) = answers.last_mut()
+            && let Some(prompt_len) =
+                self.generation_prompt_len(&messages[..last_index], tools, &text)
+        {
+            last_span.start = last_span.start.min(prompt_len);
+        }
+        Ok(RenderedConversation { text, answers })
+    }
+
+    /// The length of the prompt that generation would continue after `history`. It is `None` if the
+    /// template adds no generation prompt, or if the prompt is not how `text` starts.
+    fn generation_prompt_len(
+        &self,
+        history: &[Value],
+        tools: Option<Value>,
+        text: &str,
+    ) -> Option<usize> {
+        if history.is_empty() {
+            return None;
+        }
+        let prompt = self.render(history, tools, true).ok()?;
+        let history_text = self.render(history, None, false).unwrap_or_default();
+        let is_usable = text.starts_with(&prompt) && prompt.len() > history_text.len();
+        is_usable.then_some(prompt.len())
     }
 
     fn render(
@@ -72,188 +132,71 @@ impl ChatTemplate {
         tools: Option<Value>,
         add_generation_prompt: bool,
     ) -> Result<String, String> {
-        let variables = context! { messages => messages.to_vec(), tools, documents => (), add_generation_prompt };
-        let rendered = self
-            .0
-            .get_template(NAME)
-            .and_then(|template| template.render(variables));
-        rendered.map_err(|error| {
-            format!("is refused by the chat template ({error}); change it to suit")
-        })
-    }
-
-    /// A conversation's text, and where the assistant's messages from `first_answer` on lie in it.
-    ///
-    /// Templates may render a message differently once others follow, so prefixes cannot show where one ends. Instead
-    /// the text is laid beside that of the same conversation with a marker for each answer.
-    pub(crate) fn with_answers(
-        &self,
-        messages: &[Value],
-        tools: Option<Value>,
-        first_answer: usize,
-    ) -> Result<(String, Vec<Range<usize>>), String> {
-        let field = |at: usize, name| messages[at].get_attr(name).unwrap_or_default();
-        let answers: Vec<_> = (first_answer..messages.len())
-            .filter(|&at| field(at, "role").as_str() == Some("assistant"))
-            .collect();
-        let mut marked = messages.to_vec();
-        answers
-            .iter()
-            .for_each(|&at| marked[at] = context! { role => "assistant", content => ANSWER });
-        let (text, skeleton) = (
-            self.render(messages, tools.clone(), false)?,
-            self.render(&marked, tools.clone(), false)?,
-        );
-        let between: Vec<_> = skeleton.split(ANSWER).collect();
-        let unclear = || {
-            "has answers whose place the chat template hides; write it as `prompt` and `completion`"
-                .to_owned()
+        let variables = context! {
+            messages => messages.to_vec(),
+            tools,
+            documents => (),
+            add_generation_prompt,
         };
-        if between.len() != answers.len() + 1 {
-            return Err(unclear());
-        }
-
-        let (mut spans, mut at) = (Vec::new(), 0);
-        for (number, (&answer, &[before, after])) in
-            answers.iter().zip(between.array_windows()).enumerate()
-        {
-            let shared = text[at..]
-                .bytes()
-                .zip(before.bytes())
-                .take_while(|(a, b)| a == b)
-                .count();
-            // Only an answer's own opening, such as an empty block of reasoning, may differ from the marker's.
-            if before.len() - shared > 32 {
-                return Err(unclear());
-            }
-            let (start, content) = (
-                text.floor_char_boundary(at + shared),
-                field(answer, "content"),
-            );
-            // Skipping the content keeps an answer that quotes the template from ending early.
-            let (rest, content) = (&text[start..], content.as_str().unwrap_or_default());
-            let rest = rest
-                .strip_prefix(content)
-                .or_else(|| rest.trim_start().strip_prefix(content.trim()))
-                .unwrap_or(rest);
-            let end = match number + 1 == answers.len() {
-                true => text.strip_suffix(after).map(str::len),
-                false => rest
-                    .find(&after[..after.floor_char_boundary(24)])
-                    .map(|found| text.len() - rest.len() + found),
-            };
-            at = end.filter(|&end| end >= start).ok_or_else(unclear)?;
-            spans.push(start..at);
-        }
-        // Whatever the template adds to the last answer after the prompt for generation, the model must write too.
-        if let (Some(&last), [.., span]) =
-            (answers.last().filter(|&&last| last > 0), &mut spans[..])
-        {
-            let prompt = self
-                .render(&messages[..last], tools, true)
-                .ok()
-                .filter(|prompt| text.starts_with(prompt));
-            let unprompted = self
-                .render(&messages[..last], None, false)
-                .map_or(0, |text| text.len());
-            span.start = prompt
-                .map(|prompt| prompt.len())
-                .filter(|&len| len > unprompted)
-                .map_or(span.start, |len| len.min(span.start));
-        }
-        Ok((text, spans))
+        self.environment
+            .get_template(TEMPLATE_NAME)
+            .and_then(|template| template.render(variables))
+            .map_err(|error| {
+                format!("is refused by the chat template ({error}); change it to suit")
+            })
     }
 }
 
-/// transformers' `{% generation %}` blocks only mark their contents.
-fn without_generation_tags(source: &str) -> String {
-    let replace = |(index, piece): (usize, &str)| {
-        let tag = piece
-            .split_once("%}")
-            .map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
-        match tag.filter(|_| index > 0) {
-            Some("generation") => piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => piece.replacen("generation", "if", 1),
-            _ => piece.to_owned(),
+/// The bytes of `text` that stand where `skeleton` has its markers, or `None` if the two do not
+/// line up. `contents` has the `content` field of each answer.
+fn locate_answers(text: &str, skeleton: &str, contents: &[Value]) -> Option<Vec<Range<usize>>> {
+    // Answer `i` lies between `surroundings[i]` and `surroundings[i + 1]`.
+    let surroundings: Vec<&str> = skeleton.split(ANSWER_MARKER).collect();
+    if surroundings.len() != contents.len() + 1 {
+        return None;
+    }
+
+    let mut answers = Vec::new();
+    let mut previous_end = 0;
+    for (i, content) in contents.iter().enumerate() {
+        let before = surroundings[i];
+        let after = surroundings[i + 1];
+
+        // The answer starts where the two texts stop agreeing.
+        let shared = common_prefix_len(&text[previous_end..], before);
+        if before.len() - shared > MAX_OPENING_BYTES {
+            return None;
         }
-    };
-    source
-        .split("{%")
-        .enumerate()
-        .map(replace)
-        .collect::<Vec<_>>()
-        .join("{%")
-}
+        let start = text.floor_char_boundary(previous_end + shared);
 
-fn environment() -> Environment<'static> {
-    let mut environment = Environment::new();
-    environment.set_syntax(
-        SyntaxConfig::builder()
-            .trim_blocks(true)
-            .lstrip_blocks(true)
-            .build()
-            .unwrap_or_default(),
-    );
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
-    environment.add_function("raise_exception", |message: String| -> Result<(), _> {
-        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    // A real clock would give a resumed run other data. This is the date that Llama's templates fall back on.
-    environment.add_function("strftime_now", |format: String| {
-        let date = [
-            ("%d", "26"),
-            ("%m", "07"),
-            ("%b", "Jul"),
-            ("%B", "July"),
-            ("%Y", "2024"),
-        ];
-        date.iter()
-            .fold(format, |text, (code, value)| text.replace(code, value))
-    });
-    environment
-}
-
-/// Python's `json.dumps`, which unlike Jinja's own filter escapes no HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    let mut json = Vec::new();
-    let written = match options.get::<Option<usize>>("indent")? {
-        Some(indent) => {
-            let indent = vec![b' '; indent.min(64)];
-            value.serialize(&mut Serializer::with_formatter(
-                &mut json,
-                PrettyFormatter::with_indent(&indent),
-            ))
+        let is_last = i + 1 == contents.len();
+        let end = if is_last {
+            text.strip_suffix(after)?.len()
+        } else {
+            // The search starts after the content, in case the answer quotes the template's tags.
+            let rest = skip_content(&text[start..], content.as_str().unwrap_or_default());
+            let rest_start = text.len() - rest.len();
+            let closing = &after[..after.floor_char_boundary(CLOSING_BYTES)];
+            rest_start + rest.find(closing)?
+        };
+        if end < start {
+            return None;
         }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    };
-    written
-        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&json).into_owned())
+
+        answers.push(start..end);
+        previous_end = end;
+    }
+    Some(answers)
 }
 
-/// One line, with a space after each comma and colon.
-struct Spaced;
+fn common_prefix_len(a: &str, b: &str) -> usize {
+    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count()
+}
 
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
+/// `text` after the `content` that it starts with, which the template may have trimmed. A `text`
+/// that starts with anything else is returned whole.
+fn skip_content<'a>(text: &'a str, content: &str) -> &'a str {
+    text.strip_prefix(content)
+        .or_else(|| text.trim_start().strip_prefix(content.trim()))
+        .unwrap_or(text)
 }

@@ -1,105 +1,130 @@
-//! A tokenizer's special tokens.
+//! A tokenizer's special tokens and its chat template, which mostly live in the files beside its
+//! `tokenizer.json`.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
+use tokenizers::{Encoding, Token};
 
 use super::Tokenizer;
-use crate::source::parse_config;
+use super::chat::ChatTemplate;
+use super::hugging_face::cannot_encode;
+use crate::model_files::{
+    CHAT_TEMPLATE_JINJA_FILE, CHAT_TEMPLATE_JSON_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE,
+    parse_config_in,
+};
 use crate::{Error, Result, text};
 
-pub(super) const SETTINGS_FILE: &str = "tokenizer_config.json";
-/// For a tokenizer whose settings name none, as GPT-2's do not.
-const USUAL_ENDS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"];
+/// The end-of-text tokens to look for when the settings name none, as GPT-2's do not.
+const USUAL_END_TOKENS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"];
 
 impl Tokenizer {
-    /// One of the tokenizer's JSON files, or null if it has no such file.
-    pub(super) fn settings(&self, name: &str) -> Result<Value> {
-        let Some(bytes) = self.0.as_ref().and_then(|own| own.files.get(name)) else {
-            return Ok(Value::Null);
-        };
-        parse_config(&text::decode(bytes.to_vec(), name)?, name)
-    }
-
-    /// The text of each token that the settings name, such as `eos_token`.
-    pub(super) fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
-        let files = [
-            self.settings("special_tokens_map.json")?,
-            self.settings(SETTINGS_FILE)?,
-        ];
-        let entries = files
-            .iter()
-            .filter_map(Value::as_object)
-            .flatten()
-            .filter(|(key, _)| key.ends_with("_token"));
-        let text = |token: &Value| {
-            Some(
-                token
-                    .as_str()
-                    .or_else(|| token["content"].as_str())?
-                    .to_owned(),
-            )
-        };
-        Ok(entries
-            .filter_map(|(key, token)| Some((key.clone(), text(token)?)))
-            .collect())
-    }
-
-    /// The token that ends a document: `chosen`, by its text or its id, or else the tokenizer's own if it has one.
+    /// The EOS token that ends a document: `chosen`, by its id or its text, or else the tokenizer's
+    /// own if it has one.
     pub(crate) fn end_of_text(&self, chosen: Option<&str>) -> Result<Option<u32>> {
         let parsed = self.parsed()?;
         let id_of = |token: &str| parsed?.token_to_id(token);
+
         let Some(chosen) = chosen else {
-            let named = self.named_tokens()?.remove("eos_token");
-            return Ok(named
-                .as_deref()
-                .into_iter()
-                .chain(USUAL_ENDS)
-                .find_map(id_of));
+            let named_tokens = self.named_tokens()?;
+            let stated = named_tokens.get("eos_token").and_then(|token| id_of(token));
+            return Ok(stated.or_else(|| USUAL_END_TOKENS.into_iter().find_map(id_of)));
         };
+
         let vocab_size = self.vocab_size()?;
-        match chosen
-            .parse()
-            .ok()
-            .or_else(|| id_of(chosen))
-            .filter(|&id| (id as usize) < vocab_size)
-        {
-            Some(id) => Ok(Some(id)),
-            None => Err(Error::Input(format!(
-                "the tokenizer has no token `{chosen}` to end documents with; give one's text, or an id below {vocab_size}"
+        let id = chosen.parse().ok().or_else(|| id_of(chosen));
+        match id {
+            Some(id) if (id as usize) < vocab_size => Ok(Some(id)),
+            _ => Err(Error::Input(format!(
+                "the tokenizer has no token `{chosen}` to end documents with; give one's text, or \
+                 an id below {vocab_size}"
             ))),
         }
     }
 
-    /// The tokens that the tokenizer puts before and after a text, such as Llama's start token.
+    /// The tokens that `add_special_tokens` puts before a text and after it, such as Llama's BOS.
     pub(crate) fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        const PLACEHOLDER: u32 = u32::MAX;
+
         let Some(tokenizer) = self.parsed()? else {
-            return Ok(Default::default());
+            return Ok((Vec::new(), Vec::new()));
         };
-        let text = tokenizers::Encoding::from_tokens(
-            vec![tokenizers::Token::new(u32::MAX, "a".into(), (0, 1))],
-            0,
-        );
+
+        // Post-process a text of one placeholder, and see what lands on each side of it.
+        let placeholder = Token::new(PLACEHOLDER, "a".into(), (0, 1));
         let framed = tokenizer
-            .post_process(text, None, true)
-            .map_err(super::cannot_encode)?;
-        let mut sides = framed
-            .get_ids()
-            .split(|&id| id == u32::MAX)
-            .map(<[_]>::to_vec);
-        Ok((
-            sides.next().unwrap_or_default(),
-            sides.next().unwrap_or_default(),
-        ))
+            .post_process(Encoding::from_tokens(vec![placeholder], 0), None, true)
+            .map_err(cannot_encode)?;
+        let mut sides = framed.get_ids().split(|&id| id == PLACEHOLDER);
+        let before = sides.next().unwrap_or_default();
+        let after = sides.next().unwrap_or_default();
+        Ok((before.to_vec(), after.to_vec()))
     }
 
+    /// Whether `id` is one of the tokenizer's added tokens, such as `<|im_end|>`.
     pub(crate) fn is_special(&self, id: u32) -> bool {
-        let parsed = self.parsed().ok().flatten();
-        parsed.is_some_and(|tokenizer| {
-            tokenizer
-                .get_added_vocabulary()
-                .get_added_tokens_decoder()
-                .contains_key(&id)
-        })
+        let Ok(Some(tokenizer)) = self.parsed() else {
+            return false;
+        };
+        let added_tokens = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        added_tokens.contains_key(&id)
+    }
+
+    pub(crate) fn chat_template(&self) -> Result<ChatTemplate> {
+        let Some(source) = self.chat_template_source()? else {
+            return Err(Error::Input(String::from(
+                "the tokenizer has no chat template; name one that has with --tokenizer, such as \
+                 that of the model's instruction-tuned version",
+            )));
+        };
+        ChatTemplate::new(&source, self.named_tokens()?)
+    }
+
+    /// The template's Jinja text, from the first of the three files that may hold it.
+    fn chat_template_source(&self) -> Result<Option<String>> {
+        let files = self.files();
+        if let Some(bytes) = files.get(CHAT_TEMPLATE_JINJA_FILE) {
+            let source = text::decode(bytes.to_vec(), CHAT_TEMPLATE_JINJA_FILE)?;
+            return Ok(Some(source));
+        }
+
+        let tokenizer_config = parse_config_in(&files, TOKENIZER_CONFIG_FILE)?;
+        let template_config = parse_config_in(&files, CHAT_TEMPLATE_JSON_FILE)?;
+        let source = template_in(&tokenizer_config).or_else(|| template_in(&template_config));
+        Ok(source.map(str::to_owned))
+    }
+
+    /// The text of each token that the settings name, by keys such as `eos_token`.
+    fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
+        let files = self.files();
+        let mut tokens = BTreeMap::new();
+
+        // Where both files name a token, the second wins.
+        for file in [SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE] {
+            let Value::Object(settings) = parse_config_in(&files, file)? else {
+                continue;
+            };
+            for (key, token) in settings {
+                // A token is a string, or an object with the string as its `content`.
+                let text = token.as_str().or_else(|| token["content"].as_str());
+                if key.ends_with("_token")
+                    && let Some(text) = text
+                {
+                    tokens.insert(key, text.to_owned());
+                }
+            }
+        }
+        Ok(tokens)
+    }
+}
+
+/// The `chat_template` of a JSON file: a string, or the one named `default` in a list of templates.
+fn template_in(config: &Value) -> Option<&str> {
+    match &config["chat_template"] {
+        Value::Array(templates) => {
+            let default = templates.iter().find(|entry| entry["name"] == "default")?;
+            default["template"].as_str()
+        }
+        template => template.as_str(),
     }
 }

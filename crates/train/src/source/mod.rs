@@ -1,0 +1,202 @@
+//! A model together with where its weights and its tokenizer come from.
+//!
+//! Every [`ModelSource`] starts as a `config.json` that is built into a model with fresh weights
+//! (`architecture`). A Hugging Face folder or a checkpoint then adds its weights and its files
+//! (`stored`), and a run's configuration may override settings or the tokenizer.
+//!
+//! The configuration is kept as it was given, with the keys that Ashloom does not read, so that an
+//! export loses nothing.
+
+pub(crate) mod architecture;
+mod stored;
+
+use std::sync::Arc;
+
+use architecture::{Build, BuiltModel, build, config_of};
+use ashloom_core::{Architecture, Model};
+use ashloom_parallel::{Engine, EngineBuilder, Weights};
+use ashloom_store::Dtype;
+use serde_json::{Map, Value};
+
+use crate::error::suggest;
+use crate::hub::HubName;
+use crate::model_files::{Files, GENERATION_FILE, parse_config_in};
+use crate::{Error, Result, RunConfig, Tokenizer};
+
+/// The key of a manifest's metadata that holds the model's `config.json`.
+pub(crate) const MODEL: &str = "model";
+
+/// A model, its configuration, where its weights are, and its tokenizer if it has one.
+///
+/// It holds no weights, so it is cheap to make and to clone. Get one from
+/// [`ModelSource::fresh`] or from [`Registry::resolve`](crate::Registry::resolve).
+#[derive(Clone)]
+pub struct ModelSource {
+    /// The `config.json` as it was given, with any keys that the model does not read.
+    config: Value,
+    /// The settings that the model does read, defaults included.
+    pub(crate) settings: Map<String, Value>,
+    build: Build,
+    model: Arc<Model>,
+    weights: Weights,
+    tokenizer: Option<Tokenizer>,
+    /// The tokenizer's files and the generation settings.
+    files: Files,
+    /// The longest sequence that the model is known to handle well.
+    pub(crate) context_len: usize,
+    /// The type of the published weights that this model descends from.
+    pub(crate) published_dtype: Option<Dtype>,
+    /// The commit on the Hugging Face Hub that those published weights came from.
+    pub(crate) pinned: Option<HubName>,
+}
+
+impl ModelSource {
+    /// A model with fresh weights.
+    #[doc(alias = "from_config")]
+    pub fn fresh<A: Architecture>(architecture: &A) -> Result<Self> {
+        Self::new(config_of(architecture), build::<A>, A::MODEL_TYPE)
+    }
+
+    /// A model with fresh weights. `origin` is what messages call the configuration.
+    pub(crate) fn new(config: Value, build: Build, origin: &str) -> Result<Self> {
+        let BuiltModel { model, settings } =
+            build(&config).map_err(|problem| Error::Input(format!("{origin}: {problem}")))?;
+        Ok(Self {
+            config,
+            settings,
+            build,
+            context_len: model.max_positions(),
+            model: Arc::new(model),
+            weights: Weights::Fresh,
+            tokenizer: None,
+            files: Files::new(),
+            published_dtype: None,
+            pinned: None,
+        })
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Arc<Model> {
+        &self.model
+    }
+
+    /// The model's configuration, as its `config.json`.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    /// Where the model's weights come from.
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// The model's own tokenizer, or else the byte tokenizer if the vocabulary has 256 ids.
+    pub fn tokenizer(&self) -> Option<Tokenizer> {
+        match &self.tokenizer {
+            Some(own) => Some(own.clone()),
+            None if self.model.vocab_size() == 256 => Some(Tokenizer::bytes()),
+            None => None,
+        }
+    }
+
+    /// The tokenizer's files and the generation settings.
+    pub(crate) fn files(&self) -> &Files {
+        &self.files
+    }
+
+    /// Whether the weights descend from the model of this `name` on the Hugging Face Hub.
+    #[doc(hidden)]
+    pub fn descends_from(&self, name: &str) -> bool {
+        self.pinned
+            .as_ref()
+            .is_some_and(|pinned| pinned.is_meant_by(name))
+    }
+
+    /// The same model with another tokenizer, whose ids must fit the model's vocabulary.
+    pub fn with_tokenizer(mut self, tokenizer: Tokenizer) -> Result<Self> {
+        tokenizer.check_fits(&self.model)?;
+        self.files.retain(|name, _| name == GENERATION_FILE);
+        self.files.extend(tokenizer.files());
+        self.tokenizer = Some(tokenizer);
+        Ok(self)
+    }
+
+    /// The same source with the model settings and the tokenizer that `config` asks for.
+    pub fn configured(&self, config: &RunConfig) -> Result<Self> {
+        let mut source = self.clone();
+        for (key, value) in &config.model {
+            self.check_is_setting(key)?;
+            source.config[key] = value.clone();
+        }
+
+        if !config.model.is_empty() {
+            let rebuilt = Self::new(source.config.clone(), self.build, "the model")?;
+            source.context_len = source.context_len.min(rebuilt.model.max_positions());
+            source.settings = rebuilt.settings;
+            source.model = rebuilt.model;
+        }
+
+        match &config.data.tokenizer {
+            Some(name) => source.with_tokenizer(Tokenizer::named(name)?),
+            None => Ok(source),
+        }
+    }
+
+    /// Refuses an override of a key that nothing reads, which is most likely a typo.
+    fn check_is_setting(&self, key: &str) -> Result<()> {
+        let mut known: Vec<&str> = self.settings.keys().map(String::as_str).collect();
+        known.extend(["bos_token_id", "eos_token_id"]);
+        if known.contains(&key) {
+            return Ok(());
+        }
+        Err(Error::Input(format!(
+            "`model.{key}` is not a setting of this model; {}",
+            suggest(key, known)
+        )))
+    }
+
+    /// The settings of another `config.json`, or `None` if that is no valid model of this type.
+    pub(crate) fn settings_of(&self, config: &Value) -> Option<Map<String, Value>> {
+        if config.get("model_type") != self.config.get("model_type") {
+            return None;
+        }
+        let built = (self.build)(config).ok()?;
+        Some(built.settings)
+    }
+
+    /// The tokens that end a generated text: the `eos_token_id` of the configuration and of the
+    /// generation settings. Ids outside the vocabulary are left out.
+    pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let generation_config = parse_config_in(&self.files, GENERATION_FILE)?;
+
+        let mut tokens = Vec::new();
+        for config in [&self.config, &generation_config] {
+            let ids = match &config["eos_token_id"] {
+                Value::Array(list) => list.as_slice(),
+                single => std::slice::from_ref(single),
+            };
+            for id in ids.iter().filter_map(Value::as_u64) {
+                if id < self.model.vocab_size() as u64 {
+                    tokens.push(id as u32);
+                }
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// An engine that loads this model as `config` says, with every parameter frozen.
+    pub(crate) fn engine(&self, config: &RunConfig) -> EngineBuilder {
+        let mut engine = Engine::builder(self.model.clone(), config.parallel.clone())
+            .device(config.run.device)
+            .precision(config.run.precision)
+            .seed(config.run.seed)
+            .weights(self.weights.clone(), config.load_rules());
+        for &fast_path in &config.run.disabled_fast_paths {
+            engine = engine.disable(fast_path);
+        }
+        if config.run.share_devices {
+            engine = engine.share_devices();
+        }
+        engine
+    }
+}
