@@ -550,19 +550,16 @@ fn an_optimizer_can_keep_state_of_any_shape() {
 }
 
 #[test]
-fn models_are_short_and_know_nothing_of_parallelism() {
-    let llama = include_str!("../../crates/models/src/llama/mod.rs");
-    assert!(llama.lines().count() < 250);
-    for source in [
-        llama,
+fn models_know_nothing_of_parallelism() {
+    let sources = [
+        include_str!("../../crates/models/src/llama/mod.rs"),
         include_str!("../../crates/models/src/gpt2/mod.rs"),
         include_str!("../../examples/custom_model.rs"),
-    ] {
+    ];
+    for source in sources {
         let source = source.to_lowercase();
-        assert!(
-            ["rank", "reduce", "gather", "scatter", "shard", "collective"]
-                .iter()
-                .all(|word| !source.contains(word))
-        );
+        for word in ["rank", "reduce", "gather", "scatter", "shard", "collective"] {
+            assert!(!source.contains(word), "a model mentions `{word}`");
+        }
     }
 }

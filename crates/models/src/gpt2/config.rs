@@ -1,10 +1,12 @@
+//! GPT-2's `config.json`: its defaults, its presets, and the checks before a model is built.
+
 use std::collections::BTreeMap;
 
-use ashloom_core::Result;
+use ashloom_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{require, require_positive};
+use crate::check::require_positive;
 
 /// GPT-2's `config.json`, with transformers' names and defaults, which are those of the 124M model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,16 +85,14 @@ impl Gpt2Config {
 
     /// The presets, by name. They are for training from scratch, and have no dropout.
     pub fn presets() -> Vec<(&'static str, Self)> {
+        let gpt3 = Self {
+            n_positions: 2048,
+            ..Self::sized(96, 12_288, 96)
+        };
         vec![
             ("gpt-tiny", Self::tiny()),
             ("gpt2-124m", Self::sized(12, 768, 12)),
-            (
-                "gpt3-175b",
-                Self {
-                    n_positions: 2048,
-                    ..Self::sized(96, 12_288, 96)
-                },
-            ),
+            ("gpt3-175b", gpt3),
         ]
     }
 
@@ -108,20 +108,6 @@ impl Gpt2Config {
         }
     }
 
-    pub(super) fn attention_scale(&self, layer: usize) -> f32 {
-        let by_size = if self.scale_attn_weights {
-            ((self.n_embd / self.n_head) as f32).sqrt()
-        } else {
-            1.0
-        };
-        let by_depth = if self.scale_attn_by_inverse_layer_idx {
-            (layer + 1) as f32
-        } else {
-            1.0
-        };
-        1.0 / (by_size * by_depth)
-    }
-
     pub(super) fn check(&self) -> Result<()> {
         require_positive(&[
             ("vocab_size", self.vocab_size),
@@ -131,43 +117,45 @@ impl Gpt2Config {
             ("n_head", self.n_head),
             ("n_inner", self.n_inner.unwrap_or(1)),
         ])?;
-        for (alias, key, size) in [
+        self.check_aliases()?;
+
+        if !self.n_embd.is_multiple_of(self.n_head) {
+            return Err(Error::Config(format!(
+                "`n_head` ({}) must divide `n_embd` ({}); change one",
+                self.n_head, self.n_embd
+            )));
+        }
+        let activation = self.activation_function.as_str();
+        if !matches!(activation, "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh") {
+            return Err(Error::Config(format!(
+                "`activation_function` is `{activation}`, which is not implemented; use `gelu_new`"
+            )));
+        }
+        if self.add_cross_attention {
+            return Err(Error::Config(
+                "`add_cross_attention` is not implemented; set it to false".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Refuses a size under Llama's name that differs from the size under GPT-2's.
+    fn check_aliases(&self) -> Result<()> {
+        let aliases = [
             ("hidden_size", "n_embd", self.n_embd),
             ("max_position_embeddings", "n_positions", self.n_positions),
             ("num_attention_heads", "n_head", self.n_head),
             ("num_hidden_layers", "n_layer", self.n_layer),
-        ] {
-            require(
-                self.other_keys
-                    .get(alias)
-                    .is_none_or(|value| *value == size),
-                || {
-                    format!(
-                        "`{alias}` differs from `{key}`, which is {size}; give it as `{key}` alone"
-                    )
-                },
-            )?;
+        ];
+        for (alias, key, size) in aliases {
+            if let Some(value) = self.other_keys.get(alias)
+                && *value != size
+            {
+                return Err(Error::Config(format!(
+                    "`{alias}` differs from `{key}`, which is {size}; give it as `{key}` alone"
+                )));
+            }
         }
-        require(self.n_embd.is_multiple_of(self.n_head), || {
-            format!(
-                "`n_head` ({}) must divide `n_embd` ({}); change one",
-                self.n_head, self.n_embd
-            )
-        })?;
-        require(
-            matches!(
-                &*self.activation_function,
-                "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh"
-            ),
-            || {
-                format!(
-                    "`activation_function` is `{}`, which is not implemented; use `gelu_new`",
-                    self.activation_function
-                )
-            },
-        )?;
-        require(!self.add_cross_attention, || {
-            "`add_cross_attention` is not implemented; set it to false".into()
-        })
+        Ok(())
     }
 }

@@ -1,9 +1,11 @@
-use ashloom_core::Result;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+//! The `config.json` that the Llama family shares, and what each member must add to it.
 
-use super::variants::{LlamaConfig, Variant};
-use crate::{require, require_positive};
+use ashloom_core::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::check::require_positive;
 
 /// The `config.json` of a model of the Llama family, with transformers' names and defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,55 +73,6 @@ impl<V: Variant> Default for FamilyConfig<V> {
     }
 }
 
-impl LlamaConfig {
-    /// `llama-tiny`: 4 layers of width 128 over bytes, which trains in a minute on a laptop.
-    pub fn tiny() -> Self {
-        Self {
-            vocab_size: 256,
-            max_position_embeddings: 1024,
-            ..Self::sized(4, 128, 4, 384)
-        }
-    }
-
-    /// The presets, by name. The Llama 3 sizes have Llama 3.1's context length and rotary scaling.
-    pub fn presets() -> Vec<(&'static str, Self)> {
-        let scaling = json!({
-            "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        });
-        let llama3 = |size| Self {
-            vocab_size: 128_256,
-            num_key_value_heads: Some(8),
-            max_position_embeddings: 131_072,
-            rms_norm_eps: 1e-5,
-            rope_theta: Some(500_000.0),
-            rope_scaling: scaling.as_object().cloned(),
-            ..size
-        };
-        vec![
-            ("llama-tiny", Self::tiny()),
-            ("llama3-8b", llama3(Self::sized(32, 4096, 32, 14_336))),
-            ("llama3-70b", llama3(Self::sized(80, 8192, 64, 28_672))),
-            ("llama3-405b", llama3(Self::sized(126, 16_384, 128, 53_248))),
-        ]
-    }
-
-    fn sized(
-        num_hidden_layers: usize,
-        hidden_size: usize,
-        num_attention_heads: usize,
-        intermediate_size: usize,
-    ) -> Self {
-        Self {
-            num_hidden_layers,
-            hidden_size,
-            num_attention_heads,
-            intermediate_size,
-            ..Self::default()
-        }
-    }
-}
-
 impl<V> FamilyConfig<V> {
     pub(super) fn kv_heads(&self) -> usize {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
@@ -131,8 +84,9 @@ impl<V> FamilyConfig<V> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let (width, heads, kv_heads) =
-            (self.hidden_size, self.num_attention_heads, self.kv_heads());
+        let width = self.hidden_size;
+        let heads = self.num_attention_heads;
+        let kv_heads = self.kv_heads();
         require_positive(&[
             ("vocab_size", self.vocab_size),
             ("hidden_size", width),
@@ -142,33 +96,85 @@ impl<V> FamilyConfig<V> {
             ("num_key_value_heads", kv_heads),
             ("max_position_embeddings", self.max_position_embeddings),
         ])?;
-        require(
-            self.head_dim.is_some() || width.is_multiple_of(heads),
-            || {
-                format!(
-                    "`num_attention_heads` ({heads}) must divide `hidden_size` ({width}); change one, or set `head_dim`"
-                )
-            },
-        )?;
-        require(heads.is_multiple_of(kv_heads), || {
-            format!(
-                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}); change one"
-            )
-        })?;
-        require(
-            self.head_size().is_multiple_of(2) && (2..=1 << 16).contains(&self.head_size()),
-            || {
-                format!(
-                    "rotary positions need an even head size up to 65,536, not {}; set `head_dim`",
-                    self.head_size()
-                )
-            },
-        )?;
-        require(matches!(&*self.hidden_act, "silu" | "swish"), || {
-            format!(
-                "`hidden_act` is `{}`, which is not implemented; use `silu`",
-                self.hidden_act
-            )
-        })
+
+        if self.head_dim.is_none() && !width.is_multiple_of(heads) {
+            return Err(Error::Config(format!(
+                "`num_attention_heads` ({heads}) must divide `hidden_size` ({width}); change one, \
+                 or set `head_dim`"
+            )));
+        }
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::Config(format!(
+                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}); \
+                 change one"
+            )));
+        }
+        let head_size = self.head_size();
+        if !head_size.is_multiple_of(2) || !(2..=65_536).contains(&head_size) {
+            return Err(Error::Config(format!(
+                "rotary positions need an even head size up to 65,536, not {head_size}; \
+                 set `head_dim`"
+            )));
+        }
+        let activation = self.hidden_act.as_str();
+        if !matches!(activation, "silu" | "swish") {
+            return Err(Error::Config(format!(
+                "`hidden_act` is `{activation}`, which is not implemented; use `silu`"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// A member of the family. The trait is not exported, so it can change.
+pub trait Variant: Default + Serialize + DeserializeOwned {
+    /// The `model_type` in `config.json`.
+    const MODEL_TYPE: &'static str;
+    /// The name of transformers' class.
+    const CLASS: &'static str;
+
+    /// Turns Llama's defaults into this member's.
+    fn adjust_defaults(config: FamilyConfig<Self>) -> FamilyConfig<Self>;
+
+    /// Checks the member's own settings, and says what they mean for a model of `layers` blocks.
+    fn block_options(&self, layers: usize) -> Result<BlockOptions>;
+}
+
+/// All that differs between the members' blocks.
+#[derive(Default)]
+pub struct BlockOptions {
+    /// Whether the query, key and value projections have biases.
+    pub qkv_bias: bool,
+    /// Whether attention's output projection has a bias.
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    /// Whether each head's queries and keys are normed.
+    pub qk_norm: bool,
+    pub sliding_window: Option<SlidingWindow>,
+}
+
+pub struct SlidingWindow {
+    /// How many tokens each token sees, itself included.
+    pub size: usize,
+    pub layers: WindowedLayers,
+}
+
+/// Which layers have the sliding window.
+pub enum WindowedLayers {
+    /// This layer and all later ones.
+    From(usize),
+    /// A flag for each layer.
+    Listed(Vec<bool>),
+}
+
+impl BlockOptions {
+    /// The size of the layer's sliding window, or `None` for full attention.
+    pub(super) fn window_of(&self, layer: usize) -> Option<usize> {
+        let window = self.sliding_window.as_ref()?;
+        let is_windowed = match &window.layers {
+            WindowedLayers::From(first) => layer >= *first,
+            WindowedLayers::Listed(flags) => flags[layer],
+        };
+        is_windowed.then_some(window.size)
     }
 }

@@ -1,11 +1,10 @@
-//! What sets the members of the Llama family apart.
+//! What sets the members of the Llama family apart: each one's own keys in `config.json`, its
+//! defaults, and the `BlockOptions` that follow from them.
 
-use ashloom_core::Result;
-use serde::de::DeserializeOwned;
+use ashloom_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::FamilyConfig;
-use crate::require;
+use super::config::{BlockOptions, FamilyConfig, SlidingWindow, Variant, WindowedLayers};
 
 /// Llama 2 and 3, and models of their shape such as SmolLM.
 pub type LlamaConfig = FamilyConfig<Llama>;
@@ -15,74 +14,6 @@ pub type MistralConfig = FamilyConfig<Mistral>;
 pub type Qwen2Config = FamilyConfig<Qwen2>;
 /// Qwen3: Llama with a norm on each head's queries and keys.
 pub type Qwen3Config = FamilyConfig<Qwen3>;
-
-/// A member of the family. It is not exported, so it can change.
-pub trait Variant: Default + Serialize + DeserializeOwned {
-    const MODEL_TYPE: &'static str;
-    const CLASS: &'static str;
-
-    /// Turns Llama's defaults into this member's.
-    fn adjust_defaults(config: FamilyConfig<Self>) -> FamilyConfig<Self>;
-    fn options(&self, layers: usize) -> Result<Options>;
-}
-
-/// How a member's blocks are built.
-#[derive(Default)]
-pub struct Options {
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    pub mlp_bias: bool,
-    pub head_norms: bool,
-    window: Option<usize>,
-    /// Which layers have the window: those listed, or else all from this one on.
-    first_windowed: usize,
-    listed: Option<Vec<bool>>,
-}
-
-impl Options {
-    fn windowed(
-        window: Option<usize>,
-        first_windowed: usize,
-        types: Option<&[String]>,
-        layers: usize,
-    ) -> Result<Self> {
-        require(window != Some(0), || {
-            "`sliding_window` is 0; give at least 1, or null".into()
-        })?;
-        let allowed = |kind: &String| {
-            kind == "full_attention" || (kind == "sliding_attention" && window.is_some())
-        };
-        require(
-            types.is_none_or(|types| types.len() == layers && types.iter().all(allowed)),
-            || {
-                format!(
-                    "`layer_types` must list `full_attention`, or with a sliding window also `sliding_attention`, for each \
-                 of the {layers} layers; correct it"
-                )
-            },
-        )?;
-        let listed = types.map(|types| {
-            types
-                .iter()
-                .map(|kind| kind == "sliding_attention")
-                .collect()
-        });
-        Ok(Self {
-            window,
-            first_windowed,
-            listed,
-            ..Self::default()
-        })
-    }
-
-    pub(super) fn window_of(&self, layer: usize) -> Option<usize> {
-        self.window.filter(|_| {
-            self.listed
-                .as_ref()
-                .map_or(layer >= self.first_windowed, |listed| listed[layer])
-        })
-    }
-}
 
 /// Llama's own settings.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,16 +34,12 @@ impl Variant for Llama {
         config
     }
 
-    fn options(&self, _: usize) -> Result<Options> {
-        let Self {
-            attention_bias,
-            mlp_bias,
-        } = *self;
-        Ok(Options {
-            qkv_bias: attention_bias,
-            output_bias: attention_bias,
-            mlp_bias,
-            ..Options::default()
+    fn block_options(&self, _layers: usize) -> Result<BlockOptions> {
+        Ok(BlockOptions {
+            qkv_bias: self.attention_bias,
+            output_bias: self.attention_bias,
+            mlp_bias: self.mlp_bias,
+            ..BlockOptions::default()
         })
     }
 }
@@ -122,7 +49,7 @@ impl Variant for Llama {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Mistral {
-    /// How many tokens each one sees, itself included.
+    /// How many tokens each token sees, itself included.
     pub sliding_window: Option<usize>,
     /// `sliding_attention` or `full_attention` for each layer; by default all slide.
     pub layer_types: Option<Vec<String>>,
@@ -150,8 +77,12 @@ impl Variant for Mistral {
         }
     }
 
-    fn options(&self, layers: usize) -> Result<Options> {
-        Options::windowed(self.sliding_window, 0, self.layer_types.as_deref(), layers)
+    fn block_options(&self, layers: usize) -> Result<BlockOptions> {
+        let layer_types = self.layer_types.as_deref();
+        Ok(BlockOptions {
+            sliding_window: sliding_window(self.sliding_window, 0, layer_types, layers)?,
+            ..BlockOptions::default()
+        })
     }
 }
 
@@ -160,11 +91,11 @@ impl Variant for Mistral {
 #[serde(default)]
 #[non_exhaustive]
 pub struct QwenWindows {
-    /// Whether any do.
+    /// Whether any layer has a window.
     pub use_sliding_window: bool,
-    /// How many tokens each one sees there, itself included.
+    /// How many tokens each token sees in such a layer, itself included.
     pub sliding_window: Option<usize>,
-    /// The first layer that does, unless `layer_types` is given.
+    /// The first layer with a window, unless `layer_types` is given.
     pub max_window_layers: usize,
     /// `sliding_attention` or `full_attention` for each layer.
     pub layer_types: Option<Vec<String>>,
@@ -182,14 +113,14 @@ impl Default for QwenWindows {
 }
 
 impl QwenWindows {
-    fn options(&self, layers: usize) -> Result<Options> {
-        let window = self.sliding_window.filter(|_| self.use_sliding_window);
-        Options::windowed(
-            window,
-            self.max_window_layers,
-            self.layer_types.as_deref(),
-            layers,
-        )
+    fn resolve(&self, layers: usize) -> Result<Option<SlidingWindow>> {
+        let size = if self.use_sliding_window {
+            self.sliding_window
+        } else {
+            None
+        };
+        let layer_types = self.layer_types.as_deref();
+        sliding_window(size, self.max_window_layers, layer_types, layers)
     }
 }
 
@@ -207,7 +138,7 @@ fn qwen_defaults<V>(config: FamilyConfig<V>) -> FamilyConfig<V> {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Qwen2 {
-    /// Its sliding windows.
+    /// Which layers have a sliding window.
     #[serde(flatten)]
     pub windows: QwenWindows,
 }
@@ -220,10 +151,11 @@ impl Variant for Qwen2 {
         qwen_defaults(config)
     }
 
-    fn options(&self, layers: usize) -> Result<Options> {
-        Ok(Options {
+    fn block_options(&self, layers: usize) -> Result<BlockOptions> {
+        Ok(BlockOptions {
             qkv_bias: true,
-            ..self.windows.options(layers)?
+            sliding_window: self.windows.resolve(layers)?,
+            ..BlockOptions::default()
         })
     }
 }
@@ -235,7 +167,7 @@ pub struct Qwen3 {
     /// Whether attention's linear layers have biases.
     #[serde(default)]
     pub attention_bias: bool,
-    /// Its sliding windows.
+    /// Which layers have a sliding window.
     #[serde(flatten)]
     pub windows: QwenWindows,
 }
@@ -251,13 +183,46 @@ impl Variant for Qwen3 {
         }
     }
 
-    fn options(&self, layers: usize) -> Result<Options> {
-        let bias = self.attention_bias;
-        Ok(Options {
-            qkv_bias: bias,
-            output_bias: bias,
-            head_norms: true,
-            ..self.windows.options(layers)?
+    fn block_options(&self, layers: usize) -> Result<BlockOptions> {
+        Ok(BlockOptions {
+            qkv_bias: self.attention_bias,
+            output_bias: self.attention_bias,
+            mlp_bias: false,
+            qk_norm: true,
+            sliding_window: self.windows.resolve(layers)?,
         })
     }
+}
+
+/// The window of the layers that `layer_types` marks or, without that list, of all layers from
+/// `first_layer` on.
+fn sliding_window(
+    size: Option<usize>,
+    first_layer: usize,
+    layer_types: Option<&[String]>,
+    layers: usize,
+) -> Result<Option<SlidingWindow>> {
+    if size == Some(0) {
+        return Err(Error::Config(
+            "`sliding_window` is 0; give at least 1, or null".into(),
+        ));
+    }
+    let layers = match layer_types {
+        Some(types) => WindowedLayers::Listed(sliding_flags(types, size.is_some(), layers)?),
+        None => WindowedLayers::From(first_layer),
+    };
+    Ok(size.map(|size| SlidingWindow { size, layers }))
+}
+
+/// Checks `layer_types`, and says for each layer whether it slides.
+fn sliding_flags(layer_types: &[String], has_window: bool, layers: usize) -> Result<Vec<bool>> {
+    let slides = |kind: &String| kind == "sliding_attention";
+    let is_allowed = |kind: &String| kind == "full_attention" || (has_window && slides(kind));
+    if layer_types.len() != layers || !layer_types.iter().all(is_allowed) {
+        return Err(Error::Config(format!(
+            "`layer_types` must list `full_attention`, or with a sliding window also \
+             `sliding_attention`, for each of the {layers} layers; correct it"
+        )));
+    }
+    Ok(layer_types.iter().map(slides).collect())
 }
