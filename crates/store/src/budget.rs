@@ -1,7 +1,13 @@
 //! The memory budget, and how it is divided.
 //!
-//! Reading takes five chunks, and writing five chunks or, for an object store, a chunk and parts of up to 5/8 of the
-//! budget; a chunk is at most 1/16 of it. That leaves 1/4 for the copies that a background save may need.
+//! A *chunk* is the unit of I/O, and at most 1/16 of the budget.
+//!
+//! | Use | Memory |
+//! |---|---|
+//! | Reading | Four chunks of read-ahead, and 1/16 of the budget for parsed headers |
+//! | Writing to a file system | A chunk of values, and four chunks on their way to the disk |
+//! | Writing to an object store | A chunk of values, and parts of up to 5/8 of the budget |
+//! | Copies of tensors, for a background save | 1/4 of the budget |
 
 use std::fmt;
 use std::str::FromStr;
@@ -24,11 +30,9 @@ const UNITS: [(&str, u64); 7] = [
 
 /// The bytes in a size such as `64MiB` or `1.5GB`.
 pub fn parse_size(text: &str) -> Result<u64> {
-    let (number, unit) = text.trim().split_at(
-        text.trim()
-            .find(char::is_alphabetic)
-            .unwrap_or(text.trim().len()),
-    );
+    let trimmed = text.trim();
+    let unit_start = trimmed.find(char::is_alphabetic).unwrap_or(trimmed.len());
+    let (number, unit) = trimmed.split_at(unit_start);
     let unit = UNITS
         .iter()
         .find(|(name, _)| name.eq_ignore_ascii_case(unit))
@@ -61,7 +65,7 @@ impl Budget {
         Ok(Self(bytes))
     }
 
-    /// Its size.
+    /// The size of the budget.
     pub fn bytes(self) -> u64 {
         self.0
     }
@@ -72,7 +76,12 @@ impl Budget {
         self.0 / 4
     }
 
-    /// Checks that it is enough for writing to `location`: an object store needs room for two parts of an upload.
+    /// The bytes that a reader may fill with the parsed headers of a checkpoint's files.
+    pub(crate) fn for_headers(self) -> usize {
+        usize::try_from(self.0 / 16).unwrap_or(usize::MAX)
+    }
+
+    /// Checks that the budget is enough for writing to `location`: an object store needs room for two parts of an upload.
     #[doc(hidden)]
     pub fn check_for(self, location: &Location) -> Result<()> {
         let least = Self::least_for(location);
@@ -88,30 +97,57 @@ impl Budget {
     }
 
     pub(crate) fn least_for(location: &Location) -> Self {
-        match location.storage().kind() {
-            Kind::ObjectStore(store) => Self(
-                Self::LEAST
-                    .0
-                    .max((2 * store.least_part() as u64 * 8 / 5).next_multiple_of(MIB)),
-            ),
-            Kind::FileSystem(_) => Self::LEAST,
-        }
+        let Kind::ObjectStore(store) = location.storage().kind() else {
+            return Self::LEAST;
+        };
+        // Two parts must fit into 5/8 of the budget.
+        let two_parts = 2 * store.least_part() as u64;
+        let needed = (two_parts * 8 / 5).next_multiple_of(MIB);
+        Self(needed.max(Self::LEAST.0))
     }
 
-    /// The bytes of one transfer, and of one window of a tensor: a power of two. More than 4 MiB gains nothing.
+    /// The bytes of one transfer: a power of two. More than 4 MiB gains nothing.
     pub(crate) fn chunk(self) -> usize {
-        1 << (self.0 / 16).min(4 * MIB).ilog2()
+        let most = (self.0 / 16).min(4 * MIB);
+        1 << most.ilog2()
     }
 
-    /// The length of a file's parts, and how many may be in memory.
-    pub(crate) fn parts(self, location: &Location) -> Result<(usize, usize)> {
+    /// How many of a tensor's values are handled at a time: a chunk of `f32`s.
+    pub(crate) fn window_len(self) -> usize {
+        self.chunk() / size_of::<f32>()
+    }
+
+    /// How a file at `location` is cut into parts for writing.
+    pub(crate) fn write_parts(self, location: &Location) -> Result<WriteParts> {
         self.check_for(location)?;
         let Kind::ObjectStore(store) = location.storage().kind() else {
-            return Ok((self.chunk(), 4));
+            return Ok(WriteParts {
+                len: self.chunk(),
+                most_in_memory: 4,
+            });
         };
         let len = (self.0 / 8).min(16 * MIB).max(store.least_part() as u64);
-        Ok((len as usize, (self.0 / 2 / len).clamp(2, 4) as usize))
+        Ok(WriteParts {
+            len: len as usize,
+            most_in_memory: (self.0 / 2 / len).clamp(2, 4) as usize,
+        })
     }
+}
+
+pub(crate) struct WriteParts {
+    /// The bytes of each part but the last.
+    pub len: usize,
+    pub most_in_memory: usize,
+}
+
+/// The first `len` values of a buffer that grows by powers of two, and so seldom.
+pub(crate) fn sized(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    if buffer.len() < len {
+        // The old buffer is freed first, so that the two never count against the budget together.
+        *buffer = Vec::new();
+        *buffer = vec![0.0; len.next_power_of_two()];
+    }
+    &mut buffer[..len]
 }
 
 impl Default for Budget {

@@ -1,25 +1,31 @@
 //! Lazy reading of a checkpoint.
+//!
+//! A read goes from a region of a tensor down to bytes in three steps:
+//!
+//! 1. The tensor's split rule gives the *parts* that the region reaches into.
+//! 2. Within a part, the region is a series of *runs* of adjacent values.
+//! 3. A run lies in one or more *entries*, the tensors of the shard files. The rule gives each
+//!    entry's name and writer, and `ShardReader` finds the file.
+//!
+//! No value reaches the caller before its block's checksum has been verified.
 
-use std::collections::BTreeMap;
-
-use crate::manifest::hex_checksum;
-use crate::shard_file::{ShardFile, StoredEntry};
-use crate::stream::Buffers;
-use crate::writer::{entries_of, sized};
+use crate::budget::sized;
+use crate::checksum::hex_checksum;
+use crate::entry::{Entry, entries_of};
+use crate::shard_reader::ShardReader;
 use crate::{Budget, Error, Location, MANIFEST, Manifest, Region, Result, TensorRecord};
 
-/// A checkpoint, opened by its manifest alone. Files are opened, and blocks verified, as reads reach them.
-pub struct Checkpoint {
-    manifest: Manifest,
-    files: OpenFiles,
-}
+const LARGEST_ATTACHMENT: u64 = 1 << 30;
 
-struct OpenFiles {
+/// A checkpoint, opened by its manifest alone. Files are opened, and blocks verified, as reads
+/// reach them.
+///
+/// However many files the checkpoint has, at most four on a file system are kept open.
+pub struct Checkpoint {
     folder: Location,
-    buffers: Buffers,
-    by_writer: BTreeMap<usize, Vec<usize>>,
-    /// The most recently used, newest last. Only that one has buffers.
-    open: Vec<(usize, ShardFile)>,
+    manifest: Manifest,
+    budget: Budget,
+    shards: ShardReader,
 }
 
 impl Checkpoint {
@@ -27,24 +33,18 @@ impl Checkpoint {
     pub fn open(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
         let folder = folder.into();
         let manifest = Manifest::read(&folder)?;
-        let mut by_writer = BTreeMap::<_, Vec<_>>::new();
-        for (index, file) in manifest.files.iter().enumerate() {
-            by_writer.entry(file.writer).or_default().push(index);
-        }
+        let shards = ShardReader::new(folder.clone(), &manifest, budget);
         Ok(Self {
+            folder,
             manifest,
-            files: OpenFiles {
-                folder,
-                buffers: Buffers::new(budget),
-                by_writer,
-                open: Vec::new(),
-            },
+            budget,
+            shards,
         })
     }
 
     /// The checkpoint's folder.
     pub fn folder(&self) -> &Location {
-        &self.files.folder
+        &self.folder
     }
 
     /// What the checkpoint holds.
@@ -57,149 +57,117 @@ impl Checkpoint {
         let Some(attachment) = self.manifest.attachments.get(name) else {
             return Ok(None);
         };
-        let file = self.folder().join(&attachment.file);
-        match file.read(attachment.bytes.min(1 << 30))? {
-            bytes if hex_checksum(&bytes) == attachment.checksum => Ok(Some(bytes)),
-            _ => Err(Error::damaged(
-                &file.describe(),
-                "its checksum does not match",
-            )),
+        let file = self.folder.join(&attachment.file);
+        let bytes = file.read(attachment.bytes.min(LARGEST_ATTACHMENT))?;
+        if hex_checksum(&bytes) != attachment.checksum {
+            let reason = "its checksum does not match";
+            return Err(Error::damaged(&file.describe(), reason));
         }
+        Ok(Some(bytes))
     }
 
     /// Fills `out` with a region of the tensor `name`, whichever way it was cut for writing.
     pub fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
-        let missing = || Error::Request(format!("{} has no tensor `{name}`", self.files.folder));
-        let tensor = self.manifest.tensors.get(name).ok_or_else(missing)?;
+        let Some(tensor) = self.manifest.tensors.get(name) else {
+            let problem = format!("{} has no tensor `{name}`", self.folder);
+            return Err(Error::Request(problem));
+        };
         region.check(name, &tensor.shape, out.len())?;
         if region.is_empty() {
             return Ok(());
         }
-        for part in tensor.split.parts_of(&tensor.shape, region) {
-            let source = tensor.split.part(&tensor.shape, part);
-            for run in region.runs_in(source.ranges()) {
-                let (mut at, mut out) = (run.source, &mut out[run.target..][..run.len]);
-                while !out.is_empty() {
-                    let (writer, share) = tensor.split.share_at(part, source.len(), at);
-                    let start = at - (at - share.start) % self.manifest.entry_values;
-                    let range = start..share.end.min(start + self.manifest.entry_values);
-                    let (key, _) = tensor.entry(name, part, &range);
-                    let (file, entry) =
-                        self.files
-                            .find(&self.manifest, writer, &key, tensor, range.len())?;
-                    let (now, rest) = out.split_at_mut(out.len().min(range.end - at));
-                    file.read(entry, at - range.start, now)?;
-                    (at, out) = (at + now.len(), rest);
-                }
+
+        for index in tensor.split.parts_of(&tensor.shape, region) {
+            let part_region = tensor.split.part(&tensor.shape, index);
+            let part = Part {
+                name,
+                tensor,
+                index,
+                len: part_region.len(),
+            };
+            for run in region.runs_in(part_region.ranges()) {
+                let out = &mut out[run.target..][..run.len];
+                part.read(&self.manifest, &mut self.shards, run.source, out)?;
             }
         }
         Ok(())
     }
 
-    /// Reads everything, checking every checksum and that no piece is missing. `on_progress` is told the bytes of
-    /// tensors done so far.
+    /// Reads everything, checking every checksum and that no piece is missing. `on_progress` is
+    /// told the bytes of tensors done so far.
     pub fn verify(&mut self, mut on_progress: impl FnMut(u64)) -> Result<()> {
-        let (manifest, files) = (&self.manifest, &mut self.files);
-        (0..manifest.files.len())
-            .try_for_each(|index| files.switch_to(manifest, index).map(drop))?;
-        let (mut values, mut done, window) =
-            (Vec::new(), 0, files.buffers.chunk() / size_of::<f32>());
-        for writer in files.by_writer.keys().copied().collect::<Vec<_>>() {
-            for expected in entries_of(manifest, writer) {
-                let (key, _) =
-                    expected
-                        .tensor
-                        .entry(expected.name, expected.part, &expected.region.window());
-                let (file, entry) = files.find(
-                    manifest,
-                    writer,
-                    &key,
-                    expected.tensor,
-                    expected.region.len(),
-                )?;
-                for start in (0..entry.len).step_by(window) {
-                    let values = sized(&mut values, window.min(entry.len - start));
-                    file.read(entry, start, values)?;
-                    done += (values.len() * entry.dtype.size()) as u64;
-                    on_progress(done);
+        let manifest = &self.manifest;
+        // Headers come first, so that a missing file is reported before any long reading.
+        self.shards.check_headers(manifest)?;
+
+        let window_len = self.budget.window_len();
+        let mut buffer = Vec::new();
+        let mut bytes_done = 0;
+        for writer in self.shards.writers() {
+            for entry in entries_of(manifest, writer) {
+                let mut reader = self.shards.find(manifest, writer, &entry)?;
+                let entry_len = entry.range.len();
+                for start in (0..entry_len).step_by(window_len) {
+                    let values = sized(&mut buffer, window_len.min(entry_len - start));
+                    reader.read(start, values)?;
+                    bytes_done += (values.len() * entry.tensor.dtype.size()) as u64;
+                    on_progress(bytes_done);
                 }
             }
         }
-        if done != manifest.tensor_bytes() {
+        if bytes_done != manifest.tensor_bytes() {
             return Err(Error::damaged(
-                &files.folder.join(MANIFEST).describe(),
+                &self.folder.join(MANIFEST).describe(),
                 "it lists no file for some writers",
             ));
         }
-        manifest
-            .attachment_names()
-            .try_for_each(|name| self.attachment(name).map(drop))
+
+        for name in manifest.attachment_names() {
+            self.attachment(name)?;
+        }
+        Ok(())
     }
 }
 
-impl OpenFiles {
-    const MOST_OPEN: usize = 64;
+/// One of the parts into which a tensor was cut for writing.
+struct Part<'a> {
+    name: &'a str,
+    tensor: &'a TensorRecord,
+    index: usize,
+    /// The number of values in the part.
+    len: usize,
+}
 
-    fn find(
-        &mut self,
+impl Part<'_> {
+    /// Fills `out` with the part's values from number `at` on, an entry at a time.
+    fn read(
+        &self,
         manifest: &Manifest,
-        writer: usize,
-        key: &str,
-        tensor: &TensorRecord,
-        len: usize,
-    ) -> Result<(&mut ShardFile, StoredEntry)> {
-        let written = self.by_writer.get(&writer).map_or(&[][..], Vec::as_slice);
-        // The file in use comes first: switching away from it gives up its buffers.
-        let current = self
-            .open
-            .last()
-            .map(|(index, _)| *index)
-            .filter(|index| written.contains(index));
-        let candidates: Vec<usize> = current.into_iter().chain(written.iter().copied()).collect();
-        for index in candidates {
-            let entry = self.switch_to(manifest, index)?.entry(key);
-            if let Some(entry) =
-                entry.filter(|entry| (entry.dtype, entry.len) == (tensor.dtype, len))
-            {
-                return Ok((self.switch_to(manifest, index)?, entry));
-            }
-        }
-        Err(Error::damaged(
-            &self.folder.join(MANIFEST).describe(),
-            format!("no file of writer {writer} holds `{key}`"),
-        ))
-    }
+        shards: &mut ShardReader,
+        mut at: usize,
+        mut out: &mut [f32],
+    ) -> Result<()> {
+        while !out.is_empty() {
+            // A share is stored as consecutive entries of `entry_values` values.
+            let share = self.tensor.split.share_at(self.index, self.len, at);
+            let at_in_entry = (at - share.range.start) % manifest.entry_values;
+            let entry_start = at - at_in_entry;
+            let entry_end = share.range.end.min(entry_start + manifest.entry_values);
+            let entry = Entry {
+                name: self.name,
+                tensor: self.tensor,
+                part: self.index,
+                range: entry_start..entry_end,
+            };
 
-    fn switch_to(&mut self, manifest: &Manifest, index: usize) -> Result<&mut ShardFile> {
-        if let Some((_, previous)) = self
-            .open
-            .last_mut()
-            .filter(|(previous, _)| *previous != index)
-        {
-            previous.release();
+            let count = out.len().min(entry_end - at);
+            let (values, rest) = out.split_at_mut(count);
+            let mut reader = shards.find(manifest, share.writer, &entry)?;
+            reader.read(at_in_entry, values)?;
+
+            at += count;
+            out = rest;
         }
-        let file = match self.open.iter().rposition(|(open, _)| *open == index) {
-            Some(position) => self.open.remove(position).1,
-            None => {
-                // Headers count against the budget too.
-                let table_bytes = |open: &[(usize, ShardFile)]| {
-                    open.iter()
-                        .map(|(_, file)| file.table_bytes())
-                        .sum::<usize>()
-                };
-                while self.open.len() >= Self::MOST_OPEN
-                    || table_bytes(&self.open) > self.buffers.chunk()
-                {
-                    self.open.remove(0);
-                }
-                ShardFile::open(
-                    &self.folder,
-                    &manifest.files[index],
-                    manifest.block_bytes,
-                    &self.buffers,
-                )?
-            }
-        };
-        Ok(&mut self.open.push_mut((index, file)).1)
+        Ok(())
     }
 }

@@ -1,3 +1,5 @@
+//! The types in which values are stored, and conversion to and from `f32`.
+
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,11 @@ pub enum Dtype {
 
 impl std::fmt::Display for Dtype {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(["f32", "f16", "bf16"][*self as usize])
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        })
     }
 }
 
@@ -44,33 +50,31 @@ impl Dtype {
     }
 
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
-        let pairs = bytes.as_chunks::<2>().0.iter();
+        let (pairs, _) = bytes.as_chunks::<2>();
         match self {
             Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
-            Self::F16 => pairs
-                .zip(values)
-                .for_each(|(pair, value)| *value = f16::from_le_bytes(*pair).to_f32()),
-            Self::Bf16 => pairs
-                .zip(values)
-                .for_each(|(pair, value)| *value = bf16::from_le_bytes(*pair).to_f32()),
+            Self::F16 => {
+                for (pair, value) in pairs.iter().zip(values) {
+                    *value = f16::from_le_bytes(*pair).to_f32();
+                }
+            }
+            Self::Bf16 => {
+                for (pair, value) in pairs.iter().zip(values) {
+                    *value = bf16::from_le_bytes(*pair).to_f32();
+                }
+            }
         }
     }
 
-    /// The stored form of `values`, in `scratch` if it differs from theirs.
+    /// The stored bytes of `values`: their own for `f32`, and otherwise a conversion in `scratch`.
     pub(crate) fn encode<'a>(self, values: &'a [f32], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let f16_bytes = |value: &f32| f16::from_f32(*value).to_le_bytes();
+        let bf16_bytes = |value: &f32| bf16::from_f32(*value).to_le_bytes();
         scratch.clear();
         match self {
             Self::F32 => return bytemuck::cast_slice(values),
-            Self::F16 => scratch.extend(
-                values
-                    .iter()
-                    .flat_map(|&value| f16::from_f32(value).to_le_bytes()),
-            ),
-            Self::Bf16 => scratch.extend(
-                values
-                    .iter()
-                    .flat_map(|&value| bf16::from_f32(value).to_le_bytes()),
-            ),
+            Self::F16 => scratch.extend(values.iter().flat_map(f16_bytes)),
+            Self::Bf16 => scratch.extend(values.iter().flat_map(bf16_bytes)),
         }
         scratch
     }

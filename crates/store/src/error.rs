@@ -1,3 +1,5 @@
+//! Errors, each of which names the file at fault and, where there is one, the remedy.
+
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 

@@ -1,6 +1,21 @@
 //! Ashloom's checkpoint format, and the streaming of tensors to and from storage within a memory budget.
 //!
 //! `ashloom::store` exports what is meant for use, and introduces it.
+//!
+//! The format's words, from the largest thing to the smallest:
+//!
+//! | Word | Meaning | Module |
+//! |---|---|---|
+//! | series | The numbered checkpoints of one run | `series` |
+//! | manifest | The file that lists a checkpoint's tensors and files | `manifest` |
+//! | writer | A rank that saves; its safetensors files are its shard | `writer` |
+//! | part | A slice of a tensor along one dimension, as tensor parallelism cuts it | `split` |
+//! | share, piece | The range of a part's values that one writer saves, as ZeRO cuts it | `split` |
+//! | entry | A piece, or a stretch of a long one, as one tensor of a file | `entry` |
+//! | block | The bytes of an entry that one checksum covers | `shard_file` |
+//!
+//! Nothing that is read from storage is trusted: sizes and names are checked before they are used
+//! to allocate, index or open.
 
 #[cfg(target_endian = "big")]
 compile_error!(
@@ -9,7 +24,9 @@ compile_error!(
 
 mod budget;
 mod checkpoint;
+mod checksum;
 mod dtype;
+mod entry;
 mod error;
 mod header;
 mod location;
@@ -18,6 +35,8 @@ mod published;
 mod region;
 mod series;
 mod shard_file;
+mod shard_header;
+mod shard_reader;
 mod split;
 pub mod storage;
 mod stream;

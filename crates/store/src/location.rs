@@ -1,4 +1,8 @@
 //! A file or folder in some storage, and the small durable operations on it.
+//!
+//! *Durable* means that the change survives a power cut once the call returns. On a file system
+//! that takes a sync of the file, for its contents, and a sync of its folder, for its name. A file
+//! appears atomically by being renamed into place or, in an object store, by a single put.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -7,9 +11,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::storage::{Disk, FileSystem, Kind, Storage};
+use crate::storage::{Disk, FileSystem, Kind, ObjectStore, Storage};
 use crate::stream::{Buffers, ReadAhead, WriteBehind};
 use crate::{Budget, Error, Result};
+
+/// How often a conditional put is tried before its error is reported.
+const PUT_ATTEMPTS: usize = 3;
 
 /// A file or folder on disk, in an object store, or in a [`Storage`] of your own.
 #[derive(Clone)]
@@ -52,10 +59,8 @@ impl Eq for Location {}
 
 /// Sixteen hex digits that no other attempt has.
 pub(crate) fn unique_tag() -> String {
-    format!(
-        "{:016x}",
-        RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
-    )
+    let process_and_time = (std::process::id(), std::time::SystemTime::now());
+    format!("{:016x}", RandomState::new().hash_one(process_and_time))
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -153,16 +158,13 @@ impl Location {
     pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
         let mut file = ReadAhead::open(self.clone(), &Buffers::new(Budget::LEAST))?;
         if file.len() > limit {
-            return Err(Error::damaged(
-                &self.describe(),
-                format!(
-                    "it has {} bytes, and at most {limit} are expected",
-                    file.len()
-                ),
-            ));
+            let len = file.len();
+            let reason = format!("it has {len} bytes, and at most {limit} are expected");
+            return Err(Error::damaged(&self.describe(), reason));
         }
         let mut bytes = vec![0; file.len() as usize];
-        file.read_at(0, &mut bytes).map(|()| bytes)
+        file.read_at(0, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// Writes a small file, so that a crash at any instant leaves either the old contents or the new.
@@ -184,11 +186,8 @@ impl Location {
             return Ok(());
         };
         let mut created = system.create_folder(&self.path);
-        if created
-            .as_ref()
-            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
-            && self.parent() != *self
-        {
+        let lacks_parent = matches!(&created, Err(error) if error.kind() == ErrorKind::NotFound);
+        if lacks_parent && self.parent() != *self {
             self.parent().create_folder()?;
             created = system.create_folder(&self.path);
         }
@@ -200,7 +199,7 @@ impl Location {
         }
     }
 
-    /// Renames it within its file system, durably.
+    /// Renames this file or folder within its file system, durably.
     #[doc(hidden)]
     pub fn rename(&self, to: &Self) -> Result<()> {
         let system = self.file_system().ok_or_else(|| {
@@ -210,24 +209,26 @@ impl Location {
             .rename(&self.path, &to.path)
             .map_err(self.failed("rename"))?;
         to.parent().sync_folder()?;
-        if self.parent() == to.parent() {
-            Ok(())
-        } else {
-            self.parent().sync_folder()
+        if self.parent() != to.parent() {
+            self.parent().sync_folder()?;
         }
+        Ok(())
     }
 
-    /// Makes a small file appear whole, unless it exists. Files written beside it before are durable first.
+    /// Makes a small file appear whole, unless it exists. The files that were written beside it
+    /// become durable first.
     pub(crate) fn commit(&self, bytes: &[u8]) -> Result<()> {
-        let Kind::ObjectStore(store) = self.storage.kind() else {
-            if self.is_file()? {
-                return Err(Error::Exists(self.describe()));
-            }
-            return self
-                .parent()
-                .sync_folder()
-                .and_then(|()| self.replace(bytes));
-        };
+        if let Kind::ObjectStore(store) = self.storage.kind() {
+            return self.commit_object(store, bytes);
+        }
+        if self.is_file()? {
+            return Err(Error::Exists(self.describe()));
+        }
+        self.parent().sync_folder()?;
+        self.replace(bytes)
+    }
+
+    fn commit_object(&self, store: &dyn ObjectStore, bytes: &[u8]) -> Result<()> {
         let mut attempts = 0;
         loop {
             let Err(error) = store.put_new(&self.path, bytes) else {
@@ -243,23 +244,25 @@ impl Location {
                 };
             }
             attempts += 1;
-            if attempts == 3 {
+            if attempts == PUT_ATTEMPTS {
                 return Err(self.failed("write")(error));
             }
         }
     }
 
     pub(crate) fn write_new(&self, bytes: &[u8]) -> Result<()> {
-        let mut file =
-            WriteBehind::create(self.clone(), bytes.len() as u64, Budget::least_for(self))?;
-        file.write(bytes).and_then(|()| file.finish()).map(drop)
+        let budget = Budget::least_for(self);
+        let mut file = WriteBehind::create(self.clone(), bytes.len() as u64, budget)?;
+        file.write(bytes)?;
+        file.finish()?;
+        Ok(())
     }
 
     pub(crate) fn storage(&self) -> &dyn Storage {
         &*self.storage
     }
 
-    /// For `map_err`.
+    /// Describes a failed `action` on this location, for `map_err`.
     pub(crate) fn failed(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {
         move |source| Error::Io {
             action,
@@ -284,9 +287,10 @@ impl Location {
     }
 
     fn sync_folder(&self) -> Result<()> {
-        self.file_system().map_or(Ok(()), |system| {
-            system.sync_folder(&self.path).map_err(self.failed("sync"))
-        })
+        match self.file_system() {
+            Some(system) => system.sync_folder(&self.path).map_err(self.failed("sync")),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,11 +1,14 @@
-//! The one file that says what a checkpoint holds. Its size grows with tensors and files, never with pieces.
+//! The one file that says what a checkpoint holds.
+//!
+//! The manifest is written last and atomically, so a folder with a manifest is a whole checkpoint.
+//! Its size grows with tensors and files, never with pieces. It holds its own checksum, computed
+//! with zeros in that checksum's place, and a digest of every other file.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
+use crate::checksum::hex_checksum;
 use crate::location::{is_plain_name, unique_tag};
 use crate::{Dtype, Error, Location, Region, Result, SplitRule};
 
@@ -17,6 +20,8 @@ const VERSION: u64 = 1;
 /// What stands in the place of the manifest's own checksum while that is computed.
 const BLANK_CHECKSUM: &str = "0000000000000000";
 const LARGEST_MANIFEST: u64 = 256 << 20;
+const MOST_ENTRY_VALUES: usize = 1 << 28;
+const MOST_DIMENSIONS: usize = 16;
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,10 +82,6 @@ pub(crate) struct Attachment {
     pub checksum: String,
 }
 
-pub(crate) fn hex_checksum(bytes: &[u8]) -> String {
-    format!("{:016x}", xxh3_64(bytes))
-}
-
 impl TensorRecord {
     /// Describes a tensor.
     pub fn new(dtype: Dtype, shape: Vec<usize>, split: SplitRule) -> Self {
@@ -93,32 +94,30 @@ impl TensorRecord {
 
     /// The bytes of all its values.
     pub fn bytes(&self) -> u64 {
-        self.shape
-            .iter()
-            .fold(self.dtype.size() as u64, |bytes, &len| {
-                bytes.saturating_mul(len as u64)
-            })
+        let mut bytes = self.dtype.size() as u64;
+        for &len in &self.shape {
+            bytes = bytes.saturating_mul(len as u64);
+        }
+        bytes
     }
 
     /// The regions that `writer` writes.
     pub fn pieces_of(&self, writer: usize) -> impl Iterator<Item = Region> {
         self.split
             .pieces_of(&self.shape, writer)
-            .map(|(_, region)| region)
+            .map(|piece| piece.region)
     }
 
-    /// The name and shape, within a file, of the entry that holds the values `range` of `part`.
-    pub(crate) fn entry(
-        &self,
-        name: &str,
-        part: usize,
-        range: &Range<usize>,
-    ) -> (String, Vec<usize>) {
-        if self.split.is_whole() && range.len() == self.shape.iter().product::<usize>() {
-            (name.to_owned(), self.shape.clone())
-        } else {
-            (format!("{name}@{part}:{}", range.start), vec![range.len()])
+    /// Whether the tensor could be allocated, and cut by its rule.
+    fn is_possible(&self) -> bool {
+        // An empty dimension must not hide an overflow in the others.
+        let mut bytes = self.dtype.size();
+        for &len in &self.shape {
+            bytes = bytes.saturating_mul(len.max(1));
         }
+        bytes <= isize::MAX as usize
+            && self.shape.len() <= MOST_DIMENSIONS
+            && self.split.fits(&self.shape)
     }
 }
 
@@ -129,7 +128,7 @@ impl Default for Manifest {
             format: FORMAT.into(),
             version: VERSION,
             block_bytes: 256 << 10,
-            entry_values: 1 << 28,
+            entry_values: MOST_ENTRY_VALUES,
             metadata: BTreeMap::new(),
             tensors: BTreeMap::new(),
             files: Vec::new(),
@@ -169,17 +168,15 @@ impl Manifest {
         } else {
             name.to_owned()
         };
-        folder
-            .create_folder()
-            .and_then(|()| folder.join(&file).write_new(bytes))?;
-        self.attachments.insert(
-            name.to_owned(),
-            Attachment {
-                file,
-                bytes: bytes.len() as u64,
-                checksum: hex_checksum(bytes),
-            },
-        );
+        folder.create_folder()?;
+        folder.join(&file).write_new(bytes)?;
+
+        let attachment = Attachment {
+            file,
+            bytes: bytes.len() as u64,
+            checksum: hex_checksum(bytes),
+        };
+        self.attachments.insert(name.to_owned(), attachment);
         Ok(())
     }
 
@@ -189,17 +186,18 @@ impl Manifest {
     pub fn commit(mut self, folder: &Location) -> Result<()> {
         self.check()
             .map_err(|reason| Error::Request(format!("cannot commit {folder}: {reason}")))?;
+
         self.checksum = BLANK_CHECKSUM.into();
-        let blank =
-            serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))? + "\n";
-        folder.join(MANIFEST).commit(
-            blank
-                .replacen(BLANK_CHECKSUM, &hex_checksum(blank.as_bytes()), 1)
-                .as_bytes(),
-        )
+        let json =
+            serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))?;
+        let blank_text = json + "\n";
+        let checksum = hex_checksum(blank_text.as_bytes());
+        let text = blank_text.replacen(BLANK_CHECKSUM, &checksum, 1);
+        folder.join(MANIFEST).commit(text.as_bytes())
     }
 
     pub(crate) fn read(folder: &Location) -> Result<Self> {
+        /// The keys that every version of the format has.
         #[derive(Deserialize)]
         struct Preamble {
             checksum: String,
@@ -212,23 +210,26 @@ impl Manifest {
         let invalid = |error: &dyn std::error::Error| {
             Error::damaged(path, format!("it is not a manifest ({error})"))
         };
-        let text =
-            String::from_utf8(file.read(LARGEST_MANIFEST)?).map_err(|error| invalid(&error))?;
-        let Preamble {
-            checksum,
-            format,
-            version,
-        } = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
-        // Before the checksum, which a later version may compute differently.
-        if format == FORMAT && version > VERSION {
+        let bytes = file.read(LARGEST_MANIFEST)?;
+        let text = String::from_utf8(bytes).map_err(|error| invalid(&error))?;
+        let preamble: Preamble = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
+
+        // The version is checked first, because a later one may compute the checksum differently.
+        if preamble.format == FORMAT && preamble.version > VERSION {
             let reason = format!(
-                "its format is version {version}, and this release reads up to {VERSION}; upgrade Ashloom"
+                "its format is version {}, and this release reads up to {VERSION}; upgrade Ashloom",
+                preamble.version
             );
             return Err(Error::unsupported(path, reason));
         }
-        if hex_checksum(text.replacen(&checksum, BLANK_CHECKSUM, 1).as_bytes()) != checksum {
+        let checksum = hex_checksum(
+            text.replacen(&preamble.checksum, BLANK_CHECKSUM, 1)
+                .as_bytes(),
+        );
+        if checksum != preamble.checksum {
             return Err(Error::damaged(path, "its checksum does not match"));
         }
+
         let manifest: Self = serde_json::from_str(&text).map_err(|error| invalid(&error))?;
         manifest
             .check()
@@ -236,36 +237,14 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Checks all that is later used to allocate, index or open. Rules cannot express an overlap or a gap.
+    /// Checks all that is later used to allocate, index or open.
     fn check(&self) -> Result<(), String> {
         self.check_tensors()?;
-        let mut seen = BTreeSet::new();
-        for name in self
-            .files
-            .iter()
-            .map(|file| &file.name)
-            .chain(self.attachments.values().map(|attachment| &attachment.file))
-        {
-            if !seen.insert(name) {
-                return Err(format!("it lists the file `{name}` twice"));
-            }
-        }
-        if let Some(name) = seen
-            .into_iter()
-            .chain(self.attachments.keys())
-            .find(|name| !is_plain_name(name))
-        {
-            return Err(format!(
-                "the file name `{name}` leaves the checkpoint's folder"
-            ));
-        }
-        let (needed, stored) = (
-            self.tensor_bytes(),
-            self.files
-                .iter()
-                .map(|file| file.bytes)
-                .fold(0, u64::saturating_add),
-        );
+        self.check_file_names()?;
+
+        let needed = self.tensor_bytes();
+        let file_sizes = self.files.iter().map(|file| file.bytes);
+        let stored = file_sizes.fold(0, u64::saturating_add);
         if needed > stored {
             return Err(format!(
                 "its tensors have {needed} bytes, and the files of its writers only {stored}"
@@ -274,36 +253,44 @@ impl Manifest {
         Ok(())
     }
 
-    pub(crate) fn check_tensors(&self) -> Result<(), String> {
-        let blocks_fit =
-            self.block_bytes.is_power_of_two() && (16..=1 << 20).contains(&self.block_bytes);
-        if self.format != FORMAT
-            || self.version == 0
-            || !blocks_fit
-            || !(1..=1 << 28).contains(&self.entry_values)
-        {
-            return Err("its format, block size or entry size is unknown".into());
+    fn check_file_names(&self) -> Result<(), String> {
+        let shard_names = self.files.iter().map(|file| &file.name);
+        let attached_names = self.attachments.values().map(|attachment| &attachment.file);
+        let mut names = BTreeSet::new();
+        for name in shard_names.chain(attached_names) {
+            if !names.insert(name) {
+                return Err(format!("it lists the file `{name}` twice"));
+            }
         }
-        for (
-            name,
-            TensorRecord {
-                dtype,
-                shape,
-                split,
-            },
-        ) in &self.tensors
-        {
-            let bytes = shape
-                .iter()
-                .try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len.max(1)));
-            if bytes.is_none_or(|bytes| bytes > isize::MAX as usize)
-                || shape.len() > 16
-                || !split.fits(shape)
-            {
+        // An attachment's own name becomes a file's name when the checkpoint is exported.
+        for name in names.into_iter().chain(self.attachments.keys()) {
+            if !is_plain_name(name) {
                 return Err(format!(
-                    "`{name}` of shape {shape:?} cannot be cut by {split:?}"
+                    "the file name `{name}` leaves the checkpoint's folder"
                 ));
             }
+        }
+        Ok(())
+    }
+
+    /// The checks that can be made before any file is written.
+    pub(crate) fn check_tensors(&self) -> Result<(), String> {
+        let is_known_format = self.format == FORMAT && self.version != 0;
+        let blocks_fit =
+            self.block_bytes.is_power_of_two() && (16..=1 << 20).contains(&self.block_bytes);
+        let entries_fit = (1..=MOST_ENTRY_VALUES).contains(&self.entry_values);
+        if !(is_known_format && blocks_fit && entries_fit) {
+            return Err("its format, block size or entry size is unknown".into());
+        }
+
+        for (name, tensor) in &self.tensors {
+            if !tensor.is_possible() {
+                return Err(format!(
+                    "`{name}` of shape {:?} cannot be cut by {:?}",
+                    tensor.shape, tensor.split
+                ));
+            }
+            // The keys of cut entries hold an `@`, and the format's own keys start with `__`.
             if name.is_empty() || name.contains('@') || name.starts_with("__") {
                 return Err(format!(
                     "`{name}` cannot name a tensor: it must not be empty, hold `@` or start with `__`"

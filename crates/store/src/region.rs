@@ -1,4 +1,8 @@
-//! Parts of a tensor, and how one part lies within another.
+//! Regions of a tensor, and how one region lies within another.
+//!
+//! A *box* is a range in each dimension, like `tensor[2:4, 0:8]`. A region is a box, or a window of
+//! its flattened values, like `tensor[2:4, 0:8].flatten()[3:11]`. That is exactly what a rank
+//! holds: tensor parallelism cuts a box, and ZeRO a window of that box.
 
 use std::ops::Range;
 
@@ -14,7 +18,9 @@ pub struct Region {
 /// Values that are adjacent both in a source box and in a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
+    /// Where the run starts among the source box's values.
     pub source: usize,
+    /// Where the run starts among the region's values.
     pub target: usize,
     pub len: usize,
 }
@@ -23,9 +29,7 @@ impl Region {
     /// The box with these ranges, one per dimension.
     pub fn new(ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
         let ranges: Vec<_> = ranges.into_iter().collect();
-        let len = ranges
-            .iter()
-            .fold(1usize, |len, range| len.saturating_mul(range.len()));
+        let len = ranges.iter().map(Range::len).fold(1, usize::saturating_mul);
         Self {
             ranges,
             window: 0..len,
@@ -59,9 +63,10 @@ impl Region {
     /// If `len` is 0.
     pub fn windows(&self, len: usize) -> impl Iterator<Item = Self> + use<> {
         let whole = self.clone();
-        (0..self.len())
-            .step_by(len)
-            .map(move |start| whole.narrow(start..whole.len().min(start.saturating_add(len))))
+        (0..self.len()).step_by(len).map(move |start| {
+            let end = whole.len().min(start.saturating_add(len));
+            whole.narrow(start..end)
+        })
     }
 
     /// The same region, moved by `offset` along dimension `dim`.
@@ -95,31 +100,46 @@ impl Region {
 
     /// The row-major index within a tensor of `shape`, for each position in the region.
     pub fn indices_in(&self, shape: &[usize]) -> impl Fn(usize) -> usize + Sync + use<> {
-        // Dimensions that the box spans whole count as part of the one before, which saves divisions.
-        let (mut dims, mut inner) = (Vec::<(Range<usize>, usize)>::new(), 1);
+        struct Dim {
+            /// The box's range in this dimension.
+            range: Range<usize>,
+            /// The tensor's length in this dimension.
+            len: usize,
+        }
+
+        // Innermost first. A dimension that the box spans whole is merged into the one before it,
+        // which saves a division for each position.
+        let mut dims = Vec::new();
+        let mut merged_len = 1;
         for (dim, (range, &len)) in self.ranges.iter().zip(shape).enumerate().rev() {
             if range.len() < len || dim == 0 {
-                dims.push((range.start * inner..range.end * inner, len * inner));
-                inner = 1;
+                dims.push(Dim {
+                    range: range.start * merged_len..range.end * merged_len,
+                    len: len * merged_len,
+                });
+                merged_len = 1;
             } else {
-                inner *= len;
+                merged_len *= len;
             }
         }
-        let (start, outermost) = (
-            self.window.start,
-            dims.pop().map_or(0, |(range, _)| range.start),
-        );
-        move |at| {
-            let (mut rest, mut index, mut stride) = (start + at, 0, 1);
-            for (range, len) in &dims {
-                index += (range.start + rest % range.len()) * stride;
-                (rest, stride) = (rest / range.len(), stride * len);
+        // The outermost dimension takes whatever is left of a position, with no division.
+        let outermost_start = dims.pop().map_or(0, |dim| dim.range.start);
+        let window_start = self.window.start;
+
+        move |position| {
+            let mut rest = window_start + position;
+            let mut index = 0;
+            let mut stride = 1;
+            for dim in &dims {
+                index += (dim.range.start + rest % dim.range.len()) * stride;
+                rest /= dim.range.len();
+                stride *= dim.len;
             }
-            index + (outermost + rest) * stride
+            index + (outermost_start + rest) * stride
         }
     }
 
-    /// Checks that it lies within the tensor `name` of `shape`, and has `buffer_len` values.
+    /// Checks that the region lies within the tensor `name` of `shape`, and has `buffer_len` values.
     #[doc(hidden)]
     pub fn check(&self, name: &str, shape: &[usize], buffer_len: usize) -> Result<()> {
         let fits =
@@ -144,49 +164,85 @@ impl Region {
         &'a self,
         source: &'a [Range<usize>],
     ) -> impl Iterator<Item = Run> + 'a {
-        let common: Vec<_> = self
-            .ranges
-            .iter()
-            .zip(source)
-            .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end))
-            .collect();
-        // A run spans every trailing dimension on which the boxes agree, and one more.
-        let outer = (0..common.len())
-            .rposition(|dim| self.ranges[dim] != source[dim])
-            .unwrap_or(0);
-        let len: usize = common[outer..].iter().map(Range::len).product();
-        let count = if len == 0 {
-            0
-        } else {
-            common[..outer].iter().map(Range::len).product()
-        };
-        let offset_in = move |ranges: &[Range<usize>], mut run: usize| {
-            let (mut offset, mut stride) = (0, 1);
-            for dim in (0..ranges.len()).rev() {
-                let steps = if dim < outer { common[dim].len() } else { 1 };
-                offset += (common[dim].start + run % steps - ranges[dim].start) * stride;
-                (run, stride) = (run / steps, stride * ranges[dim].len());
-            }
-            offset
-        };
-        // Offsets grow with the run's number, so a search finds the first run in the window.
-        let (mut first, mut past) = (0, count);
+        let overlap = Overlap::new(&self.ranges, source);
+        let window = &self.window;
+
+        // Offsets grow with a run's number, so a binary search finds the first run in the window.
+        let mut first = 0;
+        let mut past = overlap.run_count;
         while first < past {
             let middle = first.midpoint(past);
-            if offset_in(&self.ranges, middle) + len <= self.window.start {
-                first = middle + 1
+            let middle_end = overlap.offset_in(&self.ranges, middle) + overlap.run_len;
+            if middle_end <= window.start {
+                first = middle + 1;
             } else {
-                past = middle
+                past = middle;
             }
         }
-        (first..count).map_while(move |run| {
-            let at = offset_in(&self.ranges, run);
-            let (start, end) = (at.max(self.window.start), (at + len).min(self.window.end));
+
+        (first..overlap.run_count).map_while(move |run| {
+            // The window may cut the first run and the last.
+            let run_start = overlap.offset_in(&self.ranges, run);
+            let start = run_start.max(window.start);
+            let end = (run_start + overlap.run_len).min(window.end);
             (start < end).then(|| Run {
-                source: offset_in(source, run) + start - at,
-                target: start - self.window.start,
+                source: overlap.offset_in(source, run) + (start - run_start),
+                target: start - window.start,
                 len: end - start,
             })
         })
+    }
+}
+
+/// The intersection of two boxes, as equally long runs of values that are adjacent in both.
+struct Overlap {
+    ranges: Vec<Range<usize>>,
+    /// The dimensions before this one number the runs. This one and the later ones lie within a run.
+    run_dim: usize,
+    run_len: usize,
+    run_count: usize,
+}
+
+impl Overlap {
+    fn new(a: &[Range<usize>], b: &[Range<usize>]) -> Self {
+        let ranges: Vec<_> = a
+            .iter()
+            .zip(b)
+            .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end))
+            .collect();
+
+        // A run spans every trailing dimension on which the boxes agree, and one more.
+        let last_different = (0..ranges.len()).rposition(|dim| a[dim] != b[dim]);
+        let run_dim = last_different.unwrap_or(0);
+        let run_len: usize = ranges[run_dim..].iter().map(Range::len).product();
+        let run_count = if run_len == 0 {
+            0
+        } else {
+            ranges[..run_dim].iter().map(Range::len).product()
+        };
+        Self {
+            ranges,
+            run_dim,
+            run_len,
+            run_count,
+        }
+    }
+
+    /// Where run number `run` starts among the row-major values of `outer`, one of the two boxes.
+    fn offset_in(&self, outer: &[Range<usize>], run: usize) -> usize {
+        let mut rest = run;
+        let mut offset = 0;
+        let mut stride = 1;
+        for dim in (0..outer.len()).rev() {
+            let range = &self.ranges[dim];
+            let mut coordinate = range.start;
+            if dim < self.run_dim {
+                coordinate += rest % range.len();
+                rest /= range.len();
+            }
+            offset += (coordinate - outer[dim].start) * stride;
+            stride *= outer[dim].len();
+        }
+        offset
     }
 }

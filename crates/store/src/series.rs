@@ -1,8 +1,11 @@
 //! The numbered checkpoints of one run.
 //!
-//! On a file system a checkpoint is written under a provisional name and renamed, and the caller's lock keeps other
-//! writers out. An object store can do neither. There a checkpoint is one from the moment it has a manifest, and the
-//! newest attempt names itself the owner, which stops an earlier one from committing or deleting anything.
+//! On a file system a checkpoint is written under a provisional name and renamed, and the caller's
+//! lock keeps other writers out.
+//!
+//! An object store has neither renaming nor locks. There a folder counts as a checkpoint from the
+//! moment it has a manifest. The newest attempt at the run writes its own tag into `.owner`, and an
+//! earlier attempt that finds another tag there stops before it commits or deletes anything.
 
 use std::path::Path;
 
@@ -12,6 +15,7 @@ use crate::{Error, Location, MANIFEST, Manifest, Result};
 
 /// Ends the name of a checkpoint's folder while it is being written or removed.
 const UNFINISHED: &str = ".partial";
+/// The file that holds the tag of the attempt that may write.
 const OWNER: &str = ".owner";
 
 /// Which checkpoints stay.
@@ -61,10 +65,9 @@ impl Series {
     /// The step in the name of a checkpoint's folder.
     pub fn step_of(checkpoint: &Path) -> Option<u64> {
         let digits = checkpoint.file_name()?.to_str()?.strip_prefix("step-")?;
-        digits
-            .parse()
-            .ok()
-            .filter(|step| digits == format!("{step:08}"))
+        let step: u64 = digits.parse().ok()?;
+        // Only the spelling that `Series::at` gives counts, so `step-5` is no checkpoint.
+        (digits == format!("{step:08}")).then_some(step)
     }
 
     /// The folder.
@@ -75,12 +78,10 @@ impl Series {
     /// The steps of the finished checkpoints, ascending. Modification times, which a copy changes, play no part.
     pub fn steps(&self) -> Result<Vec<u64>> {
         let mut steps = Vec::new();
-        for step in self
-            .root
-            .list()?
-            .iter()
-            .filter_map(|name| Self::step_of(name.as_ref()))
-        {
+        for name in self.root.list()? {
+            let Some(step) = Self::step_of(name.as_ref()) else {
+                continue;
+            };
             if !self.root.is_in_object_store() || self.at(step).join(MANIFEST).is_file()? {
                 steps.push(step);
             }
@@ -134,8 +135,11 @@ impl Series {
     pub fn remove_unfinished(&self) -> Result<()> {
         let finished = self.steps()?;
         for name in self.root.list()? {
-            let step = Self::step_of(name.strip_suffix(UNFINISHED).unwrap_or(&name).as_ref());
-            if step.is_some_and(|step| name.ends_with(UNFINISHED) || !finished.contains(&step)) {
+            let final_name = name.strip_suffix(UNFINISHED).unwrap_or(&name);
+            let Some(step) = Self::step_of(final_name.as_ref()) else {
+                continue;
+            };
+            if name.ends_with(UNFINISHED) || !finished.contains(&step) {
                 self.root.join(name).remove()?;
             }
         }
@@ -158,49 +162,65 @@ impl Series {
         if !staging.is_in_object_store() {
             staging.rename(&self.at(step))?;
         }
-        // Not later steps: such a stray one must not push out a sound checkpoint.
-        let earlier = self
-            .steps()?
-            .into_iter()
-            .rev()
-            .filter(|&other| other <= step)
-            .skip(retention.newest.max(1));
-        earlier
-            .filter(|&step| retention.every == 0 || !step.is_multiple_of(retention.every))
-            .try_for_each(|step| {
+        self.apply_retention(step, retention)
+    }
+
+    /// Removes the checkpoints up to `committed_step` that `retention` does not keep.
+    fn apply_retention(&self, committed_step: u64, retention: Retention) -> Result<()> {
+        // A stray checkpoint of a later step is not counted, or it could push out a sound one.
+        let mut steps = self.steps()?;
+        steps.retain(|&step| step <= committed_step);
+
+        let newest_first = steps.into_iter().rev();
+        for step in newest_first.skip(retention.newest.max(1)) {
+            let is_milestone = retention.every != 0 && step.is_multiple_of(retention.every);
+            if !is_milestone {
                 self.check_owned()?;
-                self.remove(step)
-            })
+                self.remove(step)?;
+            }
+        }
+        Ok(())
     }
 
     /// Moves a checkpoint into the folder `shelf`, where neither retention nor resuming looks.
     pub fn set_aside(&self, step: u64, shelf: &str) -> Result<Location> {
-        let (from, shelf) = (self.at(step), self.root.join(shelf));
+        let shelf = self.root.join(shelf);
         shelf.create_folder()?;
-        let (taken, mut name, mut copy) = (shelf.list()?, format!("step-{step:08}"), 1);
+
+        let taken = shelf.list()?;
+        let mut name = format!("step-{step:08}");
+        let mut copy = 1;
         while taken.contains(&name) {
             copy += 1;
             name = format!("step-{step:08}.{copy}");
         }
+
+        let from = self.at(step);
         let to = shelf.join(name);
         let Kind::ObjectStore(store) = self.root.storage().kind() else {
-            return from.rename(&to).map(|()| to);
+            from.rename(&to)?;
+            return Ok(to);
         };
+        // The manifest goes last, so that the copy is not a checkpoint until it is whole.
         let mut names = from.list()?;
         names.sort_by_key(|name| name == MANIFEST);
         for name in names {
+            let file = from.join(&name);
             store
-                .copy(from.join(&name).path(), to.join(&name).path())
-                .map_err(from.join(&name).failed("copy"))?;
+                .copy(file.path(), to.join(&name).path())
+                .map_err(file.failed("copy"))?;
         }
-        self.remove(step).map(|()| to)
+        self.remove(step)?;
+        Ok(to)
     }
 
-    /// It stops being a checkpoint in one step, so that a kill cannot leave half of one.
+    /// The folder first stops being a checkpoint, atomically, so that a kill cannot leave half of a
+    /// checkpoint behind.
     fn remove(&self, step: u64) -> Result<()> {
-        match self.root.is_in_object_store() {
-            true => self.at(step).join(MANIFEST).remove()?,
-            false => self.at(step).rename(&self.staging(step))?,
+        if self.root.is_in_object_store() {
+            self.at(step).join(MANIFEST).remove()?;
+        } else {
+            self.at(step).rename(&self.staging(step))?;
         }
         self.staging(step).remove()
     }

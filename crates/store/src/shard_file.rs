@@ -1,160 +1,127 @@
-//! Verified reads from one file of a checkpoint.
+//! Verified reads from one open file of a checkpoint.
+//!
+//! A checksum covers a block, so a file is always read in whole blocks, however few values are
+//! wanted. Blocks count from the start of their entry, and an entry's last block may be short.
 
-use std::collections::HashMap;
-
-use xxhash_rust::xxh3::xxh3_64;
-
-use crate::header::Header;
-use crate::manifest::hex_checksum;
+use crate::checksum::block_checksum;
+use crate::shard_header::{ShardHeader, StoredEntry};
 use crate::stream::{Buffers, ReadAhead};
 use crate::{Dtype, Error, FileRecord, Location, Result};
 
-/// The file's last entry: a checksum for each block of each other entry. Last, so that a file is written in one pass.
-pub(crate) const CHECKSUMS: &str = "__checksums__";
-
-#[derive(Clone, Copy)]
-pub(crate) struct StoredEntry {
-    pub dtype: Dtype,
-    pub len: usize,
-    offset: u64,
-    first_block: usize,
-}
-
 pub(crate) struct ShardFile {
     file: ReadAhead,
-    entries: HashMap<String, StoredEntry>,
-    checksums: Vec<u8>,
     block_bytes: usize,
-    /// The last block that was needed only in part, and its number: the next run usually continues in it.
-    block: Vec<u8>,
-    block_number: Option<usize>,
+    /// The last block that could not be read straight into the caller's buffer. The next run of
+    /// values usually continues in that block.
+    cached_block: Vec<u8>,
+    /// The cached block's number within the file.
+    cached_block_number: Option<usize>,
 }
 
 impl ShardFile {
+    /// Opens the file and checks its length, without reading from it.
     pub(crate) fn open(
         folder: &Location,
         record: &FileRecord,
         block_bytes: usize,
         buffers: &Buffers,
     ) -> Result<Self> {
-        let mut file = ReadAhead::open(folder.join(&record.name), buffers)?;
-        let path = &file.path();
+        let file = ReadAhead::open(folder.join(&record.name), buffers)?;
         if file.len() != record.bytes {
-            return Err(Error::damaged(
-                path,
-                format!("it has {} bytes, not {}", file.len(), record.bytes),
-            ));
-        }
-        let Header {
-            table,
-            bytes: header,
-        } = Header::read(&mut file)?;
-        let unexpected = || Error::damaged(path, "its header does not match the manifest");
-
-        let (mut entries, mut blocks) = (HashMap::new(), 0);
-        for name in table
-            .offset_keys()
-            .into_iter()
-            .filter(|name| name != CHECKSUMS)
-        {
-            let info = table.info(&name).ok_or_else(unexpected)?;
-            let (dtype, (start, end)) = (
-                Dtype::from_header(info.dtype).ok_or_else(unexpected)?,
-                info.data_offsets,
-            );
-            let (len, offset) = ((end - start) / dtype.size(), (header.len() + start) as u64);
-            entries.insert(
-                name,
-                StoredEntry {
-                    dtype,
-                    len,
-                    offset,
-                    first_block: blocks,
-                },
-            );
-            blocks += (end - start).div_ceil(block_bytes);
-        }
-        let (start, end) = table.info(CHECKSUMS).ok_or_else(unexpected)?.data_offsets;
-        if end - start != 8 * blocks {
-            return Err(unexpected());
-        }
-        let mut checksums = vec![0; end - start];
-        file.read_at((header.len() + start) as u64, &mut checksums)?;
-        if hex_checksum(&[header.as_slice(), &checksums].concat()) != record.digest {
-            return Err(unexpected());
+            let reason = format!("it has {} bytes, not {}", file.len(), record.bytes);
+            return Err(Error::damaged(&file.path(), reason));
         }
         Ok(Self {
             file,
-            entries,
-            checksums,
             block_bytes,
-            block: Vec::new(),
-            block_number: None,
+            cached_block: Vec::new(),
+            cached_block_number: None,
         })
     }
 
-    pub(crate) fn entry(&self, name: &str) -> Option<StoredEntry> {
-        self.entries.get(name).copied()
+    pub(crate) fn read_header(&mut self, record: &FileRecord) -> Result<ShardHeader> {
+        ShardHeader::read(&mut self.file, record, self.block_bytes)
     }
 
-    /// Fills `out` with the entry's values from `start` on.
+    /// Fills `out` with the entry's values from number `start` on.
     pub(crate) fn read(
         &mut self,
+        header: &ShardHeader,
         entry: StoredEntry,
         mut start: usize,
         mut out: &mut [f32],
     ) -> Result<()> {
-        let size = entry.dtype.size();
-        let per_block = self.block_bytes / size;
-        let byte_at = |value: usize| entry.offset + (value.min(entry.len) * size) as u64;
-        self.file.expect(
-            byte_at((start + out.len()).next_multiple_of(per_block)),
-            byte_at(entry.len),
-        );
+        let value_bytes = entry.dtype.size();
+        let values_per_block = self.block_bytes / value_bytes;
+
+        let offset_of = |value: usize| entry.offset + (value.min(entry.len) * value_bytes) as u64;
+        let last_block_end = (start + out.len()).next_multiple_of(values_per_block);
+        self.file
+            .expect(offset_of(last_block_end), offset_of(entry.len));
+
         while !out.is_empty() {
-            let (index, skip) = (start / per_block, start % per_block);
-            let block_len = per_block.min(entry.len - index * per_block);
-            let (now, rest) = out.split_at_mut(out.len().min(block_len - skip));
-            if entry.dtype == Dtype::F32 && now.len() == block_len {
-                self.read_block(entry, index, bytemuck::cast_slice_mut(now))?;
+            let block = start / values_per_block;
+            let skipped = start % values_per_block;
+            let block_len = values_per_block.min(entry.len - block * values_per_block);
+            let count = out.len().min(block_len - skipped);
+            let (values, rest) = out.split_at_mut(count);
+
+            if entry.dtype == Dtype::F32 && count == block_len {
+                self.read_block(header, entry, block, bytemuck::cast_slice_mut(values))?;
             } else {
-                if self.block_number != Some(entry.first_block + index) {
-                    let mut block = std::mem::take(&mut self.block);
-                    block.resize(block_len * size, 0);
-                    self.block_number = None;
-                    self.read_block(entry, index, &mut block)?;
-                    (self.block, self.block_number) = (block, Some(entry.first_block + index));
-                }
-                entry
-                    .dtype
-                    .decode(&self.block[skip * size..][..now.len() * size], now);
+                let bytes = self.cache_block(header, entry, block, block_len * value_bytes)?;
+                let wanted = &bytes[skipped * value_bytes..][..count * value_bytes];
+                entry.dtype.decode(wanted, values);
             }
-            start += now.len();
+
+            start += count;
             out = rest;
         }
         Ok(())
     }
 
-    fn read_block(&mut self, entry: StoredEntry, index: usize, bytes: &mut [u8]) -> Result<()> {
-        let offset = entry.offset + (index * self.block_bytes) as u64;
+    /// Gives back all buffers, when reading moves on to another file.
+    pub(crate) fn release(&mut self) {
+        self.cached_block = Vec::new();
+        self.cached_block_number = None;
+        self.file.release();
+    }
+
+    /// The `len` bytes of the entry's block number `block`, read unless they are cached.
+    fn cache_block(
+        &mut self,
+        header: &ShardHeader,
+        entry: StoredEntry,
+        block: usize,
+        len: usize,
+    ) -> Result<&[u8]> {
+        let block_number = entry.first_block + block;
+        if self.cached_block_number != Some(block_number) {
+            // The cache stays empty if the read fails.
+            self.cached_block_number = None;
+            let mut bytes = std::mem::take(&mut self.cached_block);
+            bytes.resize(len, 0);
+            self.read_block(header, entry, block, &mut bytes)?;
+            self.cached_block = bytes;
+            self.cached_block_number = Some(block_number);
+        }
+        Ok(&self.cached_block)
+    }
+
+    /// Reads and verifies the entry's block number `block`.
+    fn read_block(
+        &mut self,
+        header: &ShardHeader,
+        entry: StoredEntry,
+        block: usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let offset = entry.offset + (block * self.block_bytes) as u64;
         self.file.read_at(offset, bytes)?;
-        if xxh3_64(bytes).to_le_bytes() != self.checksums[8 * (entry.first_block + index)..][..8] {
-            return Err(Error::damaged(
-                &self.file.path(),
-                format!("the block at byte {offset} fails its checksum"),
-            ));
+        if block_checksum(bytes) != header.block_checksum(entry.first_block + block) {
+            let reason = format!("the block at byte {offset} fails its checksum");
+            return Err(Error::damaged(&self.file.path(), reason));
         }
         Ok(())
-    }
-
-    /// About how much memory its header and checksums take.
-    pub(crate) fn table_bytes(&self) -> usize {
-        self.checksums.len() + 160 * self.entries.len()
-    }
-
-    /// Gives back all memory but the header, when reading moves on to another file.
-    pub(crate) fn release(&mut self) {
-        (self.block, self.block_number) = (Vec::new(), None);
-        self.file.release();
     }
 }

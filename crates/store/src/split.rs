@@ -1,10 +1,17 @@
-//! The rule that cuts a tensor into pieces and names each piece's writer, in constant space.
+//! The rule that cuts a tensor into pieces and names each piece's writer.
+//!
+//! A large run has millions of pieces, so the manifest stores a rule of constant size for each
+//! tensor instead of a list. Both directions are arithmetic: from a writer to its pieces, and from
+//! a value to its writer. A rule can express neither an overlap nor a gap.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Region;
+
+/// The limit on each count and stride in a rule, which keeps arithmetic on them from overflowing.
+const LARGEST_COUNT: usize = 1 << 20;
 
 /// Range `index` of `count` nearly equal ranges that tile `0..len`; the first `len % count` are one longer.
 pub fn balanced(len: usize, count: usize, index: usize) -> Range<usize> {
@@ -14,12 +21,27 @@ pub fn balanced(len: usize, count: usize, index: usize) -> Range<usize> {
 
 /// The index of the [`balanced`] range that holds `at`.
 pub(crate) fn balanced_index(len: usize, count: usize, at: usize) -> usize {
-    let (short, in_long_ranges) = (len / count, (len % count) * (len / count + 1));
-    if at < in_long_ranges {
-        at / (short + 1)
+    let short_len = len / count;
+    let long_count = len % count;
+    let long_ranges_end = long_count * (short_len + 1);
+    if at < long_ranges_end {
+        at / (short_len + 1)
     } else {
-        len % count + (at - in_long_ranges) / short
+        long_count + (at - long_ranges_end) / short_len
     }
+}
+
+/// The values of a part that one writer writes.
+pub(crate) struct Share {
+    pub writer: usize,
+    /// Which of the part's values, in row-major order.
+    pub range: Range<usize>,
+}
+
+/// A share as a region of the whole tensor.
+pub(crate) struct Piece {
+    pub part: usize,
+    pub region: Region,
 }
 
 /// How a tensor is cut for writing.
@@ -84,17 +106,28 @@ impl SplitRule {
             self.part_stride,
             self.share_stride,
         ];
-        let cuts = |len: &usize| len.is_multiple_of(self.unit) && self.parts <= len / self.unit;
-        counts.iter().all(|&count| count <= 1 << 20)
-            && self.parts * self.shares <= 1 << 20
-            && self.unit.min(self.parts).min(self.shares) > 0
-            && (self.parts == 1 || shape.get(self.dim).is_some_and(cuts))
+        if counts.iter().any(|&count| count > LARGEST_COUNT)
+            || self.parts * self.shares > LARGEST_COUNT
+        {
+            return false;
+        }
+        if self.unit == 0 || self.parts == 0 || self.shares == 0 {
+            return false;
+        }
+        if self.parts == 1 {
+            return true;
+        }
+        let Some(&len) = shape.get(self.dim) else {
+            return false;
+        };
+        len.is_multiple_of(self.unit) && self.parts <= len / self.unit
     }
 
     pub(crate) fn is_whole(&self) -> bool {
         self.parts * self.shares == 1
     }
 
+    /// The box of part number `part` within a tensor of `shape`.
     pub(crate) fn part(&self, shape: &[usize], part: usize) -> Region {
         Region::new(shape.iter().enumerate().map(|(dim, &len)| {
             if dim != self.dim || self.parts == 1 {
@@ -110,44 +143,52 @@ impl SplitRule {
         if self.parts == 1 {
             return 0..1;
         }
-        let part_at = |at| balanced_index(shape[self.dim] / self.unit, self.parts, at / self.unit);
+        let unit_count = shape[self.dim] / self.unit;
+        let part_at = |at| balanced_index(unit_count, self.parts, at / self.unit);
         let range = &region.ranges()[self.dim];
         part_at(range.start)..part_at(range.end - 1) + 1
     }
 
-    /// The writer and the range of the share that holds value `at` of a part with `len` values.
-    pub(crate) fn share_at(&self, part: usize, len: usize, at: usize) -> (usize, Range<usize>) {
-        let share = balanced_index(len, self.shares, at);
-        (
-            self.first_writer + part * self.part_stride + share * self.share_stride,
-            balanced(len, self.shares, share),
-        )
+    /// The share that holds value `at` of a part with `part_len` values.
+    pub(crate) fn share_at(&self, part: usize, part_len: usize, at: usize) -> Share {
+        let share = balanced_index(part_len, self.shares, at);
+        Share {
+            writer: self.first_writer_of(part) + share * self.share_stride,
+            range: balanced(part_len, self.shares, share),
+        }
     }
 
-    /// The pieces that `writer` writes, each with the number of its part.
-    pub(crate) fn pieces_of(
-        self,
-        shape: &[usize],
-        writer: usize,
-    ) -> impl Iterator<Item = (usize, Region)> {
+    /// The pieces that `writer` writes.
+    pub(crate) fn pieces_of(self, shape: &[usize], writer: usize) -> impl Iterator<Item = Piece> {
         (0..self.parts).flat_map(move |part| {
-            let shares = match writer.checked_sub(self.first_writer + part * self.part_stride) {
-                Some(0) if self.share_stride == 0 => 0..self.shares,
-                Some(rest) if self.share_stride > 0 && rest.is_multiple_of(self.share_stride) => {
-                    rest / self.share_stride
-                        ..self
-                            .shares
-                            .min((rest / self.share_stride).saturating_add(1))
-                }
-                _ => 0..0,
-            };
-            shares.map(move |share| {
-                let whole = self.part(shape, part);
-                (
+            self.shares_of(part, writer).map(move |share| {
+                let whole_part = self.part(shape, part);
+                let range = balanced(whole_part.len(), self.shares, share);
+                Piece {
                     part,
-                    whole.narrow(balanced(whole.len(), self.shares, share)),
-                )
+                    region: whole_part.narrow(range),
+                }
             })
         })
+    }
+
+    /// The shares of `part` that `writer` writes: none, one, or all if they have no stride.
+    fn shares_of(&self, part: usize, writer: usize) -> Range<usize> {
+        let Some(distance) = writer.checked_sub(self.first_writer_of(part)) else {
+            return 0..0;
+        };
+        if self.share_stride == 0 {
+            return if distance == 0 { 0..self.shares } else { 0..0 };
+        }
+        let share = distance / self.share_stride;
+        if distance.is_multiple_of(self.share_stride) && share < self.shares {
+            share..share + 1
+        } else {
+            0..0
+        }
+    }
+
+    fn first_writer_of(&self, part: usize) -> usize {
+        self.first_writer + part * self.part_stride
     }
 }

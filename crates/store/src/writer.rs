@@ -1,13 +1,16 @@
 //! Streams one writer's pieces into safetensors files.
+//!
+//! The manifest says which entries a writer has, so each file's header and length are known before
+//! any value is. A file is then written in one pass: the header, the values a window at a time, and
+//! last the checksums of the blocks that went by.
 
-use xxhash_rust::xxh3::xxh3_64;
-
-use crate::header::Header;
+use crate::budget::sized;
+use crate::checksum::{CHECKSUM_BYTES, CHECKSUMS, block_checksum, file_digest};
+use crate::entry::{Entry, entries_of};
+use crate::header::{Header, HeaderItem};
 use crate::location::unique_tag;
-use crate::manifest::hex_checksum;
-use crate::shard_file::CHECKSUMS;
 use crate::stream::WriteBehind;
-use crate::{Budget, Error, FileRecord, Location, Manifest, Region, TensorRecord};
+use crate::{Budget, Error, FileRecord, Location, MANIFEST, Manifest, Region};
 
 /// A file stays under 4 GiB, with room for its header and checksums.
 const DATA_PER_FILE: u64 = (4 << 30) - (128 << 20);
@@ -22,24 +25,11 @@ pub struct Written {
     pub peak_memory: u64,
 }
 
-/// Part of a piece, stored as one tensor of a file.
-pub(crate) struct Entry<'a> {
-    pub name: &'a str,
-    pub tensor: &'a TensorRecord,
-    pub part: usize,
-    pub region: Region,
-}
-
-impl Entry<'_> {
-    fn bytes(&self) -> usize {
-        self.region.len() * self.tensor.dtype.size()
-    }
-}
-
-/// Writes and syncs the pieces that the manifest's rules give to `writer`, creating `folder` if need be.
+/// Writes and syncs the pieces that the manifest's rules give to `writer`, creating `folder` if
+/// need be.
 ///
-/// `source` fills a buffer with a small region of the named tensor; nothing larger is ever held. It is asked for
-/// tensors in the order of their names, and for each one's values in order.
+/// `source` fills a buffer with a small region of the named tensor; nothing larger is ever held. It
+/// is asked for tensors in the order of their names, and for each tensor's values in order.
 pub fn write_shard<E: From<Error>>(
     folder: &Location,
     manifest: &Manifest,
@@ -50,6 +40,7 @@ pub fn write_shard<E: From<Error>>(
     write_files(folder, manifest, writer, budget, DATA_PER_FILE, source)
 }
 
+/// [`write_shard`], with a limit of the caller's on the bytes of values in a file.
 pub(crate) fn write_files<E: From<Error>>(
     folder: &Location,
     manifest: &Manifest,
@@ -60,7 +51,7 @@ pub(crate) fn write_files<E: From<Error>>(
 ) -> Result<Written, E> {
     manifest.check_tensors().map_err(Error::Request)?;
     folder.create_folder()?;
-    if folder.join(crate::MANIFEST).is_file()? && !folder.is_in_object_store() {
+    if folder.join(MANIFEST).is_file()? && !folder.is_in_object_store() {
         return Err(Error::Exists(folder.describe()).into());
     }
     // An object store would let a writer from an earlier attempt replace a file of the same name.
@@ -69,105 +60,121 @@ pub(crate) fn write_files<E: From<Error>>(
     } else {
         String::new()
     };
-    let (mut values, mut scratch, mut written) = (Vec::new(), Vec::new(), Written::default());
-    let files = in_files(entries_of(manifest, writer), Entry::bytes, data_per_file);
-    for (index, entries) in files.iter().enumerate() {
-        let blocks: usize = entries
-            .iter()
-            .map(|entry| entry.bytes().div_ceil(manifest.block_bytes))
-            .sum();
-        let described = entries.iter().map(|entry| {
-            let (name, shape) = entry
-                .tensor
-                .entry(entry.name, entry.part, &entry.region.window());
-            (name, entry.tensor.dtype.in_header(), shape)
-        });
-        let header = Header::encode(described.chain([(
-            CHECKSUMS.to_owned(),
-            safetensors::Dtype::U8,
-            vec![blocks, 8],
-        )]))?;
 
+    let mut shard_writer = ShardWriter {
+        folder,
+        writer,
+        block_bytes: manifest.block_bytes,
+        budget,
+        values: Vec::new(),
+        encoded: Vec::new(),
+        written: Written::default(),
+    };
+    let files = group_into_files(entries_of(manifest, writer), Entry::bytes, data_per_file);
+    for (index, entries) in files.iter().enumerate() {
         let name = format!("shard-{writer:05}-{index:03}{tag}.safetensors");
-        let bytes =
-            (header.len() + entries.iter().map(Entry::bytes).sum::<usize>() + 8 * blocks) as u64;
-        let (mut file, mut checksums) = (
-            WriteBehind::create(folder.join(&name), bytes, budget)?,
-            Vec::with_capacity(8 * blocks),
-        );
+        shard_writer.write_file(name, entries, &mut source)?;
+    }
+    Ok(shard_writer.written)
+}
+
+/// What the files of one writer have in common.
+struct ShardWriter<'a> {
+    folder: &'a Location,
+    writer: usize,
+    block_bytes: usize,
+    budget: Budget,
+    /// A window of values from the source.
+    values: Vec<f32>,
+    /// A block of those values in their stored type.
+    encoded: Vec<u8>,
+    written: Written,
+}
+
+impl ShardWriter<'_> {
+    fn write_file<E: From<Error>>(
+        &mut self,
+        name: String,
+        entries: &[Entry],
+        source: &mut impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let blocks_of = |entry: &Entry| entry.bytes().div_ceil(self.block_bytes);
+        let block_count: usize = entries.iter().map(blocks_of).sum();
+        let data_bytes: usize = entries.iter().map(Entry::bytes).sum();
+        let header = encode_header(entries, block_count)?;
+        let file_bytes = (header.len() + data_bytes + CHECKSUM_BYTES * block_count) as u64;
+
+        let mut file = WriteBehind::create(self.folder.join(&name), file_bytes, self.budget)?;
+        let mut checksums = Vec::with_capacity(CHECKSUM_BYTES * block_count);
         file.write(&header)?;
         for entry in entries {
-            let per_block = manifest.block_bytes / entry.tensor.dtype.size();
-            for window in entry
-                .region
-                .windows((budget.chunk() / size_of::<f32>()).max(per_block))
-            {
-                source(entry.name, &window, sized(&mut values, window.len()))?;
-                for block in values[..window.len()].chunks(per_block) {
-                    let block = entry.tensor.dtype.encode(block, &mut scratch);
-                    checksums.extend(xxh3_64(block).to_le_bytes());
+            let dtype = entry.tensor.dtype;
+            let values_per_block = self.block_bytes / dtype.size();
+            // Both lengths are powers of two, so no block straddles two windows.
+            let window_len = self.budget.window_len().max(values_per_block);
+            for window in entry.region().windows(window_len) {
+                let values = sized(&mut self.values, window.len());
+                source(entry.name, &window, values)?;
+                for block in values.chunks(values_per_block) {
+                    let block = dtype.encode(block, &mut self.encoded);
+                    checksums.extend(block_checksum(block));
                     file.write(block)?;
                 }
             }
         }
         file.write(&checksums)?;
-        let memory = file.finish()?
-            + size_of_val(values.as_slice())
-            + scratch.capacity()
+        let buffered_bytes = file.finish()?;
+
+        let memory = buffered_bytes
+            + size_of_val(self.values.as_slice())
+            + self.encoded.capacity()
             + header.len()
             + checksums.len();
-        written.peak_memory = written.peak_memory.max(memory as u64);
-        written.files.push(FileRecord {
+        self.written.peak_memory = self.written.peak_memory.max(memory as u64);
+        self.written.files.push(FileRecord {
             name,
-            writer,
-            bytes,
-            digest: hex_checksum(&[header, checksums].concat()),
+            writer: self.writer,
+            bytes: file_bytes,
+            digest: file_digest(&header, &checksums),
         });
+        Ok(())
     }
-    Ok(written)
 }
 
-/// The first `len` values of a buffer that grows by powers of two, and so seldom.
-pub(crate) fn sized(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    if values.len() < len {
-        *values = Vec::new();
-        *values = vec![0.0; len.next_power_of_two()];
-    }
-    &mut values[..len]
+/// The header of a file with these entries, and after them the table of block checksums.
+fn encode_header(entries: &[Entry], block_count: usize) -> Result<Vec<u8>, Error> {
+    let items = entries.iter().map(|entry| HeaderItem {
+        name: entry.key(),
+        dtype: entry.tensor.dtype.in_header(),
+        shape: entry.shape(),
+    });
+    let checksums = HeaderItem {
+        name: CHECKSUMS.to_owned(),
+        dtype: safetensors::Dtype::U8,
+        shape: vec![block_count, CHECKSUM_BYTES],
+    };
+    Header::encode(items.chain([checksums]))
 }
 
-pub(crate) fn entries_of(manifest: &Manifest, writer: usize) -> impl Iterator<Item = Entry<'_>> {
-    manifest.tensors.iter().flat_map(move |(name, tensor)| {
-        tensor
-            .split
-            .pieces_of(&tensor.shape, writer)
-            .flat_map(move |(part, piece)| {
-                piece
-                    .windows(manifest.entry_values)
-                    .map(move |region| Entry {
-                        name,
-                        tensor,
-                        part,
-                        region,
-                    })
-            })
-    })
-}
-
-/// Groups consecutive items into files of at most `limit` bytes. A larger item gets a file to itself.
-pub(crate) fn in_files<T>(
+/// Groups consecutive items into files of at most `limit` bytes. A larger item gets a file to
+/// itself.
+pub(crate) fn group_into_files<T>(
     items: impl Iterator<Item = T>,
     bytes_of: impl Fn(&T) -> usize,
     limit: u64,
 ) -> Vec<Vec<T>> {
-    let (mut files, mut used) = (Vec::<Vec<T>>::new(), 0);
+    let mut files: Vec<Vec<T>> = Vec::new();
+    let mut last_file_bytes = 0;
     for item in items {
-        used += bytes_of(&item) as u64;
+        let item_bytes = bytes_of(&item) as u64;
         match files.last_mut() {
-            Some(file) if used <= limit => file.push(item),
+            Some(last_file) if last_file_bytes + item_bytes <= limit => {
+                last_file.push(item);
+                last_file_bytes += item_bytes;
+            }
             _ => {
-                used = bytes_of(&item) as u64;
                 files.push(vec![item]);
+                last_file_bytes = item_bytes;
             }
         }
     }

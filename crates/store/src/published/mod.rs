@@ -1,10 +1,9 @@
-//! The weights of a Hugging Face folder.
+//! The weights of a Hugging Face folder: one safetensors file, or several with an index that maps
+//! each tensor's name to its file. Every tensor is stored whole, and there are no checksums.
 
+mod names;
 mod read;
 mod write;
 
 pub use read::Published;
 pub use write::write_published;
-
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";

@@ -1,18 +1,26 @@
+//! Reads any region of a published tensor. All headers are read at the start, and one file at a
+//! time is open after that.
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::{INDEX, SINGLE_FILE};
+use super::names::{INDEX, SINGLE_FILE};
 use crate::header::Header;
 use crate::location::is_plain_name;
 use crate::stream::{Buffers, ReadAhead};
 use crate::{Budget, Dtype, Error, Location, Region, Result};
 
 const DECODED_AT_ONCE: usize = 64 << 10;
+const LARGEST_INDEX: u64 = 256 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 struct Stored {
+    /// An index into `Published::files`.
     file: usize,
-    bytes: std::ops::Range<u64>,
+    /// Where the values lie in that file.
+    bytes: Range<u64>,
     dtype: safetensors::Dtype,
     shape: Vec<usize>,
 }
@@ -23,40 +31,34 @@ pub struct Published {
     buffers: Buffers,
     files: Vec<Location>,
     tensors: BTreeMap<String, Stored>,
-    /// The file last read from, with its number.
+    /// The file last read from, with its index.
     open: Option<(usize, ReadAhead)>,
 }
 
 impl Published {
     /// Reads the headers of the weights in `folder`.
     pub fn open(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
-        let (folder, buffers) = (folder.into(), Buffers::new(budget));
+        let folder = folder.into();
+        let buffers = Buffers::new(budget);
         let files: Vec<_> = file_names(&folder)?
             .iter()
             .map(|name| folder.join(name))
             .collect();
+
         let mut tensors = BTreeMap::new();
         for (file, location) in files.iter().enumerate() {
             let header = Header::read(&mut ReadAhead::open(location.clone(), &buffers)?)?;
             for (name, info) in header.table.tensors() {
-                let bytes = (header.bytes.len() + info.data_offsets.0) as u64
-                    ..(header.bytes.len() + info.data_offsets.1) as u64;
-                if tensors
-                    .insert(
-                        name.clone(),
-                        Stored {
-                            file,
-                            bytes,
-                            dtype: info.dtype,
-                            shape: info.shape.clone(),
-                        },
-                    )
-                    .is_some()
-                {
-                    return Err(Error::damaged(
-                        &location.describe(),
-                        format!("`{name}` is also in another file"),
-                    ));
+                let (start, end) = info.data_offsets;
+                let stored = Stored {
+                    file,
+                    bytes: header.file_offset(start)..header.file_offset(end),
+                    dtype: info.dtype,
+                    shape: info.shape.clone(),
+                };
+                if tensors.insert(name.clone(), stored).is_some() {
+                    let reason = format!("`{name}` is also in another file");
+                    return Err(Error::damaged(&location.describe(), reason));
                 }
             }
         }
@@ -95,33 +97,39 @@ impl Published {
 
     /// Fills `out` with a region of the tensor `name`.
     pub fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
-        let (dtype, stored) = (self.dtype(name)?, self.stored(name)?);
+        let dtype = self.dtype(name)?;
+        let stored = self.stored(name)?;
         region.check(name, &stored.shape, out.len())?;
-        let (number, bytes, whole) = (
-            stored.file,
-            stored.bytes.clone(),
-            Region::whole(&stored.shape),
-        );
-        let mut file = match self.open.take() {
-            Some((open, file)) if open == number => file,
-            other => {
-                drop(other);
-                ReadAhead::open(self.files[number].clone(), &self.buffers)?
-            }
-        };
-        let mut buffer = Vec::new();
+        let file_index = stored.file;
+        let bytes = stored.bytes.clone();
+        let whole = Region::whole(&stored.shape);
+
+        let mut file = self.take_file(file_index)?;
+        let mut encoded = Vec::new();
         for run in region.runs_in(whole.ranges()) {
             let mut offset = bytes.start + (run.source * dtype.size()) as u64;
-            file.expect(offset + (run.len * dtype.size()) as u64, bytes.end);
-            for out in out[run.target..][..run.len].chunks_mut(DECODED_AT_ONCE) {
-                buffer.resize(out.len() * dtype.size(), 0);
-                file.read_at(offset, &mut buffer)?;
-                dtype.decode(&buffer, out);
-                offset += buffer.len() as u64;
+            let run_end = offset + (run.len * dtype.size()) as u64;
+            file.expect(run_end, bytes.end);
+
+            for values in out[run.target..][..run.len].chunks_mut(DECODED_AT_ONCE) {
+                encoded.resize(values.len() * dtype.size(), 0);
+                file.read_at(offset, &mut encoded)?;
+                dtype.decode(&encoded, values);
+                offset += encoded.len() as u64;
             }
         }
-        self.open = Some((number, file));
+        self.open = Some((file_index, file));
         Ok(())
+    }
+
+    /// Takes the open file if it is number `index`. Otherwise closes that file and opens this one.
+    fn take_file(&mut self, index: usize) -> Result<ReadAhead> {
+        if let Some((open_index, file)) = self.open.take()
+            && open_index == index
+        {
+            return Ok(file);
+        }
+        ReadAhead::open(self.files[index].clone(), &self.buffers)
     }
 
     fn stored(&self, name: &str) -> Result<&Stored> {
@@ -149,17 +157,17 @@ fn file_names(folder: &Location) -> Result<BTreeSet<String>> {
         );
         return Err(Error::unsupported(&folder.describe(), reason));
     }
-    let bytes = file.read(256 << 20)?;
-    let index: Index =
-        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-            .map_err(|error| {
-                Error::damaged(&file.describe(), format!("it is not an index ({error})"))
-            })?;
-    match index.weight_map.values().find(|name| !is_plain_name(name)) {
-        Some(name) => Err(Error::damaged(
-            &file.describe(),
-            format!("the file name `{name}` leaves the folder"),
-        )),
-        None => Ok(index.weight_map.into_values().collect()),
+
+    let bytes = file.read(LARGEST_INDEX)?;
+    let json = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
+    let index: Index = serde_json::from_slice(json).map_err(|error| {
+        Error::damaged(&file.describe(), format!("it is not an index ({error})"))
+    })?;
+    for name in index.weight_map.values() {
+        if !is_plain_name(name) {
+            let reason = format!("the file name `{name}` leaves the folder");
+            return Err(Error::damaged(&file.describe(), reason));
+        }
     }
+    Ok(index.weight_map.into_values().collect())
 }

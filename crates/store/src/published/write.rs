@@ -1,16 +1,44 @@
+//! Writes weights as transformers does. The index comes last, so a folder with an index is whole.
+
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::INDEX;
-use crate::header::Header;
+use super::names::{INDEX, shard_name};
+use crate::budget::sized;
+use crate::header::{Header, HeaderItem};
 use crate::stream::WriteBehind;
-use crate::writer::{in_files, sized};
+use crate::writer::group_into_files;
 use crate::{Budget, Dtype, Error, Location, Region};
 
-/// Streams tensors into `folder` as transformers stores them: shards of up to `shard_bytes`, and then their index.
+const ENCODED_AT_ONCE: usize = 64 << 10;
+
+struct TensorSpec<'a> {
+    name: &'a str,
+    dtype: Dtype,
+    shape: &'a [usize],
+}
+
+impl TensorSpec<'_> {
+    fn bytes(&self) -> usize {
+        self.dtype.size() * self.shape.iter().product::<usize>()
+    }
+
+    fn header_item(&self) -> HeaderItem {
+        HeaderItem {
+            name: self.name.to_owned(),
+            dtype: self.dtype.in_header(),
+            shape: self.shape.to_vec(),
+        }
+    }
+}
+
+/// Streams tensors into `folder` as transformers stores them: shards of up to `shard_bytes`, and
+/// then their index.
 ///
-/// `tensors` gives each one's type and shape by name, and `source` fills a buffer with a small region of one.
+/// `tensors` gives each tensor's type and shape by name, and `source` fills a buffer with a small
+/// region of the named tensor.
 pub fn write_published<E: From<Error>>(
     folder: &Location,
     tensors: &BTreeMap<String, (Dtype, Vec<usize>)>,
@@ -18,38 +46,45 @@ pub fn write_published<E: From<Error>>(
     budget: Budget,
     mut source: impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let bytes_of = |(_, (dtype, shape)): &(&String, &(Dtype, Vec<usize>))| {
-        dtype.size() * shape.iter().product::<usize>()
-    };
-    let (mut values, mut scratch, mut weight_map) = (Vec::new(), Vec::new(), BTreeMap::new());
-    let mut shards = in_files(tensors.iter(), bytes_of, shard_bytes);
-    let count = shards.len();
+    let specs = tensors.iter().map(|(name, (dtype, shape))| TensorSpec {
+        name,
+        dtype: *dtype,
+        shape,
+    });
+    let shards = group_into_files(specs, TensorSpec::bytes, shard_bytes);
+    let shard_count = shards.len();
     folder.create_folder()?;
-    for (number, shard) in (1..).zip(&mut shards) {
+
+    let mut buffer = Vec::new();
+    let mut encoded = Vec::new();
+    let mut weight_map = BTreeMap::new();
+    let mut total_size = 0;
+    for (index, mut shard) in shards.into_iter().enumerate() {
         // Wider types first, so that every tensor is aligned for a reader that maps the file.
-        shard.sort_by_key(|(_, (dtype, _))| std::cmp::Reverse(dtype.size()));
-        let header =
-            Header::encode(shard.iter().map(|(name, (dtype, shape))| {
-                (name.to_string(), dtype.in_header(), shape.clone())
-            }))?;
-        let file_name = format!("model-{number:05}-of-{count:05}.safetensors");
-        let len = header.len() + shard.iter().map(bytes_of).sum::<usize>();
-        let mut file = WriteBehind::create(folder.join(&file_name), len as u64, budget)?;
+        shard.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
+        let header = Header::encode(shard.iter().map(TensorSpec::header_item))?;
+        let data_bytes: usize = shard.iter().map(TensorSpec::bytes).sum();
+
+        let file_name = shard_name(index + 1, shard_count);
+        let file_bytes = (header.len() + data_bytes) as u64;
+        let mut file = WriteBehind::create(folder.join(&file_name), file_bytes, budget)?;
         file.write(&header)?;
-        for (name, (dtype, shape)) in shard.iter().copied() {
-            for window in Region::whole(shape).windows(budget.chunk() / size_of::<f32>()) {
-                source(name, &window, sized(&mut values, window.len()))?;
-                values[..window.len()]
-                    .chunks(64 << 10)
-                    .try_for_each(|values| file.write(dtype.encode(values, &mut scratch)))?;
+        for tensor in shard {
+            for window in Region::whole(tensor.shape).windows(budget.window_len()) {
+                let values = sized(&mut buffer, window.len());
+                source(tensor.name, &window, values)?;
+                for values in values.chunks(ENCODED_AT_ONCE) {
+                    file.write(tensor.dtype.encode(values, &mut encoded))?;
+                }
             }
-            weight_map.insert(name, file_name.clone());
+            weight_map.insert(tensor.name, file_name.clone());
         }
         file.finish()?;
+        total_size += data_bytes;
     }
-    let total_size: usize = tensors.iter().map(|tensor| bytes_of(&tensor)).sum();
+
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    Ok(folder
-        .join(INDEX)
-        .replace(format!("{index:#}\n").as_bytes())?)
+    let text = format!("{index:#}\n");
+    folder.join(INDEX).replace(text.as_bytes())?;
+    Ok(())
 }

@@ -9,7 +9,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{Buffer, FileSystem, Kind, Sink, Source, Storage};
+use super::buffer::Buffer;
+use super::interface::{FileSystem, Kind, Sink, Source, Storage};
 
 pub(crate) struct Disk;
 
@@ -104,25 +105,29 @@ impl DiskFile {
         }
     }
 
-    /// `None` if the transfer must go through the cache: some file systems accept direct I/O only until it is tried.
-    fn directly(&self, transfer: impl FnOnce() -> Result<()>) -> Option<Result<()>> {
-        match self.is_direct.load(Relaxed).then(transfer)? {
+    /// Runs a direct transfer. Returns false if the caller must go through the page cache instead:
+    /// some file systems accept direct I/O only until it is tried.
+    fn try_direct(&self, transfer: impl FnOnce() -> Result<()>) -> Result<bool> {
+        if !self.is_direct.load(Relaxed) {
+            return Ok(false);
+        }
+        match transfer() {
+            Ok(()) => Ok(true),
             Err(error) if error.kind() == ErrorKind::InvalidInput => {
                 system::set_direct(&self.file, false);
                 self.is_direct.store(false, Relaxed);
-                None
+                Ok(false)
             }
-            result => Some(result),
+            Err(error) => Err(error),
         }
     }
 
     fn write_all(&self, mut offset: u64, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let written = progress(
-                system::write_at(&self.file, bytes, offset),
-                ErrorKind::WriteZero,
-            )?;
-            (offset, bytes) = (offset + written as u64, &bytes[written..]);
+            let result = system::write_at(&self.file, bytes, offset);
+            let written = bytes_moved(result, ErrorKind::WriteZero)?;
+            offset += written as u64;
+            bytes = &bytes[written..];
         }
         Ok(())
     }
@@ -130,17 +135,15 @@ impl DiskFile {
     fn read_at_least(&self, offset: u64, bytes: &mut [u8], needed: usize) -> Result<()> {
         let mut read = 0;
         while read < needed {
-            read += progress(
-                system::read_at(&self.file, &mut bytes[read..], offset + read as u64),
-                ErrorKind::UnexpectedEof,
-            )?;
+            let result = system::read_at(&self.file, &mut bytes[read..], offset + read as u64);
+            read += bytes_moved(result, ErrorKind::UnexpectedEof)?;
         }
         Ok(())
     }
 }
 
 /// The bytes that one call moved. None at all is the error `stalled`, unless a signal interrupted it.
-fn progress(result: Result<usize>, stalled: ErrorKind) -> Result<usize> {
+fn bytes_moved(result: Result<usize>, stalled: ErrorKind) -> Result<usize> {
     match result {
         Ok(0) => Err(stalled.into()),
         Err(error) if error.kind() == ErrorKind::Interrupted => Ok(0),
@@ -150,20 +153,19 @@ fn progress(result: Result<usize>, stalled: ErrorKind) -> Result<usize> {
 
 impl Sink for DiskFile {
     fn write_part(&self, _: usize, offset: u64, part: &Arc<Buffer>) -> Result<()> {
-        self.directly(|| self.write_all(offset, part.in_whole_pages()))
-            .unwrap_or_else(|| {
-                self.write_all(offset, part)
-                    .and_then(|()| self.file.sync_data())?;
-                system::drop_cached_pages(&self.file);
-                Ok(())
-            })
+        if self.try_direct(|| self.write_all(offset, part.in_whole_pages()))? {
+            return Ok(());
+        }
+        self.write_all(offset, part)?;
+        self.file.sync_data()?;
+        system::drop_cached_pages(&self.file);
+        Ok(())
     }
 
     fn finish(&self) -> Result<()> {
-        // Direct I/O wrote the last page whole.
-        self.file
-            .set_len(self.len)
-            .and_then(|()| self.file.sync_all())?;
+        // Direct I/O wrote the last page whole, so the file may be too long.
+        self.file.set_len(self.len)?;
+        self.file.sync_all()?;
         system::drop_cached_pages(&self.file);
         Ok(())
     }
@@ -176,12 +178,12 @@ impl Source for DiskFile {
 
     fn read_at(&self, offset: u64, buffer: &mut Buffer) -> Result<()> {
         let needed = buffer.len();
-        self.directly(|| self.read_at_least(offset, buffer.in_whole_pages_mut(), needed))
-            .unwrap_or_else(|| {
-                self.read_at_least(offset, buffer, needed)?;
-                system::drop_cached_pages(&self.file);
-                Ok(())
-            })
+        if self.try_direct(|| self.read_at_least(offset, buffer.in_whole_pages_mut(), needed))? {
+            return Ok(());
+        }
+        self.read_at_least(offset, buffer, needed)?;
+        system::drop_cached_pages(&self.file);
+        Ok(())
     }
 }
 
@@ -195,17 +197,14 @@ mod system {
     pub(super) use super::positioned::*;
 
     pub(super) fn set_direct(file: &File, is_direct: bool) -> bool {
-        // We read ahead ourselves, within the budget.
+        // The kernel's read-ahead is turned off: `ReadAhead` does that job within the budget.
         let _ = fadvise(file, 0, None, Advice::Random);
-        fcntl_setfl(
-            file,
-            if is_direct {
-                OFlags::DIRECT
-            } else {
-                OFlags::empty()
-            },
-        )
-        .is_ok()
+        let flags = if is_direct {
+            OFlags::DIRECT
+        } else {
+            OFlags::empty()
+        };
+        fcntl_setfl(file, flags).is_ok()
     }
 
     pub(super) fn drop_cached_pages(file: &File) {

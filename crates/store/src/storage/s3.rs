@@ -1,4 +1,7 @@
 //! S3 and compatible stores, through the `object_store` crate, which signs and retries requests.
+//!
+//! That crate is asynchronous, so each call here blocks on a small Tokio runtime. A file of more
+//! than one part is a multipart upload, which appears whole when it is completed.
 
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
@@ -17,7 +20,8 @@ use object_store::{
 };
 use tokio::runtime::Runtime;
 
-use super::{Buffer, Kind, ObjectStore, Sink, Source, Storage};
+use super::buffer::Buffer;
+use super::interface::{Kind, ObjectStore, Sink, Source, Storage};
 
 /// S3's own limit.
 const LEAST_PART: usize = 5 << 20;
@@ -25,8 +29,10 @@ const LEAST_PART: usize = 5 << 20;
 #[derive(Clone)]
 pub(crate) struct S3 {
     bucket: String,
-    /// One that soon gives up, and one that waits out an outage once the store has been seen to exist.
-    clients: [AmazonS3; 2],
+    /// Soon gives up, so that a wrong endpoint is reported quickly.
+    impatient_client: AmazonS3,
+    /// Waits out an outage. It is used once the store has answered a request.
+    patient_client: AmazonS3,
     has_answered: Arc<AtomicBool>,
     runtime: Arc<Runtime>,
 }
@@ -53,13 +59,11 @@ impl S3 {
             builder = builder.with_config(name.parse().map_err(convert)?, *value);
         }
         // Whoever writes an http:// endpoint means it.
-        let endpoints = ["aws_endpoint", "aws_endpoint_url_s3"]
+        let is_http = ["aws_endpoint", "aws_endpoint_url_s3"]
             .into_iter()
-            .filter_map(|name| builder.get_config_value(&name.parse().ok()?));
-        if endpoints
-            .into_iter()
-            .any(|endpoint| endpoint.starts_with("http://"))
-        {
+            .filter_map(|name| builder.get_config_value(&name.parse().ok()?))
+            .any(|endpoint| endpoint.starts_with("http://"));
+        if is_http {
             builder = builder.with_allow_http(true);
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -77,25 +81,29 @@ impl S3 {
         };
         Ok(Self {
             bucket: bucket.to_owned(),
-            clients: [client(4, 10)?, client(100, 60)?],
+            impatient_client: client(4, 10)?,
+            patient_client: client(100, 60)?,
             has_answered: Arc::default(),
             runtime: runtime.into(),
         })
     }
 
     fn client(&self) -> &AmazonS3 {
-        &self.clients[usize::from(self.has_answered.load(Relaxed))]
+        if self.has_answered.load(Relaxed) {
+            &self.patient_client
+        } else {
+            &self.impatient_client
+        }
     }
 
     fn run<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> Result<T> {
         let result = self.runtime.block_on(request).map_err(convert);
-        self.has_answered.fetch_or(
-            result
-                .as_ref()
-                .err()
-                .is_none_or(|error| error.kind() != ErrorKind::Other),
-            Relaxed,
-        );
+        // "Not found" and "already exists" are answers too.
+        let is_answer = match &result {
+            Ok(_) => true,
+            Err(error) => error.kind() != ErrorKind::Other,
+        };
+        self.has_answered.fetch_or(is_answer, Relaxed);
         result
     }
 }
@@ -107,9 +115,11 @@ impl Storage for S3 {
 
     fn create(&self, path: &Path, len: u64) -> Result<Box<dyn Sink>> {
         let key = key_of(path)?;
-        let id = (len > LEAST_PART as u64)
-            .then(|| self.run(self.client().create_multipart(&key)))
-            .transpose()?;
+        let id = if len > LEAST_PART as u64 {
+            Some(self.run(self.client().create_multipart(&key))?)
+        } else {
+            None
+        };
         Ok(Box::new(Upload {
             store: self.clone(),
             key,
@@ -149,9 +159,12 @@ impl Storage for S3 {
                 .map_ok(|object| object.location)
                 .try_collect(),
         )?;
+        // A path with nothing under it is a file.
         let keys = if within.is_empty() { vec![key] } else { within };
-        keys.iter()
-            .try_for_each(|key| self.run(self.client().delete(key)))
+        for key in &keys {
+            self.run(self.client().delete(key))?;
+        }
+        Ok(())
     }
 
     fn kind(&self) -> Kind<'_> {
@@ -165,12 +178,13 @@ impl ObjectStore for S3 {
     }
 
     fn put_new(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        self.run(self.client().put_opts(
-            &key_of(path)?,
-            bytes.to_vec().into(),
-            PutMode::Create.into(),
-        ))
-        .map(drop)
+        let key = key_of(path)?;
+        let payload = bytes.to_vec().into();
+        self.run(
+            self.client()
+                .put_opts(&key, payload, PutMode::Create.into()),
+        )?;
+        Ok(())
     }
 
     fn copy(&self, from: &Path, to: &Path) -> Result<()> {
@@ -188,6 +202,7 @@ struct Upload {
     is_complete: AtomicBool,
 }
 
+/// Lets a request borrow a part without copying it.
 struct SharedPart(Arc<Buffer>);
 
 impl AsRef<[u8]> for SharedPart {
@@ -198,10 +213,8 @@ impl AsRef<[u8]> for SharedPart {
 
 impl Sink for Upload {
     fn write_part(&self, index: usize, _: u64, part: &Arc<Buffer>) -> Result<()> {
-        let (store, payload) = (
-            &self.store,
-            PutPayload::from(Bytes::from_owner(SharedPart(part.clone()))),
-        );
+        let store = &self.store;
+        let payload = PutPayload::from(Bytes::from_owner(SharedPart(part.clone())));
         let Some(id) = &self.id else {
             return store.run(store.client().put(&self.key, payload)).map(drop);
         };
@@ -214,7 +227,8 @@ impl Sink for Upload {
     }
 
     fn finish(&self) -> Result<()> {
-        let (store, Some(id)) = (&self.store, &self.id) else {
+        let store = &self.store;
+        let Some(id) = &self.id else {
             return Ok(());
         };
         let parts = self
@@ -241,7 +255,9 @@ impl Sink for Upload {
 impl Drop for Upload {
     /// The parts of an abandoned upload are invisible but cost money, so one quick try is made to remove them.
     fn drop(&mut self) {
-        if let Some(id) = self.id.as_ref().filter(|_| !self.is_complete.load(Relaxed)) {
+        if let Some(id) = &self.id
+            && !self.is_complete.load(Relaxed)
+        {
             let abort = async {
                 tokio::time::timeout(
                     Duration::from_secs(2),
@@ -277,11 +293,12 @@ impl Source for Download {
                 .await?
                 .into_stream();
             while let Some(bytes) = body.try_next().await? {
-                let (now, later) = std::mem::take(&mut rest)
+                // More bytes than were asked for leave both halves empty, and are dropped.
+                let (filled, unfilled) = std::mem::take(&mut rest)
                     .split_at_mut_checked(bytes.len())
                     .unwrap_or_default();
-                now.copy_from_slice(&bytes[..now.len()]);
-                rest = later;
+                filled.copy_from_slice(&bytes[..filled.len()]);
+                rest = unfilled;
             }
             Ok(())
         })?;

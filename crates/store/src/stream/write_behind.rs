@@ -1,19 +1,26 @@
+//! Writing a file through a few buffers.
+//!
+//! The file is cut into parts of equal length. The caller fills one part while earlier parts are
+//! written in the background. Once the budget's number of parts is in flight, the caller waits for
+//! the oldest and reuses its buffer.
+
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use super::{Buffer, Transfer};
-use crate::storage::Sink;
+use super::transfer::Transfer;
+use crate::storage::{Buffer, Sink};
 use crate::{Budget, Location, Result};
 
 /// Fills one part of a file while earlier ones are written.
 pub(crate) struct WriteBehind {
-    /// Before `sink`, so that transfers end before it is dropped.
+    /// Declared before `sink`, so that the transfers end before the sink is dropped.
     in_flight: VecDeque<Transfer<Arc<Buffer>>>,
     sink: Arc<dyn Sink>,
     location: Location,
     part_len: usize,
     most_parts: usize,
+    /// The part that is being filled.
     part: Buffer,
     parts_started: usize,
 }
@@ -21,10 +28,9 @@ pub(crate) struct WriteBehind {
 impl WriteBehind {
     /// Creates a file of `len` bytes.
     pub(crate) fn create(location: Location, len: u64, budget: Budget) -> Result<Self> {
-        let (part_len, most_parts) = budget.parts(&location)?;
-        let part_len = part_len
-            .min(usize::try_from(len).unwrap_or(usize::MAX))
-            .max(1);
+        let parts = budget.write_parts(&location)?;
+        let file_len = usize::try_from(len).unwrap_or(usize::MAX);
+        let part_len = parts.len.min(file_len).max(1);
         let sink = location
             .storage()
             .create(location.path(), len)
@@ -35,7 +41,7 @@ impl WriteBehind {
             sink,
             location,
             part_len,
-            most_parts,
+            most_parts: parts.most_in_memory,
             part: Buffer::with_capacity(part_len),
             parts_started: 0,
         })
@@ -46,61 +52,53 @@ impl WriteBehind {
             if self.part.len() == self.part_len {
                 self.send_part().map_err(self.location.failed("write"))?;
             }
-            let (now, later) = bytes.split_at(bytes.len().min(self.part_len - self.part.len()));
-            self.part.extend(now);
-            bytes = later;
+            let room = self.part_len - self.part.len();
+            let (fitting, rest) = bytes.split_at(bytes.len().min(room));
+            self.part.extend(fitting);
+            bytes = rest;
         }
         Ok(())
     }
 
     /// Writes the rest, makes the file durable, and returns how many bytes its buffers had.
     pub(crate) fn finish(self) -> Result<usize> {
-        let Self {
-            in_flight,
-            sink,
-            location,
-            part_len,
-            part,
-            parts_started,
-            ..
-        } = self;
-        let buffered = (in_flight.len() + 1) * part_len;
-        let last = sink.write_part(
-            parts_started,
-            (parts_started * part_len) as u64,
-            &Arc::new(part),
-        );
-        let earlier = in_flight
-            .into_iter()
-            .try_for_each(|transfer| transfer.wait().map(drop));
-        earlier
-            .and(last)
-            .and_then(|()| sink.finish())
-            .map_err(location.failed("write"))?;
-        Ok(buffered)
+        let buffered_bytes = (self.in_flight.len() + 1) * self.part_len;
+        let failed = |error| self.location.failed("write")(error);
+
+        // The last part is written on this thread, while the earlier parts finish on theirs.
+        let index = self.parts_started;
+        let offset = (index * self.part_len) as u64;
+        let last_written = self.sink.write_part(index, offset, &Arc::new(self.part));
+        for transfer in self.in_flight {
+            transfer.wait().map_err(failed)?;
+        }
+        last_written.map_err(failed)?;
+
+        self.sink.finish().map_err(failed)?;
+        Ok(buffered_bytes)
     }
 
+    /// Starts writing the full part in the background, and puts an empty buffer in its place.
     fn send_part(&mut self) -> io::Result<()> {
         let part = Arc::new(std::mem::replace(&mut self.part, Buffer::with_capacity(0)));
-        let (sink, index, offset) = (
-            self.sink.clone(),
-            self.parts_started,
-            (self.parts_started * self.part_len) as u64,
-        );
-        self.in_flight.push_back(Transfer::start(move || {
-            sink.write_part(index, offset, &part).map(|()| part)
-        })?);
+        let sink = self.sink.clone();
+        let index = self.parts_started;
+        let offset = (index * self.part_len) as u64;
+        let transfer = Transfer::start(move || {
+            sink.write_part(index, offset, &part)?;
+            Ok(part)
+        })?;
+        self.in_flight.push_back(transfer);
         self.parts_started += 1;
 
-        let is_full = self.in_flight.len() == self.most_parts;
-        let oldest = self
-            .in_flight
-            .pop_front_if(|_| is_full)
-            .map(Transfer::wait)
-            .transpose()?;
-        self.part = oldest
-            .and_then(Arc::into_inner)
-            .unwrap_or_else(|| Buffer::with_capacity(self.part_len));
+        let mut reusable = None;
+        if self.in_flight.len() == self.most_parts
+            && let Some(oldest) = self.in_flight.pop_front()
+        {
+            // The storage may still hold a reference to the buffer, and then a new one is needed.
+            reusable = Arc::into_inner(oldest.wait()?);
+        }
+        self.part = reusable.unwrap_or_else(|| Buffer::with_capacity(self.part_len));
         self.part.resize(0);
         Ok(())
     }

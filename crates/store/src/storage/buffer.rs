@@ -1,11 +1,15 @@
+//! Page-aligned memory for transfers.
+
 use std::ops::{Deref, DerefMut};
 
-pub(super) const PAGE: usize = 4096;
+pub(crate) const PAGE: usize = 4096;
 
 /// Bytes that start at a page, with room to the end of one, as direct I/O needs.
 #[derive(Debug)]
 pub struct Buffer {
+    /// One page longer than the capacity, so that a page boundary lies within its first page.
     memory: Vec<u8>,
+    /// The offset of that boundary.
     start: usize,
     len: usize,
 }

@@ -9,8 +9,9 @@ use safetensors::tensor::TensorView;
 use crate::writer::write_files;
 use crate::*;
 
-#[path = "../../../fuzz/harness.rs"]
+#[path = "../../../../fuzz/harness.rs"]
 mod harness;
+mod many_files;
 
 /// The row-major index of each value of `region`, by the definition.
 fn indices(shape: &[usize], region: &Region) -> Vec<f32> {
