@@ -39,8 +39,8 @@ pub use ashloom_models as models;
 pub use ashloom_train as train;
 /// The allocator that training programs should use.
 ///
-/// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
-/// kernel each time and pays a page fault for every page; this one keeps them.
+/// A step frees and allocates the same large buffers again and again. The system's allocator hands those buffers back to the
+/// kernel each time and pays a page fault for every page; this allocator keeps them.
 ///
 /// ```
 /// #[global_allocator]
@@ -65,18 +65,16 @@ pub mod prelude {
 
 /// The built-in model types and their presets.
 pub fn registry() -> train::Registry {
-    let registry = train::Registry::new()
+    let mut registry = train::Registry::new()
         .with::<models::MistralConfig>()
         .with::<models::Qwen2Config>()
         .with::<models::Qwen3Config>();
-    let registry = models::Gpt2Config::presets()
-        .iter()
-        .fold(registry, |all, (name, preset)| {
-            all.with_preset(name, preset)
-        });
-    models::LlamaConfig::presets()
-        .iter()
-        .fold(registry, |all, (name, preset)| {
-            all.with_preset(name, preset)
-        })
+
+    for (name, preset) in &models::Gpt2Config::presets() {
+        registry = registry.with_preset(name, preset);
+    }
+    for (name, preset) in &models::LlamaConfig::presets() {
+        registry = registry.with_preset(name, preset);
+    }
+    registry
 }

@@ -10,12 +10,17 @@
 //! let layout = Layout::new(1, 2, 1);
 //! let builder = Engine::builder(LlamaConfig::tiny().build()?, layout.clone())
 //!     .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.0)));
+//!
+//! // The closure runs once on each rank.
 //! let losses = launch(layout.ranks(), None, |world| {
 //!     let mut engine = builder.build(world)?;
-//!     let batch = engine.micro_batches(2, 2, |_| Ok::<_, Error>(Sample::next_token(&[1, 2, 3, 4])))?;
+//!     let sample = |_| Ok::<_, Error>(Sample::next_token(&[1, 2, 3, 4]));
+//!     let batch = engine.micro_batches(2, 2, sample)?;
+//!
 //!     let before = engine.forward_backward(1, &batch)?.loss;
 //!     engine.update(1e-3, 1.0)?;
-//!     Ok::<_, Error>((before, engine.evaluate(1, &batch)?.loss))
+//!     let after = engine.evaluate(1, &batch)?.loss;
+//!     Ok::<_, Error>((before, after))
 //! })?;
 //! assert!(losses.iter().all(|(before, after)| after < before));
 //! # Ok::<(), Box<dyn std::error::Error>>(())

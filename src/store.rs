@@ -9,12 +9,16 @@
 //! use ashloom::store::*;
 //!
 //! # let folder = tempfile::tempdir().unwrap();
-//! let (location, budget) = (Location::from(folder.path()), Budget::default());
+//! let location = Location::from(folder.path());
+//! let budget = Budget::default();
+//!
 //! // Writers 0 and 1 each hold half of the columns.
 //! let mut manifest = Manifest::default();
 //! let split = SplitRule::whole(0).in_parts(1, 1, 2, 1);
-//! manifest.tensors.insert("table".into(), TensorRecord::new(Dtype::F32, vec![3, 4], split));
+//! let table = TensorRecord::new(Dtype::F32, vec![3, 4], split);
+//! manifest.tensors.insert("table".into(), table);
 //! manifest.metadata.insert("epoch".into(), 7.into());
+//!
 //! for writer in 0..2 {
 //!     let fill = |_: &str, _: &Region, values: &mut [f32]| {
 //!         values.fill(writer as f32);
@@ -26,7 +30,8 @@
 //! manifest.commit(&location)?;
 //!
 //! let mut row = [0.0; 4];
-//! Checkpoint::open(location, budget)?.read("table", &Region::new([2..3, 0..4]), &mut row)?;
+//! let checkpoint = Checkpoint::open(location, budget)?;
+//! checkpoint.read("table", &Region::new([2..3, 0..4]), &mut row)?;
 //! assert_eq!(row, [0.0, 0.0, 1.0, 1.0]);
 //! # Ok::<(), Error>(())
 //! ```

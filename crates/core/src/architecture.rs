@@ -1,3 +1,5 @@
+//! The link between a `config.json` and the model that it describes.
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -8,7 +10,7 @@ pub trait Architecture: Serialize + DeserializeOwned {
     /// The `model_type` in its `config.json`.
     const MODEL_TYPE: &'static str;
 
-    /// The class that transformers has for it, if any, which an exported `config.json` names.
+    /// The class that transformers has for this architecture, if any, which an exported `config.json` names.
     const TRANSFORMERS_CLASS: Option<&'static str> = None;
 
     /// Checks the configuration and declares the model. No weights are allocated.

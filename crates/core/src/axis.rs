@@ -1,8 +1,10 @@
+//! Named axes, by which a layout says what tensor parallelism cuts.
+
 use std::fmt;
 
 /// A named dimension, such as `embed`, `heads`, `kv_heads`, `mlp`, `vocab`, or one of your own.
 ///
-/// A layout chooses by name which axes tensor parallelism cuts. It cuts between entries, never within one:
+/// An axis has `size` *entries* of `width` values each, such as 8 heads of 64 values. A layout chooses by name which axes tensor parallelism cuts. A cut falls between entries, and never within an entry.
 ///
 /// ```
 /// # use ashloom_core::Axis;

@@ -1,3 +1,8 @@
+//! Samples and batches, on the host.
+//!
+//! [`Batch::new`] checks that all samples have one length and the same fields. The code that turns
+//! a batch into tensors relies on that check, and indexes samples freely.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -11,7 +16,7 @@ pub struct Sample {
     pub inputs: Vec<u32>,
     /// The token to predict at each position, or `None` where the loss is masked.
     pub targets: Vec<Option<u32>>,
-    /// The document of each position. Attention and positions start anew wherever it changes.
+    /// The document of each position. Attention and positions start anew wherever the document changes.
     pub documents: Option<Vec<u32>>,
     /// Your own values, the same number for each position, read with [`Context::field`](crate::Context::field).
     pub fields: BTreeMap<String, Vec<f32>>,
@@ -31,7 +36,41 @@ impl Sample {
     /// Each token but the last as an input, with the next one as its target.
     pub fn next_token(tokens: &[u32]) -> Self {
         let inputs = tokens[..tokens.len().saturating_sub(1)].to_vec();
-        Self::new(inputs, tokens.iter().skip(1).copied().map(Some).collect())
+        let targets = tokens.iter().skip(1).copied().map(Some).collect();
+        Self::new(inputs, targets)
+    }
+
+    /// Checks that this sample, at `row` of the global batch, is shaped like its batch's `first`.
+    fn check_like(&self, first: &Self, row: usize) -> Result<()> {
+        let len = first.inputs.len();
+        let documents_len = self.documents.as_ref().map_or(len, Vec::len);
+        let lens = [self.inputs.len(), self.targets.len(), documents_len];
+        if lens != [len; 3] {
+            return Err(Error::Data(format!(
+                "sample {row} of the batch has {lens:?} inputs, targets and documents; \
+                 all must number {len}"
+            )));
+        }
+
+        let fields = self.field_lens();
+        let covers_all_positions = fields
+            .iter()
+            .all(|&(_, values)| values > 0 && values.is_multiple_of(len));
+        if fields != first.field_lens() || !covers_all_positions {
+            return Err(Error::Data(format!(
+                "sample {row} of the batch has the fields {fields:?}; \
+                 all need the same ones, each a multiple of {len} long"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The name and the length of each field.
+    fn field_lens(&self) -> Vec<(&str, usize)> {
+        self.fields
+            .iter()
+            .map(|(name, values)| (name.as_str(), values.len()))
+            .collect()
     }
 }
 
@@ -50,33 +89,8 @@ impl Batch {
                 "a batch needs at least one sample of at least one token".into(),
             ));
         };
-        let len = first.inputs.len();
-        let fields = |sample: &'_ Sample| -> Vec<_> {
-            sample
-                .fields
-                .iter()
-                .map(|(name, values)| (name.clone(), values.len()))
-                .collect()
-        };
         for (row, sample) in (first_row..).zip(&samples) {
-            let lens = [
-                sample.inputs.len(),
-                sample.targets.len(),
-                sample.documents.as_ref().map_or(len, Vec::len),
-            ];
-            if lens != [len; 3] {
-                return Err(Error::Data(format!(
-                    "sample {row} of the batch has {lens:?} inputs, targets and documents; all must number {len}"
-                )));
-            }
-            let per_position =
-                |values: &Vec<f32>| !values.is_empty() && values.len().is_multiple_of(len);
-            if fields(sample) != fields(first) || !sample.fields.values().all(per_position) {
-                return Err(Error::Data(format!(
-                    "sample {row} of the batch has the fields {:?}; all need the same ones, each a multiple of {len} long",
-                    fields(sample)
-                )));
-            }
+            sample.check_like(first, row)?;
         }
         Ok(Self { samples, first_row })
     }
@@ -86,7 +100,7 @@ impl Batch {
         &self.samples
     }
 
-    /// Their places in the global batch.
+    /// The samples' places in the global batch.
     pub fn rows(&self) -> Range<usize> {
         self.first_row..self.first_row + self.samples.len()
     }
@@ -98,58 +112,64 @@ impl Batch {
 
     /// The number of unmasked targets.
     pub fn target_count(&self) -> usize {
-        self.samples
-            .iter()
-            .flat_map(|sample| &sample.targets)
-            .flatten()
-            .count()
+        self.targets().flatten().count()
     }
 
     /// Checks that `model` has the batch's tokens and positions.
     #[doc(hidden)]
     pub fn check(&self, model: &Model) -> Result<()> {
-        let (vocab, positions) = (model.vocab_size(), model.max_positions());
+        let positions = model.max_positions();
         if self.seq_len() > positions {
             return Err(Error::Data(format!(
-                "a sequence of {} tokens is longer than the model's {positions} positions; use a shorter one",
+                "a sequence of {} tokens is longer than the model's {positions} positions; \
+                 use a shorter one",
                 self.seq_len()
             )));
         }
-        let mut tokens = self
-            .samples
-            .iter()
-            .flat_map(|sample| sample.inputs.iter().chain(sample.targets.iter().flatten()));
-        match tokens.find(|&&token| token as usize >= vocab) {
-            Some(token) => Err(Error::Data(format!(
-                "the data holds token id {token}, outside the model's vocabulary of {vocab}; \
-                 use data made with this model's tokenizer"
-            ))),
-            None => Ok(()),
+
+        let vocab = model.vocab_size();
+        for sample in &self.samples {
+            let mut tokens = sample.inputs.iter().chain(sample.targets.iter().flatten());
+            if let Some(token) = tokens.find(|&&token| token as usize >= vocab) {
+                return Err(Error::Data(format!(
+                    "the data holds token id {token}, outside the model's vocabulary of {vocab}; \
+                     use data made with this model's tokenizer"
+                )));
+            }
         }
+        Ok(())
     }
 
-    /// The position of every token within its document, after `cached` earlier ones.
-    pub(crate) fn positions(&self, cached: usize) -> Vec<u32> {
+    /// Each token's target, `[batch, seq]` flattened.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = Option<u32>> {
+        self.samples
+            .iter()
+            .flat_map(|sample| &sample.targets)
+            .copied()
+    }
+
+    /// Each token's position within its document, `[batch, seq]` flattened, when `cached_len`
+    /// tokens came before the batch.
+    pub(crate) fn positions(&self, cached_len: usize) -> Vec<u32> {
         let indices = (0..self.seq_len() as u32).cycle();
         self.document_starts()
             .into_iter()
             .zip(indices)
-            .map(|(start, at)| cached as u32 + at - start)
+            .map(|(start, index)| cached_len as u32 + index - start)
             .collect()
     }
 
-    /// For each position of each sample, where its document starts.
+    /// The index at which each token's document starts, `[batch, seq]` flattened.
     pub(crate) fn document_starts(&self) -> Vec<u32> {
         let mut starts = Vec::with_capacity(self.samples.len() * self.seq_len());
         for sample in &self.samples {
             let mut start = 0;
-            for at in 0..self.seq_len() {
-                if sample
-                    .documents
-                    .as_ref()
-                    .is_some_and(|documents| at > 0 && documents[at] != documents[at - 1])
+            for index in 0..self.seq_len() {
+                if let Some(documents) = &sample.documents
+                    && index > 0
+                    && documents[index] != documents[index - 1]
                 {
-                    start = at as u32;
+                    start = index as u32;
                 }
                 starts.push(start);
             }

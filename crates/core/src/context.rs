@@ -1,32 +1,24 @@
 //! What a part of a model is given besides its input.
+//!
+//! A [`Context`] lives for one call of one part. Through the context the part reads the batch and
+//! its parameters, passes values on to later parts, and adds terms to the loss.
+//!
+//! Every tensor that is made from the batch goes through the pass's input cache, as a recipe with a
+//! name. A name must tell apart all that its recipe captures, such as this rank's positions.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ashloom_kernels::Key;
 use burn::Tensor;
 use burn::tensor::{Device, Int};
 
-use crate::engine::{Divisor, GradientPlacement, Pass, Runtime, StepInputs, Term};
+use crate::engine::{Divisor, GradientPlacement, Part, Pass, Runtime, Site, StepInputs, Term};
 use crate::kernels::Kernels;
-use crate::model::Part;
-use crate::{Error, Param, Result, Sample, Split, host};
+use crate::{Axis, Error, Param, Per, Result, Sample, Split, host};
 
-/// What a loss term is divided by. Each is counted over the global batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub enum Per {
-    /// The number of input tokens.
-    Token,
-    /// The number of unmasked targets.
-    Target,
-    /// The number of sequences.
-    Sequence,
-}
-
-/// A value that one part keeps for later ones.
+/// A value that one part keeps for later parts, with [`Context::keep`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Carried {
@@ -48,24 +40,34 @@ impl From<Split> for Carried {
     }
 }
 
-/// One call of one part: its batch, its step, its parameters' values, and what earlier parts kept for it.
+/// A term as a part added it.
+pub(crate) struct AddedTerm {
+    pub term: Term,
+    /// The term's weight in the loss, or `None` for a metric or a check.
+    pub loss_weight: Option<f32>,
+}
+
+/// One call of one part: its batch, its step, its parameters' values, and what earlier parts kept
+/// for it.
 pub struct Context<'a> {
     pub(crate) pass: &'a Pass<'a>,
     pub(crate) part: &'a Part,
-    /// Whether whole tensors hold only this rank's run of positions.
+    /// Whether this call uses sequence parallelism, so that whole tensors hold only this rank's
+    /// shard of the positions.
     pub(crate) sequence_split: bool,
-    /// A tracked tensor for operations that have parameters but no tracked input; `None` when nothing is recorded.
+    /// A tracked tensor, for operations that have parameters but no tracked input. `None` when
+    /// nothing is recorded.
     pub(crate) anchor: Option<Tensor<3>>,
     pub(crate) carried: RefCell<BTreeMap<String, Carried>>,
-    /// Each with its weight in the loss, if it is part of the loss.
-    pub(crate) terms: RefCell<Vec<(Term, Option<f32>)>>,
-    pub(crate) sites: Cell<u64>,
+    pub(crate) terms: RefCell<Vec<AddedTerm>>,
+    /// How many sites [`Context::next_site`] has given out.
+    pub(crate) site_count: Cell<u64>,
 }
 
 impl Context<'_> {
     /// The step, counted from 1.
     pub fn step(&self) -> u64 {
-        self.pass.input_cache.told_step.set(true);
+        self.pass.input_cache.note_step_was_read();
         self.pass.inputs.step
     }
 
@@ -80,92 +82,93 @@ impl Context<'_> {
     }
 
     /// The input tokens, `[batch, seq]`.
+    #[doc(alias = "input_ids")]
     pub fn tokens(&self) -> Tensor<2, Int> {
-        self.ids("tokens", |sample, at| sample.inputs[at])
+        self.id_per_token("tokens", |sample, position| sample.inputs[position])
     }
 
     /// Each token's position within its document, `[batch, seq]`.
+    #[doc(alias = "position_ids")]
     pub fn positions(&self) -> Tensor<2, Int> {
-        let (held, cached) = (self.held_positions(), self.cached_len());
-        let name = format!("positions in {held:?}");
-        let positions = move |inputs: StepInputs| {
-            let all = inputs.batch.positions(cached);
-            all.chunks(inputs.batch.seq_len())
-                .flat_map(|row| &row[held.clone()])
-                .map(|&at| at as i32)
+        let local = self.local_positions();
+        let cached_len = self.kv_cache_len();
+
+        let positions = self.int_input(format!("positions in {local:?}"), move |inputs| {
+            let all_positions = inputs.batch.positions(cached_len);
+            all_positions
+                .chunks(inputs.batch.seq_len())
+                .flat_map(|row| &row[local.clone()])
+                .map(|&position| position as i32)
                 .collect()
-        };
-        self.feed_ints(name, positions).reshape(self.token_shape())
+        });
+        positions.reshape(self.token_shape())
     }
 
-    /// Each token's document, `[batch, seq]`; zero where the data has none.
+    /// Each token's document, `[batch, seq]`; zero where the data has no documents.
     pub fn documents(&self) -> Tensor<2, Int> {
-        self.ids("documents", |sample, at| {
-            sample
-                .documents
-                .as_ref()
-                .map_or(0, |documents| documents[at])
+        self.id_per_token("documents", |sample, position| match &sample.documents {
+            Some(documents) => documents[position],
+            None => 0,
         })
     }
 
-    /// One where there is a target and zero where it is masked, `[batch, seq]`.
+    /// One where there is a target and zero where the target is masked, `[batch, seq]`.
+    #[doc(alias = "loss_mask")]
     pub fn target_mask(&self) -> Tensor<2> {
-        let mask = self.per_token(|sample, at| f32::from(sample.targets[at].is_some()));
-        self.feed(format!("mask in {:?}", self.held_positions()), mask)
-            .reshape(self.token_shape())
+        let local = self.local_positions();
+
+        let mask = self.float_input(format!("mask in {local:?}"), move |inputs| {
+            let samples = inputs.batch.samples().iter();
+            let targets = samples.flat_map(|sample| &sample.targets[local.clone()]);
+            targets.map(|target| f32::from(target.is_some())).collect()
+        });
+        mask.reshape(self.token_shape())
     }
 
-    /// One of the samples' own fields, `[batch, seq, values per position]`, or `None` if they lack it, as they do
-    /// during generation.
+    /// One of the samples' own fields, `[batch, seq, values per position]`. `None` if the samples
+    /// lack the field, as they do during generation.
     pub fn field(&self, name: &str) -> Option<Tensor<3>> {
-        let (batch, held, own_name) = (
-            self.pass.inputs.batch,
-            self.held_positions(),
-            name.to_owned(),
-        );
+        let batch = self.pass.inputs.batch;
         let width = batch.samples()[0].fields.get(name)?.len() / batch.seq_len();
-        let values = move |inputs: StepInputs| {
-            let rows = inputs
-                .batch
-                .samples()
-                .iter()
-                .map(|sample| &sample.fields[&own_name]);
-            rows.flat_map(|row| &row[held.start * width..held.end * width])
-                .copied()
-                .collect()
-        };
+        let local = self.local_positions();
+        let field = name.to_owned();
+
+        let values = self.float_input(format!("field {name} in {local:?}"), move |inputs| {
+            let mut values = Vec::new();
+            for sample in inputs.batch.samples() {
+                let row = &sample.fields[&field];
+                values.extend_from_slice(&row[local.start * width..local.end * width]);
+            }
+            values
+        });
+
         let [rows, seq] = self.token_shape();
-        Some(
-            self.feed(
-                format!("field {name} in {:?}", self.held_positions()),
-                values,
-            )
-            .reshape([rows, seq, width]),
-        )
+        Some(values.reshape([rows, seq, width]))
     }
 
-    /// Keeps a value for later parts, on whichever pipeline stage they run. Gradients flow back through it.
+    /// Keeps a value for later parts, on whichever pipeline stage they run. Gradients flow back
+    /// through the value.
     pub fn keep(&self, name: &str, value: impl Into<Carried>) {
         self.carried
             .borrow_mut()
             .insert(name.to_owned(), value.into());
     }
 
-    /// A whole tensor that this or an earlier part kept.
+    /// A whole tensor that this part or an earlier part kept.
     pub fn recall(&self, name: &str) -> Result<Tensor<3>> {
         match self.carried.borrow().get(name) {
             Some(Carried::Whole(tensor)) => Ok(tensor.clone()),
-            _ => Err(self.mistake(format!(
+            _ => Err(self.model_error(format!(
                 "no whole tensor `{name}` was kept; call `ctx.keep` before"
             ))),
         }
     }
 
-    /// A split value that this or an earlier part kept.
+    /// A split value that this part or an earlier part kept.
     pub fn recall_split(&self, name: &str) -> Result<Split> {
         match self.carried.borrow().get(name) {
             Some(Carried::Split(split)) => Ok(split.clone()),
-            _ => Err(self.mistake(format!(
+            _ => Err(self.model_error(format!(
                 "no split value `{name}` was kept; call `ctx.keep` before"
             ))),
         }
@@ -176,28 +179,34 @@ impl Context<'_> {
         self.carried.borrow_mut().remove(name);
     }
 
-    /// Adds `weight * sum / count` to the loss, where `per` says what is counted, and logs `sum / count` as `name`.
+    /// Adds `weight * sum / count` to the loss, and logs `sum / count` as `name`. `per` says what
+    /// is counted.
     ///
-    /// `sum` is over the tokens at hand. Terms of one name from several parts add up.
+    /// `sum` covers the tokens of this call. Terms of one name from several parts add up.
+    #[doc(alias = "aux_loss")]
     pub fn add_loss(&self, name: &str, sum: Tensor<1>, per: Per, weight: f32) {
         let term = Term {
             name: name.to_owned(),
             sum: host::total(sum),
             divisor: Divisor::Global(per),
         };
-        self.terms.borrow_mut().push((term, Some(weight)));
+        self.add_term(term, Some(weight));
     }
 
-    /// Logs as `name` the total of `sum` over the total of `count`, across the global batch and all parts.
+    /// Logs as `name` the total of `sum` divided by the total of `count`. Both totals are over the
+    /// global batch and all parts.
     pub fn add_metric(&self, name: &str, sum: Tensor<1>, count: f64) {
         let term = Term {
             name: name.to_owned(),
             sum: host::total(sum.inner()),
             divisor: Divisor::Own(count),
         };
-        self.terms.borrow_mut().push((term, None));
+        self.add_term(term, None);
     }
+}
 
+// What the layers and operations of this crate use.
+impl Context<'_> {
     pub(crate) fn runtime(&self) -> &Arc<dyn Runtime> {
         &self.pass.runtime
     }
@@ -206,59 +215,68 @@ impl Context<'_> {
         &self.pass.kernels
     }
 
-    /// Makes the step fail with `error` if the one value of `flag` is not zero. It is read with the step's losses.
-    pub(crate) fn fail_later_if(&self, flag: Tensor<1>, error: Error) {
-        self.terms.borrow_mut().push((
-            Term {
-                name: error.to_string(),
-                sum: flag,
-                divisor: Divisor::Check,
-            },
-            None,
-        ));
+    /// Whether other ranks hold some entries of `axis` that this rank lacks.
+    pub(crate) fn is_cut(&self, axis: Axis) -> bool {
+        self.runtime().share(axis).is_cut(axis)
     }
 
-    /// A flat tensor from the batch. It is made once per pass for each `name`.
-    pub(crate) fn feed(
+    /// An error for a mistake in this part's code.
+    pub(crate) fn model_error(&self, mistake: String) -> Error {
+        Error::Model(format!("in {}, {mistake}", self.part))
+    }
+
+    /// Makes the step fail with `error` if the one value of `flag` is not zero. The flag is read
+    /// together with the step's losses, so the host need not wait for the device here.
+    pub(crate) fn fail_later_if(&self, flag: Tensor<1>, error: Error) {
+        let term = Term {
+            name: error.to_string(),
+            sum: flag,
+            divisor: Divisor::Check,
+        };
+        self.add_term(term, None);
+    }
+
+    /// A flat tensor that `recipe` makes from the step's inputs, once per pass for each `name`.
+    pub(crate) fn float_input(
         &self,
         name: String,
         recipe: impl Fn(StepInputs) -> Vec<f32> + Send + 'static,
     ) -> Tensor<1> {
-        self.pass
-            .input_cache
-            .floats(name, self.pass.inputs, &self.device(), recipe)
+        let cache = self.pass.input_cache;
+        cache.floats(name, self.pass.inputs, &self.device(), recipe)
     }
 
-    pub(crate) fn feed_ints(
+    /// [`Context::float_input`] for integers.
+    pub(crate) fn int_input(
         &self,
         name: String,
         recipe: impl Fn(StepInputs) -> Vec<i32> + Send + 'static,
     ) -> Tensor<1, Int> {
-        self.pass
-            .input_cache
-            .ints(name, self.pass.inputs, &self.device(), recipe)
+        let cache = self.pass.input_cache;
+        cache.ints(name, self.pass.inputs, &self.device(), recipe)
     }
 
-    pub(crate) fn mistake(&self, what: String) -> Error {
-        Error::Model(format!("in {}, {what}", self.part))
-    }
-
-    /// This rank's values of `param`, flat and untracked.
-    pub(crate) fn values_of(&self, param: &Param) -> Result<Tensor<1>> {
-        if self.part.params().binary_search(&param.index()).is_err() {
+    /// This rank's shard of `param`, flat and untracked.
+    ///
+    /// A part may read only the parameters that it declared, because the engine puts only those on
+    /// the part's pipeline stage.
+    pub(crate) fn param_values(&self, param: &Param) -> Result<Tensor<1>> {
+        let is_declared = self.part.params().binary_search(&param.index()).is_ok();
+        if !is_declared {
             let path = param.path();
-            return Err(self.mistake(format!(
+            return Err(self.model_error(format!(
                 "`{path}` is used but not declared; declare it there in `scope.shared()`"
             )));
         }
         self.runtime().value(param)
     }
 
+    /// Whether this call must give `param` a gradient.
     pub(crate) fn trains(&self, param: &Param) -> bool {
         self.anchor.is_some() && self.runtime().is_trainable(param)
     }
 
-    /// How much of a parameter's gradient comes from using it on whole tensors.
+    /// The placement of the gradient of a parameter that is applied to whole tensors.
     pub(crate) fn placement(&self) -> GradientPlacement {
         if self.sequence_split {
             GradientPlacement::Partial
@@ -267,78 +285,58 @@ impl Context<'_> {
         }
     }
 
-    /// Numbers the calls within the part that need an identity. Every layout makes them in the same order.
+    /// Numbers the next call in this part that needs an identity.
     pub(crate) fn next_site(&self) -> Site {
+        let call = self.site_count.get();
+        self.site_count.set(call + 1);
         Site {
             part: self.part.index,
-            call: self.sites.replace(self.sites.get() + 1),
+            call,
         }
     }
 
-    /// The positions that whole tensors hold.
-    pub(crate) fn held_positions(&self) -> Range<usize> {
-        let (seq_len, peers) = (self.pass.inputs.batch.seq_len(), self.runtime().tp_group());
+    /// The positions that whole tensors hold on this rank.
+    pub(crate) fn local_positions(&self) -> Range<usize> {
+        let seq_len = self.pass.inputs.batch.seq_len();
         if self.sequence_split {
-            peers.range_of(seq_len)
+            self.runtime().tp_group().range_of(seq_len)
         } else {
             0..seq_len
         }
     }
 
-    /// The number of earlier tokens in the generation cache.
-    pub(crate) fn cached_len(&self) -> usize {
+    /// The first two dimensions of whole tensors on this rank, `[batch, seq]`.
+    pub(crate) fn token_shape(&self) -> [usize; 2] {
+        let batch = self.pass.inputs.batch.rows().len();
+        [batch, self.local_positions().len()]
+    }
+
+    /// The number of earlier tokens in the KV cache; zero outside generation.
+    pub(crate) fn kv_cache_len(&self) -> usize {
         self.pass.cache.map_or(0, |cache| cache.borrow().len())
     }
 
-    pub(crate) fn token_shape(&self) -> [usize; 2] {
-        [
-            self.pass.inputs.batch.rows().len(),
-            self.held_positions().len(),
-        ]
+    fn add_term(&self, term: Term, loss_weight: Option<f32>) {
+        self.terms
+            .borrow_mut()
+            .push(AddedTerm { term, loss_weight });
     }
 
-    fn per_token<T>(
-        &self,
-        value: fn(&Sample, usize) -> T,
-    ) -> impl Fn(StepInputs) -> Vec<T> + Send + use<T> {
-        let held = self.held_positions();
-        move |inputs| {
-            inputs
-                .batch
-                .samples()
-                .iter()
-                .flat_map(|sample| held.clone().map(|at| value(sample, at)))
-                .collect()
-        }
-    }
+    /// `id_at(sample, position)` for each token, `[batch, seq]`.
+    fn id_per_token(&self, name: &str, id_at: fn(&Sample, usize) -> u32) -> Tensor<2, Int> {
+        let local = self.local_positions();
 
-    fn ids(&self, name: &str, id: fn(&Sample, usize) -> u32) -> Tensor<2, Int> {
-        let (name, ids) = (
-            format!("{name} in {:?}", self.held_positions()),
-            self.per_token(id),
-        );
-        self.feed_ints(name, move |inputs| {
-            ids(inputs).into_iter().map(u32::cast_signed).collect()
-        })
-        .reshape(self.token_shape())
-    }
-}
-
-/// One call within one part.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Site {
-    part: usize,
-    call: u64,
-}
-
-impl Site {
-    /// A key for each sample, which depends on its place in the global batch and not on the layout.
-    pub(crate) fn sample_keys(self, inputs: StepInputs) -> impl Iterator<Item = Key> + use<> {
-        let site = Key::new(inputs.seed)
-            .named("dropout")
-            .at(inputs.step)
-            .at(self.part as u64)
-            .at(self.call);
-        inputs.batch.rows().map(move |row| site.at(row as u64))
+        let ids = self.int_input(format!("{name} in {local:?}"), move |inputs| {
+            let mut ids = Vec::new();
+            for sample in inputs.batch.samples() {
+                ids.extend(
+                    local
+                        .clone()
+                        .map(|position| id_at(sample, position).cast_signed()),
+                );
+            }
+            ids
+        });
+        ids.reshape(self.token_shape())
     }
 }

@@ -1,3 +1,5 @@
+//! The errors of building and running a model.
+
 /// The result of building or running a model.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -1,4 +1,7 @@
 //! Moving tensors between devices, types and slices, without a copy where none is needed.
+//!
+//! A read from a GPU makes the host wait for all queued work. So reads go through [`fetch`], which
+//! counts them, and [`read_all`] joins several tensors into one read.
 
 use std::cell::Cell;
 use std::ops::{Deref, Range};
@@ -60,11 +63,13 @@ pub fn place<const D: usize>(
     if range.len() == len {
         return x;
     }
+
     let mut shape = x.dims();
     let mut ranges = shape.map(|len| 0..len);
     shape[dim] = len;
     ranges[dim] = range;
-    Tensor::zeros(shape, (&x.device(), x.dtype())).slice_assign(ranges, x)
+    let zeros = Tensor::zeros(shape, (&x.device(), x.dtype()));
+    zeros.slice_assign(ranges, x)
 }
 
 /// A CPU tensor that takes over `values`.
@@ -93,12 +98,13 @@ pub fn fetch<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
         return tensor;
     }
     DEVICE_READS.set(DEVICE_READS.get() + 1);
-    // Burn reads lazily, and the device may reuse the buffer before that.
+
+    // Burn reads lazily, and the device may reuse the buffer in the meantime. So copy at once.
     let data = tensor.into_data();
     let data = match data.dtype() {
-        DType::BF16 => read::<bf16>(&data),
-        DType::F16 => read::<f16>(&data),
-        _ => read::<f32>(&data),
+        DType::BF16 => copy_to_host::<bf16>(&data),
+        DType::F16 => copy_to_host::<f16>(&data),
+        _ => copy_to_host::<f32>(&data),
     };
     Tensor::from_primitive::<Flex>(FlexTensor::from_data(data))
 }
@@ -109,23 +115,22 @@ pub fn fetch<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 pub fn try_fetch(tensor: Tensor<1>) -> Result<Tensor<1>> {
     #[cfg(feature = "gpu")]
     if let Ok(on_gpu) = tensor.clone().try_into_primitive::<burn::backend::Cube>() {
-        burn::cubecl::future::block_on(on_gpu.client.sync_buffers([&on_gpu.handle])).map_err(
-            |cause| {
-                crate::Error::Device(format!(
-                    "the device failed; if it is out of memory, lower --micro-batch: {cause}"
-                ))
-            },
-        )?;
+        let synced = burn::cubecl::future::block_on(on_gpu.client.sync_buffers([&on_gpu.handle]));
+        if let Err(cause) = synced {
+            return Err(crate::Error::Device(format!(
+                "the device failed; if it is out of memory, lower --micro-batch: {cause}"
+            )));
+        }
     }
     Ok(fetch(tensor))
 }
 
-fn read<E: Element>(data: &TensorData) -> TensorData {
-    TensorData::new(
-        data.as_slice::<E>()
-            .map_or_else(|_| data.iter().collect(), <[E]>::to_vec),
-        data.shape().clone(),
-    )
+fn copy_to_host<E: Element>(data: &TensorData) -> TensorData {
+    let values: Vec<E> = match data.as_slice::<E>() {
+        Ok(slice) => slice.to_vec(),
+        Err(_) => data.iter().collect(),
+    };
+    TensorData::new(values, data.shape().clone())
 }
 
 /// The values of all `tensors`, which are on one device, in one read.
@@ -137,7 +142,7 @@ pub fn read_all(tensors: Vec<Tensor<1>>) -> Result<Vec<f32>> {
     Ok(Values::of(try_fetch(joined)?).to_vec())
 }
 
-/// `tensor` on `device`. An empty one stays where it is, since GPUs have no empty buffers.
+/// `tensor` on `device`. An empty tensor stays where it is, since GPUs have no empty buffers.
 pub fn send_to(tensor: Tensor<1>, device: Device) -> Tensor<1> {
     if tensor.dims() == [0] || tensor.device() == device {
         return tensor;
@@ -155,7 +160,7 @@ pub fn zeros(len: usize, device: &Device) -> Tensor<1> {
     }
 }
 
-/// A view of some values, which may be none.
+/// A view of `range` of `tensor`. Unlike in Burn, the range may be empty.
 pub fn window(tensor: &Tensor<1>, range: Range<usize>) -> Tensor<1> {
     match range.len() {
         0 => Tensor::empty([0], (&Device::flex(), tensor.dtype())),
@@ -175,14 +180,15 @@ impl Values {
             Ok(flex) if flex.dtype() == DType::F32 => flex,
             _ => FlexTensor::from_data(tensor.into_data().convert::<f32>()),
         };
-        Self(if flex.is_contiguous() {
-            flex
+
+        if flex.is_contiguous() {
+            Self(flex)
         } else {
-            flex.to_contiguous()
-        })
+            Self(flex.to_contiguous())
+        }
     }
 
-    /// Whether they are a whole buffer that nothing else shares.
+    /// Whether the values are a whole buffer that nothing else shares.
     pub fn is_unique(&self) -> bool {
         self.0.is_unique() && (self.is_empty() || self.0.storage::<f32>().len() == self.len())
     }
@@ -192,15 +198,18 @@ impl Values {
         if !self.0.is_unique() {
             self.0 = FlexTensor::from_data(TensorData::new(self.to_vec(), self.0.shape()));
         }
-        let (start, len) = (
-            self.0.layout().start_offset(),
-            self.0.layout().num_elements(),
-        );
-        if len == 0 {
-            &mut []
-        } else {
-            &mut self.0.storage_mut()[start..start + len]
+
+        let range = self.range_in_storage();
+        if range.is_empty() {
+            return &mut [];
         }
+        &mut self.0.storage_mut()[range]
+    }
+
+    fn range_in_storage(&self) -> Range<usize> {
+        let layout = self.0.layout();
+        let start = layout.start_offset();
+        start..start + layout.num_elements()
     }
 
     /// A CPU tensor of these values, in the shape that they came in.
@@ -213,14 +222,10 @@ impl Deref for Values {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        let (start, len) = (
-            self.0.layout().start_offset(),
-            self.0.layout().num_elements(),
-        );
-        if len == 0 {
-            &[]
-        } else {
-            &self.0.storage()[start..start + len]
+        let range = self.range_in_storage();
+        if range.is_empty() {
+            return &[];
         }
+        &self.0.storage()[range]
     }
 }

@@ -1,13 +1,24 @@
 //! Ashloom's language: what a model is written in.
 //!
-//! A [`Model`] is an [`Embed`], a list of [`Block`]s and a [`Head`]. It declares its [`Param`]s over named
-//! [`Axis`] values and holds no tensors: the [`Context`] of each call supplies them. A whole value is a plain Burn
-//! tensor; one that lies along an axis which a layout may cut is a [`Split`]. Nothing here names a rank.
+//! A [`Model`] is an [`Embed`], a list of [`Block`]s and a [`Head`]. A model declares its [`Param`]s over named
+//! [`Axis`] values and holds no tensors: the [`Context`] of each call supplies the values. A whole value is a plain Burn
+//! tensor. A value that lies along an axis which a layout may cut is a [`Split`]. Nothing here names a rank.
+//!
+//! The crate has four levels, each of which calls the next:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`engine`] | runs one part of a model, forward or backward |
+//! | [`nn`] | layers: they declare parameters, check axes and choose collectives |
+//! | `ops` | differentiable operations: they record Burn's tape |
+//! | [`kernels`] | the arithmetic, for each kind of device |
 
 mod architecture;
 mod axis;
 mod batch;
 mod context;
+#[doc(hidden)]
+pub mod doctest;
 pub mod engine;
 mod error;
 pub mod host;
@@ -26,7 +37,8 @@ pub use architecture::Architecture;
 pub use ashloom_kernels::Key;
 pub use axis::Axis;
 pub use batch::{Batch, Sample};
-pub use context::{Carried, Context, Per};
+pub use context::{Carried, Context};
+pub use engine::Per;
 pub use error::{Error, Result};
 pub use logits::{CrossEntropy, Logits};
 pub use model::{Block, Embed, Head, Model, ModelBuilder};

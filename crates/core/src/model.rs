@@ -1,4 +1,8 @@
-//! A model as a list of parts, from which pipeline stages, sharding units and recomputation follow.
+//! A model as a list of *parts*: one embedding, the blocks, and one head.
+//!
+//! The part is the engine's unit of work. A pipeline stage is a run of parts, ZeRO gathers one
+//! part's parameters at a time, and recomputation runs one part again. So each part lists the
+//! parameters that it declared, and may use no others.
 
 use std::any::TypeId;
 use std::cell::RefCell;
@@ -12,6 +16,8 @@ use crate::{Context, Error, Logits, Param, Pattern, Result, Scope};
 
 /// The first part of a model.
 pub trait Embed: Send + Sync + 'static {
+    /// Turns token ids into the first hidden state.
+    ///
     /// # Shapes
     /// `[batch, seq]` to `[batch, seq, embed]`.
     fn forward(&self, tokens: Tensor<2, Int>, ctx: &Context) -> Result<Tensor<3>>;
@@ -23,12 +29,15 @@ pub trait Embed: Send + Sync + 'static {
 }
 
 /// One of the repeated parts of a model. Blocks of one model may differ in type.
+#[doc(alias = "layer", alias = "DecoderLayer")]
 pub trait Block: Send + Sync + 'static {
+    /// Turns one hidden state into the next.
+    ///
     /// # Shapes
     /// `[batch, seq, embed]` to `[batch, seq, embed]`.
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
 
-    /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest works on any run of
+    /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest of the block works on any run of
     /// positions. That lets the block use sequence parallelism and the generation cache. Under sequence
     /// parallelism the engine tests the claim now and then.
     fn is_tokenwise(&self) -> bool {
@@ -38,13 +47,16 @@ pub trait Block: Send + Sync + 'static {
 
 /// The last part of a model.
 pub trait Head: Send + Sync + 'static {
+    /// Turns the last hidden state into logits.
+    ///
     /// # Shapes
     /// `[batch, seq, embed]` to logits over the vocabulary.
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits>;
 
-    /// Each token's loss, `[batch, seq]`. The run's loss is their mean over the unmasked targets of the global batch.
+    /// Each token's loss, `[batch, seq]`. The run's loss is the mean of these losses over the unmasked targets of the global batch.
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
-        // Another head may wrap this one, and change the loss after it.
+        // Another head may wrap this head and change its loss. Only the outermost head knows that
+        // cross-entropy is the whole loss.
         let is_outermost = ctx.part.head_type == Some(TypeId::of::<Self>());
         Ok(logits.against_targets(ctx, is_outermost)?.loss)
     }
@@ -55,6 +67,7 @@ pub trait Head: Send + Sync + 'static {
     }
 }
 
+/// A part's own code.
 pub(crate) enum Code {
     Embed(Box<dyn Embed>),
     Block(Box<dyn Block>),
@@ -64,6 +77,7 @@ pub(crate) enum Code {
 /// The embedding, one block or the head.
 pub struct Part {
     pub(crate) code: Code,
+    /// The part's place in the model. The embedding is part 0.
     pub(crate) index: usize,
     params: Vec<usize>,
     /// The type of the head, if this is the head.
@@ -71,7 +85,7 @@ pub struct Part {
 }
 
 impl Part {
-    /// The indices of the parameters that it declared, ascending.
+    /// The indices of the parameters that the part declared, ascending.
     pub fn params(&self) -> &[usize] {
         &self.params
     }
@@ -99,9 +113,9 @@ impl fmt::Display for Part {
 /// How published weights may differ from the parameters' paths.
 #[derive(Clone, Debug, Default)]
 pub struct PublishedForms {
-    /// A start of paths that some files leave out.
+    /// A prefix of paths that some files leave out.
     pub optional_prefix: Option<String>,
-    /// Tensors that some files hold and that are no weights.
+    /// Tensors that some files hold and that are not weights.
     pub buffers: Vec<Pattern>,
     /// Tensors that some files hold as a copy of a parameter, each with that parameter's path.
     pub copies: Vec<(String, String)>,
@@ -120,25 +134,24 @@ impl Model {
     /// The most blocks that a model can have.
     pub const MOST_BLOCKS: usize = 4096;
 
-    /// Starts a model with its embedding. It will take token ids below `vocab_size`, up to `max_positions` at a time.
+    /// Starts a model with its embedding. The model will take token ids below `vocab_size`, up to `max_positions` at a time.
     pub fn builder<E: Embed>(
         vocab_size: usize,
         max_positions: usize,
         embed: impl FnOnce(&Scope) -> E,
     ) -> ModelBuilder {
-        let published = PublishedForms::default();
         let model = Self {
             vocab_size,
             max_positions,
             params: Vec::new(),
             parts: Vec::new(),
-            published,
+            published: PublishedForms::default(),
         };
-        ModelBuilder {
+        let builder = ModelBuilder {
             model,
             declarations: RefCell::default(),
-        }
-        .part(|scope| Code::Embed(Box::new(embed(scope))))
+        };
+        builder.part(|scope| Code::Embed(Box::new(embed(scope))))
     }
 
     /// The number of token ids.
@@ -146,22 +159,22 @@ impl Model {
         self.vocab_size
     }
 
-    /// The longest sequence that it takes.
+    /// The longest sequence that the model takes.
     pub fn max_positions(&self) -> usize {
         self.max_positions
     }
 
-    /// Its parameters, in the order of declaration; a shared one appears once.
+    /// The parameters, in the order of declaration. A shared parameter appears once.
     pub fn params(&self) -> &[Param] {
         &self.params
     }
 
-    /// The number of values in all its parameters.
+    /// The number of values in all parameters.
     pub fn param_count(&self) -> u64 {
         self.params.iter().map(|param| param.count() as u64).sum()
     }
 
-    /// The number of its blocks.
+    /// The number of blocks.
     pub fn block_count(&self) -> usize {
         self.parts.len() - 2
     }
@@ -188,13 +201,12 @@ pub struct ModelBuilder {
 impl ModelBuilder {
     fn part(mut self, declare: impl FnOnce(&Scope) -> Code) -> Self {
         let code = declare(&Scope::root(&self.declarations));
-        let params = std::mem::take(&mut self.declarations.get_mut().in_part)
-            .into_iter()
-            .collect();
+        let declared = std::mem::take(&mut self.declarations.get_mut().in_part);
+
         self.model.parts.push(Part {
             code,
             index: self.model.parts.len(),
-            params,
+            params: declared.into_iter().collect(),
             head_type: None,
         });
         self
@@ -205,12 +217,17 @@ impl ModelBuilder {
         self.part(|scope| Code::Block(Box::new(block(scope))))
     }
 
-    /// Adds `count` blocks of one type; the closure is given each one's number.
-    pub fn blocks<B: Block>(self, count: usize, mut block: impl FnMut(&Scope, usize) -> B) -> Self {
-        // One too many is enough for `head` to refuse.
-        (0..count.min(Model::MOST_BLOCKS + 1)).fold(self, |model, index| {
-            model.block(|scope| block(scope, index))
-        })
+    /// Adds `count` blocks of one type. The closure is given each block's number.
+    pub fn blocks<B: Block>(
+        mut self,
+        count: usize,
+        mut block: impl FnMut(&Scope, usize) -> B,
+    ) -> Self {
+        // One block too many is enough for `head` to refuse the model, however large `count` is.
+        for index in 0..count.min(Model::MOST_BLOCKS + 1) {
+            self = self.block(|scope| block(scope, index));
+        }
+        self
     }
 
     /// Lets published files leave `prefix` off their tensors' names.
@@ -219,7 +236,7 @@ impl ModelBuilder {
         self
     }
 
-    /// Lets published files hold tensors that match `pattern` and are no weights.
+    /// Lets published files hold tensors that match `pattern` and are not weights.
     pub fn published_buffer(mut self, pattern: &str) -> Self {
         self.model.published.buffers.push(pattern.into());
         self
@@ -227,41 +244,42 @@ impl ModelBuilder {
 
     /// Lets published files hold `name` as a copy of the parameter at `path`, unless `name` is a parameter itself.
     pub fn published_copy(mut self, name: &str, path: &str) -> Self {
-        self.model
-            .published
-            .copies
-            .push((name.to_owned(), path.to_owned()));
+        let copy = (name.to_owned(), path.to_owned());
+        self.model.published.copies.push(copy);
         self
     }
 
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
-        let Self {
-            mut model,
-            declarations,
-        } = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let builder = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let declarations = builder.declarations.into_inner();
+        if let Some(mistake) = declarations.mistake {
+            return Err(mistake);
+        }
+
+        let mut model = builder.model;
+        model.params = declarations.params;
         if let Some(head) = model.parts.last_mut() {
             head.head_type = Some(TypeId::of::<H>());
         }
-        let Declarations {
-            params, mistake, ..
-        } = declarations.into_inner();
-        if let Some(mistake) = mistake {
-            return Err(mistake);
-        }
-        if !(1..=Model::MOST_BLOCKS).contains(&model.block_count()) {
-            return Err(Error::Config(format!(
-                "a model must have 1 to {} blocks",
-                Model::MOST_BLOCKS
-            )));
-        }
-        if !(1..=1 << 24).contains(&model.vocab_size)
-            || !(1..=1 << 24).contains(&model.max_positions)
-        {
-            return Err(Error::Config(
-                "a model's vocabulary and its positions must each number 1 to 2^24".into(),
-            ));
-        }
-        Ok(Model { params, ..model })
+        check_limits(&model)?;
+        Ok(model)
     }
+}
+
+fn check_limits(model: &Model) -> Result<()> {
+    if !(1..=Model::MOST_BLOCKS).contains(&model.block_count()) {
+        return Err(Error::Config(format!(
+            "a model must have 1 to {} blocks",
+            Model::MOST_BLOCKS
+        )));
+    }
+
+    let allowed = 1..=1 << 24;
+    if !allowed.contains(&model.vocab_size) || !allowed.contains(&model.max_positions) {
+        return Err(Error::Config(
+            "a model's vocabulary and its positions must each number 1 to 2^24".into(),
+        ));
+    }
+    Ok(())
 }

@@ -1,4 +1,7 @@
 //! The interface between an optimizer and the engine that holds its tensors.
+//!
+//! An optimizer has no tensors of its own. It declares the state that each parameter needs, and is
+//! lent the weight, the gradient and that state for each update. So ZeRO can shard any optimizer.
 
 use std::sync::Arc;
 
@@ -10,10 +13,10 @@ use crate::{Error, Param, Result};
 
 /// A rule that turns gradients into new weights.
 ///
-/// By default it is given any slice of a parameter, flat, and must treat each value on its own. The engine keeps,
-/// shards and saves the state that it declares.
+/// By default an optimizer is given any slice of a parameter, flat, and must treat each value on its own. The engine keeps,
+/// shards and saves the state that the optimizer declares.
 pub trait Optimizer: Send + Sync {
-    /// The state that `param` needs. It starts as zeros.
+    /// The state that `param` needs. The state starts as zeros.
     fn state(&self, param: &Param) -> Vec<StateSpec>;
 
     /// Whether [`Optimizer::update`] must be given all of `param` at once, in row-major order.
@@ -38,14 +41,14 @@ pub trait Optimizer: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StateSpec {
-    /// Its name in a checkpoint.
+    /// The tensor's name in a checkpoint.
     pub name: &'static str,
-    /// Its shape, if that is not the parameter's.
+    /// The tensor's shape, if it differs from the parameter's shape.
     pub shape: Option<Vec<usize>>,
 }
 
 impl StateSpec {
-    /// One value for each of the parameter's, sharded as they are.
+    /// A tensor of the parameter's shape, which is sharded like the parameter.
     pub fn per_value(name: &'static str) -> Self {
         Self { name, shape: None }
     }
@@ -59,7 +62,7 @@ impl StateSpec {
     }
 }
 
-/// A gradient whose clipping is still to be applied, so that a fused update can do it in passing.
+/// A gradient whose clipping is still to be applied, so that a fused update can clip in passing.
 #[derive(Debug)]
 pub struct Gradient {
     values: Tensor<1>,
@@ -93,9 +96,9 @@ impl Gradient {
 pub struct Update {
     /// The parameter, with its path and axes.
     pub param: Param,
-    /// Its values.
+    /// The parameter's values, or a shard of them; flat.
     pub weight: Tensor<1>,
-    /// Their gradient.
+    /// The gradient of `weight`.
     pub gradient: Gradient,
     /// The tensors of [`Optimizer::state`], flat and in that order.
     pub state: Vec<Tensor<1>>,
@@ -127,7 +130,8 @@ impl Update {
 
     /// AdamW as one fused pass. The state must be the first and the second moment.
     pub fn adamw(self, betas: [f64; 2], eps: f64) -> Result<Updated> {
-        Ok(Self::adamw_all(vec![self], betas, eps)?.swap_remove(0))
+        let mut updated = Self::adamw_all(vec![self], betas, eps)?;
+        Ok(updated.swap_remove(0))
     }
 
     /// [`Update::adamw`] on each of `updates`.
@@ -136,11 +140,13 @@ impl Update {
         let Some(kernels) = updates.first().map(|first| first.gradient.kernels.clone()) else {
             return Ok(Vec::new());
         };
+
         let updates = updates
             .into_iter()
             .map(|update| update.for_adamw(betas, eps))
             .collect::<Result<_>>()?;
         let states = kernels.adamw(updates)?;
+
         Ok(states
             .into_iter()
             .map(|state| (state.weight, vec![state.exp_avg, state.exp_avg_sq]))
@@ -154,8 +160,9 @@ impl Update {
                 self.param.path()
             )));
         };
-        let [bias_correction1, bias_correction2] =
-            betas.map(|beta| 1.0 - beta.powf(self.count as f64));
+
+        let bias_correction1 = 1.0 - betas[0].powf(self.count as f64);
+        let bias_correction2 = 1.0 - betas[1].powf(self.count as f64);
         let step = AdamWStep {
             grad_scale: self.gradient.scale,
             betas,
@@ -164,6 +171,7 @@ impl Update {
             step_size: (self.lr / bias_correction1) as f32,
             root_correction: bias_correction2.sqrt().recip() as f32,
         };
+
         let state = AdamWState {
             weight: self.weight,
             exp_avg,

@@ -1,3 +1,9 @@
+//! Parameters, as declarations.
+//!
+//! A [`Param`] says what a parameter is: its path, its axes and its initializer. The engine holds
+//! the values. Each initial value is a function of the seed, the path and its own index, so a rank
+//! can initialize its shard without the rest.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -6,7 +12,7 @@ use burn::Tensor;
 
 use crate::{Axis, Context, Error, Result, ops};
 
-/// How a parameter's first values are drawn. Each depends on the seed, the path and its own index alone.
+/// How a parameter's initial values are drawn. Each value depends on the seed, the path and its own index alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -23,7 +29,7 @@ pub enum Init {
 pub struct Fused {
     /// The published tensor's name.
     pub tensor: String,
-    /// The dimension along which parameters are joined in it.
+    /// The dimension along which parameters are joined in that tensor.
     pub dim: usize,
     /// Where this parameter starts along that dimension.
     pub offset: usize,
@@ -44,12 +50,12 @@ pub(crate) struct Declaration {
 pub struct Param {
     pub(crate) index: usize,
     pub(crate) declaration: Arc<Declaration>,
-    /// Shared by all handles, since a tied parameter may be declared by a layer after it was declared by hand.
+    /// The flag is shared by all handles, since a tied parameter may be declared by a layer after it was declared by hand.
     pub(crate) is_multiplied: Arc<AtomicBool>,
 }
 
 impl Param {
-    /// Its path, which is also its name in a checkpoint.
+    /// The parameter's path, which is also its name in a checkpoint.
     pub fn path(&self) -> &str {
         &self.declaration.path
     }
@@ -59,85 +65,87 @@ impl Param {
         &self.declaration.axes
     }
 
-    /// Its whole shape.
+    /// The whole shape, over all ranks.
     pub fn shape(&self) -> Vec<usize> {
         self.axes().iter().map(|axis| axis.values()).collect()
     }
 
-    /// The number of its values.
+    /// The number of values, over all ranks.
+    #[doc(alias = "numel")]
     pub fn count(&self) -> usize {
         self.axes().iter().map(|axis| axis.values()).product()
     }
 
-    /// Its whole value, for plain Burn operations, with leading dimensions of 1 to make `D`.
+    /// The parameter's whole value, for plain Burn operations, with leading dimensions of 1 to make `D`.
     ///
     /// Burn keeps what such operations need until the backward pass, so under ZeRO 3 recompute a block that reads a
     /// large parameter this way. Layers have no such cost.
     pub fn value<const D: usize>(&self, ctx: &Context) -> Result<Tensor<D>> {
-        let shape = padded_shape(self, &self.shape())?;
+        let shape = self.padded_shape()?;
         Ok(ops::param::whole(ctx, self)?.reshape(shape))
     }
 
-    /// Its position among [`Model::params`](crate::Model::params).
+    /// The parameter's position among [`Model::params`](crate::Model::params).
     pub fn index(&self) -> usize {
         self.index
     }
 
-    /// Whether it is the matrix of a linear layer or an embedding. In bf16, a GPU computes with a bf16 copy of those.
+    /// Whether the parameter is the matrix of a linear layer or an embedding. In bf16, a GPU computes with a bf16 copy of such matrices.
     #[doc(hidden)]
     pub fn is_multiplied(&self) -> bool {
         self.is_multiplied.load(Ordering::Relaxed)
     }
 
-    /// Notes that a layer uses it in products.
+    /// Notes that a layer uses the parameter in products.
     pub(crate) fn multiplied(self) -> Self {
         self.is_multiplied.store(true, Ordering::Relaxed);
         self
     }
 
-    /// Where it lies in a published tensor of another name, if it does.
+    /// Where the parameter lies in a published tensor of another name, if it does.
     #[doc(hidden)]
     pub fn fused(&self) -> Option<&Fused> {
         self.declaration.fused.as_ref()
     }
 
-    /// The name and shape of the published tensor that holds it.
+    /// The name and shape of the published tensor that holds the parameter.
     #[doc(hidden)]
     pub fn published_as(&self) -> (&str, Vec<usize>) {
         let mut shape = self.shape();
-        self.fused()
-            .iter()
-            .for_each(|fused| shape[fused.dim] = fused.total);
-        (
-            self.fused().map_or(self.path(), |fused| &fused.tensor),
-            shape,
-        )
+        match self.fused() {
+            Some(fused) => {
+                shape[fused.dim] = fused.total;
+                (&fused.tensor, shape)
+            }
+            None => (self.path(), shape),
+        }
     }
 
-    /// Its first value at each row-major index.
+    /// The initial value at each row-major index.
     #[doc(hidden)]
     pub fn initial_values(&self, seed: u64) -> impl Fn(usize) -> f32 + Sync + use<> {
-        let (key, init) = (
-            Key::new(seed).named("init").named(self.path()),
-            self.declaration.init,
-        );
+        let key = Key::new(seed).named("init").named(self.path());
+        let init = self.declaration.init;
         move |index| match init {
             Init::Constant(value) => value,
             Init::Normal(deviation) => deviation * key.at(index as u64).normal(),
             Init::Uniform(bound) => bound * (2.0 * key.at(index as u64).uniform() - 1.0) as f32,
         }
     }
-}
 
-pub(crate) fn padded_shape<const D: usize>(param: &Param, shape: &[usize]) -> Result<[usize; D]> {
-    let Some(leading) = D.checked_sub(shape.len()) else {
-        return Err(Error::Model(format!(
-            "`{}` has {} dimensions and was read with {D}",
-            param.path(),
-            shape.len()
-        )));
-    };
-    let mut padded = [1; D];
-    padded[leading..].copy_from_slice(shape);
-    Ok(padded)
+    /// The whole shape, with leading dimensions of 1 to make `D`.
+    pub(crate) fn padded_shape<const D: usize>(&self) -> Result<[usize; D]> {
+        let shape = self.shape();
+        let Some(leading) = D.checked_sub(shape.len()) else {
+            return Err(Error::Model(format!(
+                "`{}` has {} dimensions and was read with {D}",
+                self.path(),
+                shape.len()
+            )));
+        };
+
+        let mut padded = [1; D];
+        padded[leading..].copy_from_slice(&shape);
+        Ok(padded)
+    }
 }

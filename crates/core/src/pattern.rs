@@ -1,3 +1,5 @@
+//! Wildcard patterns that select parameters by path.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -10,15 +12,23 @@ pub struct Pattern(String);
 impl Pattern {
     /// Whether the pattern matches all of `path`.
     pub fn matches(&self, path: &str) -> bool {
-        let mut pieces = self.0.split('*');
-        let Some(rest) = path.strip_prefix(pieces.next().unwrap_or_default()) else {
+        let mut literals = self.0.split('*');
+        let prefix = literals.next().unwrap_or_default();
+        let Some(mut rest) = path.strip_prefix(prefix) else {
             return false;
         };
-        let Some(last) = pieces.next_back() else {
+        let Some(suffix) = literals.next_back() else {
             return rest.is_empty();
         };
-        let rest = pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1));
-        rest.is_some_and(|rest| rest.ends_with(last))
+
+        // Taking the first match of each literal leaves the most room for the later literals.
+        for literal in literals {
+            match rest.split_once(literal) {
+                Some((_, after)) => rest = after,
+                None => return false,
+            }
+        }
+        rest.ends_with(suffix)
     }
 }
 
@@ -37,16 +47,13 @@ impl fmt::Display for Pattern {
 #[test]
 fn patterns_match_whole_paths() {
     let matches = |pattern: &str, path| Pattern::from(pattern).matches(path);
-    assert!(
-        matches("a.b", "a.b")
-            && matches("*", "a.b")
-            && matches("a.*.c", "a.1.2.c")
-            && matches("*b*", "b")
-    );
-    assert!(
-        !matches("a", "a.b")
-            && !matches("b", "a.b")
-            && !matches("a*a", "a")
-            && !matches("*.c", "a.c.d")
-    );
+    assert!(matches("a.b", "a.b"));
+    assert!(matches("*", "a.b"));
+    assert!(matches("a.*.c", "a.1.2.c"));
+    assert!(matches("*b*", "b"));
+
+    assert!(!matches("a", "a.b"));
+    assert!(!matches("b", "a.b"));
+    assert!(!matches("a*a", "a"));
+    assert!(!matches("*.c", "a.c.d"));
 }

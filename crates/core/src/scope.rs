@@ -1,4 +1,7 @@
 //! Where parameters are declared.
+//!
+//! Declaring never fails, so a model's constructors need no `?`. A scope notes the first mistake,
+//! and finishing the model reports that mistake.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -8,7 +11,7 @@ use std::sync::Arc;
 use crate::param::{Declaration, Fused};
 use crate::{Axis, Error, Init, Param};
 
-/// More values than any tensor has; it keeps arithmetic on shapes from overflowing.
+/// More values than any tensor has. The limit keeps arithmetic on shapes from overflowing.
 const MOST_VALUES: usize = 1 << 40;
 
 /// The declarations of one model.
@@ -18,12 +21,31 @@ pub(crate) struct Declarations {
     by_path: HashMap<String, usize>,
     /// The parameters of the part that is being built.
     pub in_part: BTreeSet<usize>,
-    /// The first mistake, reported when the model is finished so that declaring needs no `?`.
+    /// The first mistake in any declaration.
     pub mistake: Option<Error>,
+}
+
+impl Declarations {
+    fn find(&self, path: &str) -> Option<Param> {
+        let &index = self.by_path.get(path)?;
+        Some(self.params[index].clone())
+    }
+
+    fn insert(&mut self, declaration: Declaration) -> Param {
+        let param = Param {
+            index: self.params.len(),
+            declaration: Arc::new(declaration),
+            is_multiplied: Arc::default(),
+        };
+        self.by_path.insert(param.path().to_owned(), param.index);
+        self.params.push(param.clone());
+        param
+    }
 }
 
 /// A place in the tree of parameter paths, within one part of a model.
 #[derive(Clone)]
+#[doc(alias = "VarBuilder")]
 pub struct Scope<'a> {
     declarations: &'a RefCell<Declarations>,
     path: String,
@@ -50,6 +72,7 @@ impl<'a> Scope<'a> {
 
     /// The same scope, in which declaring a path again gives the same parameter. This is how weights are tied.
     #[must_use]
+    #[doc(alias = "tie_weights")]
     pub fn shared(&self) -> Self {
         Self {
             shared: true,
@@ -91,47 +114,58 @@ impl<'a> Scope<'a> {
             init,
             fused,
         };
-        let path = &declaration.path;
-        let count = axes
-            .iter()
-            .fold(1usize, |count, axis| count.saturating_mul(axis.values()));
+        self.check_size(&declaration);
+        self.check_path(&declaration.path);
+
+        let earlier = self.declarations.borrow().find(&declaration.path);
+        let param = match earlier {
+            Some(param) => {
+                self.check_redeclaration(&param, &declaration);
+                param
+            }
+            None => self.declarations.borrow_mut().insert(declaration),
+        };
+
+        self.declarations.borrow_mut().in_part.insert(param.index);
+        param
+    }
+
+    fn check_size(&self, declaration: &Declaration) {
+        let mut count = 1usize;
+        for axis in &declaration.axes {
+            count = count.saturating_mul(axis.values());
+        }
+
         if !(1..=MOST_VALUES).contains(&count) {
-            let axes: Vec<_> = axes.iter().map(Axis::to_string).collect();
+            let axes: Vec<_> = declaration.axes.iter().map(Axis::to_string).collect();
             self.refuse(format!(
-                "`{path}` would have the axes {}; a parameter has 1 to 2^40 values",
+                "`{}` would have the axes {}; a parameter has 1 to 2^40 values",
+                declaration.path,
                 axes.join(", ")
             ));
         }
+    }
+
+    fn check_path(&self, path: &str) {
         if path.is_empty() || path.contains(['@', '/']) || path.starts_with("__") {
             self.refuse(format!(
                 "`{path}` cannot be a parameter's path: leave out `@`, `/` and a leading `__`"
             ));
         }
-        let earlier = self.declarations.borrow().by_path.get(path).copied();
-        let param = earlier.map(|index| self.declarations.borrow().params[index].clone());
-        match &param {
-            Some(_) if !self.shared => self.refuse(format!(
-                "`{path}` is declared twice; give each its own path, or declare it in `scope.shared()` to share it"
-            )),
-            Some(param) if *param.declaration != declaration => {
-                self.refuse(format!("`{path}` is shared, but with other axes or another initializer; make them equal"));
-            }
-            _ => {}
+    }
+
+    /// A path may be declared again only in a shared scope, and only in the same way.
+    fn check_redeclaration(&self, earlier: &Param, declaration: &Declaration) {
+        let path = &declaration.path;
+        if !self.shared {
+            self.refuse(format!(
+                "`{path}` is declared twice; give each its own path, \
+                 or declare it in `scope.shared()` to share it"
+            ));
+        } else if *earlier.declaration != *declaration {
+            self.refuse(format!(
+                "`{path}` is shared, but with other axes or another initializer; make them equal"
+            ));
         }
-        let declarations = &mut *self.declarations.borrow_mut();
-        let param = param.unwrap_or_else(|| {
-            let index = declarations.params.len();
-            declarations.by_path.insert(declaration.path.clone(), index);
-            declarations
-                .params
-                .push_mut(Param {
-                    index,
-                    declaration: Arc::new(declaration),
-                    is_multiplied: Arc::default(),
-                })
-                .clone()
-        });
-        declarations.in_part.insert(param.index);
-        param
     }
 }

@@ -1,18 +1,21 @@
 //! Values along an axis that a layout may cut.
+//!
+//! A [`Split`] holds this rank's shard of its axis, always at all positions. A model's own code
+//! reaches the shard only through [`Split::map`], whose operations must treat each entry on its
+//! own. That rule is what makes a model's result the same under every layout.
 
 use burn::Tensor;
 
 use crate::engine::{GradientPlacement, Share};
 use crate::ops::{self, exchange};
-use crate::param::padded_shape;
-use crate::{Axis, Context, Param, Result, host};
+use crate::{Axis, Context, Error, Param, Result, host};
 
 /// A `[batch, seq, axis]` value whose last axis a layout may cut, such as queries along `heads`.
 ///
-/// It is no Burn tensor, because each rank may hold only some entries: a sum or mean over them would look right and
-/// be wrong. Layers take it as it is, and Burn operations reach it through [`Split::map`], which says what they mix.
+/// A `Split` is not a Burn tensor, because each rank may hold only some entries: a sum or mean over those entries would look right and
+/// be wrong. Layers take a `Split` as it is, and Burn operations reach its values through [`Split::map`], which says what they mix.
 ///
-/// So a projection of it must go through [`Linear::contract`](crate::nn::Linear::contract):
+/// So a projection of a `Split` must go through [`Linear::contract`](crate::nn::Linear::contract):
 ///
 /// ```
 /// # use ashloom_core::{Context, Result, Split, nn::Linear};
@@ -42,10 +45,11 @@ use crate::{Axis, Context, Param, Result, host};
 /// }
 /// ```
 #[derive(Clone, Debug)]
+#[doc(alias = "DTensor", alias = "shard")]
 pub struct Split {
-    /// The entries held here, at all positions. Where ranks hold the same entries, their gradients add up.
+    /// This rank's entries, `[batch, seq, entries * width]`. Where ranks hold the same entries, their gradients add up.
     ///
-    /// It is `f32` or in the kernels' compute type. A model's own code gets it in `f32`.
+    /// The tensor is `f32` or in the kernels' compute type. A model's own code gets it in `f32`.
     pub(crate) tensor: Tensor<3>,
     pub(crate) axis: Axis,
 }
@@ -81,27 +85,76 @@ impl From<&Param> for Operand {
     }
 }
 
+impl Operand {
+    /// Whether the operand has an entry for each entry of `axis`, of whatever width.
+    fn lies_along(&self, axis: Axis) -> bool {
+        let own_axis = match self {
+            Self::Split(split) => Some(&split.axis),
+            Self::Param(param) => param.axes().first(),
+            Self::Whole(_) => None,
+        };
+        own_axis.is_some_and(|own_axis| own_axis.of_width(1) == axis.of_width(1))
+    }
+
+    /// The operand in a shape that broadcasts against the entries of a value along `axis`.
+    fn into_tensor(self, axis: Axis, ctx: &Context) -> Result<Tensor<4>> {
+        let has_entries = self.lies_along(axis);
+        let mismatch = |other: Axis| {
+            ctx.model_error(format!(
+                "values along {other} and along {axis} cannot be combined"
+            ))
+        };
+
+        match self {
+            Self::Split(split) if has_entries => Ok(split.into_entries()),
+            Self::Split(split) => Err(mismatch(split.axis)),
+            Self::Whole(tensor) => {
+                let tensor = exchange::enter_parallel_region(ctx, tensor)?;
+                Ok(tensor.unsqueeze_dim(2))
+            }
+            Self::Param(param) => {
+                let other_axes = if has_entries {
+                    &param.axes()[1..]
+                } else {
+                    param.axes()
+                };
+                if let Some(&cut_axis) = other_axes.iter().find(|&&other| ctx.is_cut(other)) {
+                    return Err(mismatch(cut_axis));
+                }
+
+                let shape = if has_entries {
+                    let local_entries = ctx.runtime().share(axis).entries.len();
+                    [1, 1, local_entries, param.count() / axis.size()]
+                } else {
+                    param.padded_shape()?
+                };
+                let shard = ops::param::local_shard(ctx, &param, GradientPlacement::Partial)?;
+                Ok(shard.reshape(shape))
+            }
+        }
+    }
+}
+
 impl Split {
     /// Views the last dimension of a whole tensor as `axis`.
     pub fn from_whole(x: Tensor<3>, axis: Axis, ctx: &Context) -> Result<Self> {
         ops::check_features(ctx, &x, axis)?;
-        let held = ctx.runtime().share(axis).values(axis);
+        let local = ctx.runtime().share(axis).values(axis);
+        let x = exchange::enter_parallel_region(ctx, x)?;
         Ok(Self {
-            tensor: exchange::enter(ctx, x)?.narrow(2, held.start, held.len()),
+            tensor: x.narrow(2, local.start, local.len()),
             axis,
         })
     }
 
     /// The whole `[batch, seq, axis]` tensor. Under tensor parallelism this costs communication.
+    #[doc(alias = "gather")]
     pub fn into_whole(self, ctx: &Context) -> Result<Tensor<3>> {
+        // Each rank puts its shard among zeros, and the reduction joins the shards.
         let share = self.share(ctx);
-        let placed = host::place(
-            ops::cast::widen(self.tensor),
-            2,
-            share.values(self.axis),
-            self.axis.values(),
-        );
-        exchange::leave(ctx, share.once(placed))
+        let shard = ops::cast::to_f32(self.tensor);
+        let padded = host::place(shard, 2, share.values(self.axis), self.axis.values());
+        exchange::leave_parallel_region(ctx, share.once(padded))
     }
 
     /// The axis.
@@ -109,14 +162,14 @@ impl Split {
         self.axis
     }
 
-    /// Applies Burn operations to `[batch, seq, entries, width]`, where `entries` is however many are at hand.
+    /// Applies Burn operations to `[batch, seq, entries, width]`, where `entries` is the number of entries on this rank.
     ///
     /// `mixes` names every axis along which `operations` combine or move values: `"seq"`, or a name for the values
     /// within an entry such as `"head_dim"`. The value's own axis is refused: use [`Split::into_whole`] for that.
     /// The width may change. The closure can capture numbers but no tensors, whose gradients would be left partial;
-    /// pass those to [`Split::map_with`].
+    /// pass tensors to [`Split::map_with`].
     ///
-    /// Now and then the engine tests the claim, by running `operations` again on more entries. So take their number
+    /// Now and then the engine tests the claim, by running `operations` again on more entries. So take the number of entries
     /// from the tensor, never from the configuration.
     pub fn map(
         self,
@@ -135,106 +188,36 @@ impl Split {
         ctx: &Context,
         operations: impl FnOnce(Tensor<4>, [Tensor<4>; N]) -> Tensor<4> + Copy + 'static,
     ) -> Result<Self> {
-        let name = self.axis.name();
-        let mixes_entries = || {
-            ctx.mistake(format!(
-                "operations mix the axis `{name}`, of which a rank may hold only part; call `into_whole` first"
-            ))
-        };
-        if mixes.contains(&name) {
-            return Err(mixes_entries());
+        let axis = self.axis;
+        if mixes.contains(&axis.name()) {
+            return Err(mixes_entries_error(axis, ctx));
         }
         if mixes.contains(&"seq") && ctx.part.is_tokenwise() {
-            return Err(ctx.mistake(
-                "operations mix the axis `seq`, so `is_tokenwise` must return false".into(),
-            ));
+            let message = "operations mix the axis `seq`, so `is_tokenwise` must return false";
+            return Err(ctx.model_error(message.into()));
         }
-        let has_entries = operands
-            .each_ref()
-            .map(|operand| self.shares_entries_with(operand));
-        let operands = ops::try_map(operands, |operand| self.operand(operand, ctx))?;
-        let (axis, x) = (self.axis, self.into_entries());
+
+        let has_entries = operands.each_ref().map(|operand| operand.lies_along(axis));
+        let operands = ops::try_map(operands, |operand| operand.into_tensor(axis, ctx))?;
+        let x = self.into_entries();
         let [batch, seq, entries, _] = x.dims();
-        if ctx.pass.probing {
-            // Operations that treat each entry on its own do not notice further ones.
-            let on_first_sample = |extend: bool| {
-                let prepare = |tensor: &Tensor<4>, has_entries| {
-                    let tensor = tensor.clone().inner().narrow(0, 0, 1);
-                    if extend && has_entries {
-                        Tensor::cat(vec![tensor.clone(), tensor * 2.0 + 1.0], 2)
-                    } else {
-                        tensor
-                    }
-                };
-                operations(
-                    prepare(&x, true),
-                    std::array::from_fn(|i| prepare(&operands[i], has_entries[i])),
-                )
-            };
-            let (alone, among_more) = (on_first_sample(false), on_first_sample(true));
-            let keeps_entries = alone.dims()[2] == entries && among_more.dims()[2] == 2 * entries;
-            if !keeps_entries
-                || alone.dims()[3] != among_more.dims()[3]
-                || ops::differ(alone, among_more.narrow(2, 0, entries))
-            {
-                return Err(mixes_entries());
-            }
+        if ctx.pass.probing && mixes_entries(&x, &operands, has_entries, operations) {
+            return Err(mixes_entries_error(axis, ctx));
         }
+
         let y = operations(x, operands);
-        let [.., width] = y.dims();
-        match y.dims() {
-            dims if dims[2] != entries => Err(mixes_entries()),
-            dims if dims[..2] != [batch, seq] => {
-                Err(ctx.mistake("`map` must keep the axes `batch` and `seq`".into()))
-            }
-            _ => Ok(Self {
-                tensor: y.reshape([batch, seq, entries * width]),
-                axis: axis.of_width(width),
-            }),
+        let [y_batch, y_seq, y_entries, width] = y.dims();
+        if y_entries != entries {
+            return Err(mixes_entries_error(axis, ctx));
         }
-    }
-
-    fn shares_entries_with(&self, operand: &Operand) -> bool {
-        let axis = match operand {
-            Operand::Split(split) => Some(&split.axis),
-            Operand::Param(param) => param.axes().first(),
-            Operand::Whole(_) => None,
-        };
-        axis.is_some_and(|axis| axis.of_width(1) == self.axis.of_width(1))
-    }
-
-    fn operand(&self, operand: Operand, ctx: &Context) -> Result<Tensor<4>> {
-        let has_entries = self.shares_entries_with(&operand);
-        let other_axis = |axis: Axis| {
-            ctx.mistake(format!(
-                "values along {axis} and along {} cannot be combined",
-                self.axis
-            ))
-        };
-        match operand {
-            Operand::Split(split) if has_entries => Ok(split.into_entries()),
-            Operand::Split(split) => Err(other_axis(split.axis)),
-            Operand::Whole(tensor) => Ok(exchange::enter(ctx, tensor)?.unsqueeze_dim(2)),
-            Operand::Param(param) => {
-                let along = usize::from(has_entries);
-                if let Some(&axis) = param.axes()[along..]
-                    .iter()
-                    .find(|&&axis| ctx.runtime().share(axis).is_cut(axis))
-                {
-                    return Err(other_axis(axis));
-                }
-                let shape = match along {
-                    1 => [
-                        1,
-                        1,
-                        self.share(ctx).entries.len(),
-                        param.count() / self.axis.size(),
-                    ],
-                    _ => padded_shape(&param, &param.shape())?,
-                };
-                Ok(ops::param::held(ctx, &param, GradientPlacement::Partial)?.reshape(shape))
-            }
+        if [y_batch, y_seq] != [batch, seq] {
+            return Err(ctx.model_error("`map` must keep the axes `batch` and `seq`".into()));
         }
+
+        Ok(Self {
+            tensor: y.reshape([batch, seq, entries * width]),
+            axis: axis.of_width(width),
+        })
     }
 
     pub(crate) fn share(&self, ctx: &Context) -> Share {
@@ -244,17 +227,13 @@ impl Split {
     /// `[batch, seq, entries, width]`, in `f32`.
     pub(crate) fn into_entries(self) -> Tensor<4> {
         let [batch, seq, values] = self.tensor.dims();
-        ops::cast::widen(self.tensor).reshape([
-            batch,
-            seq,
-            values / self.axis.width(),
-            self.axis.width(),
-        ])
+        let width = self.axis.width();
+        ops::cast::to_f32(self.tensor).reshape([batch, seq, values / width, width])
     }
 
-    pub(crate) fn widened(self) -> Self {
+    pub(crate) fn into_f32(self) -> Self {
         Self {
-            tensor: ops::cast::widen(self.tensor),
+            tensor: ops::cast::to_f32(self.tensor),
             axis: self.axis,
         }
     }
@@ -274,9 +253,49 @@ impl Split {
         if self.axis == expected {
             return Ok(());
         }
-        Err(ctx.mistake(format!(
+        Err(ctx.model_error(format!(
             "a value along {} was given where one along {expected} is needed",
             self.axis
         )))
     }
+}
+
+/// Tests whether `operations` mix the entries of `x`, on the first sample.
+///
+/// Operations that treat each entry on its own do not notice further entries. So the test appends
+/// made-up entries, and compares the results for the real entries.
+fn mixes_entries<const N: usize>(
+    x: &Tensor<4>,
+    operands: &[Tensor<4>; N],
+    has_entries: [bool; N],
+    operations: impl FnOnce(Tensor<4>, [Tensor<4>; N]) -> Tensor<4> + Copy,
+) -> bool {
+    let first_sample = |tensor: &Tensor<4>| tensor.clone().inner().narrow(0, 0, 1);
+    let extend = |tensor: Tensor<4>| Tensor::cat(vec![tensor.clone(), tensor * 2.0 + 1.0], 2);
+
+    let plain = operations(first_sample(x), operands.each_ref().map(first_sample));
+
+    let extended_x = extend(first_sample(x));
+    let extended_operands = std::array::from_fn(|index| {
+        let operand = first_sample(&operands[index]);
+        if has_entries[index] {
+            extend(operand)
+        } else {
+            operand
+        }
+    });
+    let extended = operations(extended_x, extended_operands);
+
+    let entries = x.dims()[2];
+    let keeps_entries = plain.dims()[2] == entries && extended.dims()[2] == 2 * entries;
+    let keeps_width = plain.dims()[3] == extended.dims()[3];
+    !keeps_entries || !keeps_width || ops::differ(plain, extended.narrow(2, 0, entries))
+}
+
+fn mixes_entries_error(axis: Axis, ctx: &Context) -> Error {
+    let name = axis.name();
+    ctx.model_error(format!(
+        "operations mix the axis `{name}`, of which a rank may hold only part; \
+         call `into_whole` first"
+    ))
 }

@@ -1,14 +1,16 @@
-//! The tensors that a pass makes from its batch. All that goes from the host to a device during a pass comes through
-//! here, so that a captured graph can be given another batch.
+//! The tensors that a pass makes from its batch: tokens, positions, masks and dropout keys.
+//!
+//! Everything that goes from the host to a device during a pass must come through this cache. The
+//! cache stores each tensor with its recipe, so a captured GPU graph can be replayed on another
+//! batch: the engine runs the recipes again, and copies the results into the graph's tensors.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use burn::Tensor;
 use burn::tensor::{Device, Int, TensorData};
 
-use super::Counts;
+use super::term::Counts;
 use crate::Batch;
 
 /// All that may differ between two passes over batches of one shape.
@@ -16,7 +18,7 @@ use crate::Batch;
 pub struct StepInputs<'a> {
     /// The micro-batch.
     pub batch: &'a Batch,
-    /// The size of the global batch that it belongs to.
+    /// The size of the global batch that the micro-batch belongs to.
     pub counts: Counts,
     /// The run's seed.
     pub seed: u64,
@@ -24,7 +26,7 @@ pub struct StepInputs<'a> {
     pub step: u64,
 }
 
-/// A flat tensor that was made from the facts.
+/// A flat tensor that was made from the [`StepInputs`].
 #[derive(Clone, Debug)]
 pub enum CachedInput {
     /// Of `f32`.
@@ -35,27 +37,34 @@ pub enum CachedInput {
 
 type Recipe = Box<dyn Fn(StepInputs, &Device) -> CachedInput + Send>;
 
-/// Each tensor that a pass has asked for, by name, with the way to make it again.
+struct Entry {
+    tensor: CachedInput,
+    recipe: Recipe,
+}
+
+/// Each tensor that a pass has asked for, by name, with the recipe that makes the tensor again.
 #[derive(Default)]
 pub struct InputCache {
-    made: RefCell<HashMap<String, (CachedInput, Recipe)>>,
-    /// Whether the model was told the step as a number, which no later batch can change in a graph.
-    pub(crate) told_step: Cell<bool>,
+    entries: RefCell<HashMap<String, Entry>>,
+    /// Whether the model has read the step as a number, which a captured graph could not update.
+    step_was_read: Cell<bool>,
 }
 
 impl InputCache {
     /// `name` must tell apart all recipes, and the values that they capture.
-    fn get(
+    fn get_or_make(
         &self,
         name: String,
         inputs: StepInputs,
         device: &Device,
         recipe: Recipe,
     ) -> CachedInput {
-        match self.made.borrow_mut().entry(name) {
-            Entry::Occupied(entry) => entry.get().0.clone(),
-            Entry::Vacant(entry) => entry.insert((recipe(inputs, device), recipe)).0.clone(),
-        }
+        let mut entries = self.entries.borrow_mut();
+        let entry = entries.entry(name).or_insert_with(|| Entry {
+            tensor: recipe(inputs, device),
+            recipe,
+        });
+        entry.tensor.clone()
     }
 
     pub(crate) fn floats(
@@ -68,7 +77,7 @@ impl InputCache {
         let recipe = move |inputs: StepInputs, device: &Device| {
             CachedInput::Floats(Tensor::from_data(flat(recipe(inputs)), device))
         };
-        match self.get(name, inputs, device, Box::new(recipe)) {
+        match self.get_or_make(name, inputs, device, Box::new(recipe)) {
             CachedInput::Floats(tensor) => tensor,
             CachedInput::Ints(tensor) => tensor.float(),
         }
@@ -84,24 +93,28 @@ impl InputCache {
         let recipe = move |inputs: StepInputs, device: &Device| {
             CachedInput::Ints(Tensor::from_data(flat(recipe(inputs)), device))
         };
-        match self.get(name, inputs, device, Box::new(recipe)) {
+        match self.get_or_make(name, inputs, device, Box::new(recipe)) {
             CachedInput::Floats(tensor) => tensor.int(),
             CachedInput::Ints(tensor) => tensor,
         }
     }
 
-    /// Each tensor in use, with what it would be for other facts.
+    /// Each cached tensor, paired with what its recipe makes from other `inputs`.
     pub fn rebuild(&self, inputs: StepInputs, device: &Device) -> Vec<(CachedInput, CachedInput)> {
-        self.made
+        self.entries
             .borrow()
             .values()
-            .map(|(old, recipe)| (old.clone(), recipe(inputs, device)))
+            .map(|entry| (entry.tensor.clone(), (entry.recipe)(inputs, device)))
             .collect()
     }
 
     /// Whether the model has asked for the step's number.
     pub fn depends_on_step(&self) -> bool {
-        self.told_step.get()
+        self.step_was_read.get()
+    }
+
+    pub(crate) fn note_step_was_read(&self) {
+        self.step_was_read.set(true);
     }
 }
 

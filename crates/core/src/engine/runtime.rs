@@ -1,4 +1,8 @@
 //! The one trait through which layers reach parameters and other ranks.
+//!
+//! Layers know only the tensor-parallel group: the ranks that run the same tokens through the same
+//! part. Data and pipeline parallelism stay hidden behind [`Runtime::value`] and
+//! [`Runtime::add_gradient`].
 
 use std::ops::Range;
 
@@ -7,45 +11,46 @@ use burn::tensor::Device;
 
 use crate::{Axis, Param, Result};
 
-/// This rank's place among the ranks that run the same tokens through the same part.
+/// This rank's place in a group of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupRank {
-    /// Its number.
+    /// This rank's number within the group.
     pub rank: usize,
-    /// How many there are.
+    /// The number of ranks in the group.
     pub size: usize,
 }
 
 impl GroupRank {
-    /// This rank's equal part of `0..len`.
+    /// This rank's equal shard of `0..len`.
     pub(crate) fn range_of(self, len: usize) -> Range<usize> {
-        len / self.size * self.rank..len / self.size * (self.rank + 1)
+        let shard_len = len / self.size;
+        shard_len * self.rank..shard_len * (self.rank + 1)
     }
 }
 
-/// What this rank holds of an axis. Every peer holds all of an axis that is not cut.
+/// This rank's shard of an axis. Every rank holds all of an axis that is not cut.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Share {
-    /// The entries.
+    /// The entries that this rank holds.
     pub entries: Range<usize>,
-    /// Its place among the peers that hold these same entries.
+    /// This rank's place among the ranks that hold these same entries.
     pub copy: GroupRank,
 }
 
 impl Share {
-    /// The held values of a dimension along `axis`.
+    /// The shard's indices in a tensor's dimension along `axis`.
     pub fn values(&self, axis: Axis) -> Range<usize> {
         self.entries.start * axis.width()..self.entries.end * axis.width()
     }
 
-    /// Whether some entries of `axis` are elsewhere.
+    /// Whether some entries of `axis` are only on other ranks.
     pub fn is_cut(&self, axis: Axis) -> bool {
         self.entries.len() < axis.size()
     }
 
-    /// Zeroes all copies but the first, so that a sum over peers counts each entry once.
+    /// Zeroes all copies but the first, so that an all-reduce counts each entry once.
     pub fn once<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        // The first copy multiplies too: peers must record the same graph, or their backward passes differ in order.
+        // The first copy multiplies too: all ranks must record the same graph, or their backward passes differ in order.
         if self.copy.size == 1 {
             x
         } else {
@@ -54,37 +59,37 @@ impl Share {
     }
 }
 
-/// How a contribution to a gradient relates to those of the peers that hold the same values.
+/// How a contribution to a gradient relates to the contributions of the other tensor-parallel ranks that hold the same values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GradientPlacement {
-    /// They all compute the same, complete one.
+    /// Every rank computes the same, complete contribution.
     Replicated,
-    /// Theirs must be added to it.
+    /// The ranks' contributions must be added up.
     Partial,
 }
 
-/// Adds a contribution to a parameter's flat `f32` gradient, which is `None` before the first.
+/// Adds a contribution to a parameter's flat `f32` gradient, which is `None` before the first contribution.
 pub type GradientJob = Box<dyn FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send>;
 
-/// One rank's parameters and peers. All tensors are flat and untracked.
+/// One rank's parameters and tensor-parallel group. All tensors are flat and untracked.
 pub trait Runtime: Send + Sync {
     /// Where tensors live.
     fn device(&self) -> Device;
-    /// This rank's place among its peers.
+    /// This rank's place in its tensor-parallel group.
     fn tp_group(&self) -> GroupRank;
-    /// What it holds of `axis`.
+    /// This rank's shard of `axis`.
     fn share(&self, axis: Axis) -> Share;
 
-    /// The sum of all peers' tensors.
+    /// The sum of all ranks' tensors.
     fn all_reduce(&self, x: Tensor<1>) -> Result<Tensor<1>>;
-    /// This rank's equal part of that sum.
+    /// This rank's equal shard of the sum of all ranks' tensors.
     fn reduce_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>>;
-    /// All peers' equally long tensors, joined in order.
+    /// All ranks' equally long tensors, joined in order.
     fn all_gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
 
-    /// The values of `param` that this rank computes with. Ask again in the backward pass instead of keeping them.
+    /// The values of `param` that this rank computes with. Ask again in the backward pass instead of saving the values.
     ///
-    /// They are in the kernels' compute type if [`Param::is_multiplied`], and otherwise `f32`.
+    /// The values are in the kernels' compute type if [`Param::is_multiplied`], and otherwise `f32`.
     fn value(&self, param: &Param) -> Result<Tensor<1>>;
     /// Whether `param` needs a gradient.
     fn is_trainable(&self, param: &Param) -> bool;

@@ -184,7 +184,7 @@ pub trait Kernels: Debug + Send + Sync {
 
 impl dyn Kernels {
     /// `x` in the compute type.
-    pub(crate) fn narrow<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+    pub(crate) fn to_compute_dtype<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         host::cast(x, self.compute_dtype())
     }
 }

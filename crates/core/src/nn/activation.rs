@@ -1,12 +1,64 @@
+//! The activations between the two halves of an MLP. They are elementwise, so each rank applies
+//! them to its own shard.
+
 use crate::{Context, Result, Split, ops};
 
-/// `silu(gate) * up`, for two values along the same axis.
+/// The gated activation of Llama's MLP: `silu(gate) * up`, where `silu(x) = x * sigmoid(x)`.
+///
+/// # Shapes
+/// `gate`, `up` and the result are `[batch, seq, axis]`, along one axis.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let embed = Axis::new("embed", 16);
+/// let mlp = Axis::new("mlp", 64);
+/// let linear = nn::LinearConfig::new(Init::Normal(0.02));
+/// let gate_proj = linear.init(&scope.at("gate_proj"), embed, mlp);
+/// let up_proj = linear.init(&scope.at("up_proj"), embed, mlp);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let [gate, up] = nn::Linear::expand_all([&gate_proj, &up_proj], x, ctx)?;
+/// let hidden = nn::swiglu(gate, up, ctx)?;
+/// assert_eq!(hidden.axis(), mlp);
+/// # Ok(()) }}).unwrap();
+/// ```
+#[doc(alias = "silu")]
 pub fn swiglu(gate: Split, up: Split, ctx: &Context) -> Result<Split> {
     up.check_axis(gate.axis, ctx)?;
     gate.apply(|gate| ops::activation::swiglu(ctx, gate, up.tensor))
 }
 
 /// GELU in its `tanh` form, which transformers calls `gelu_new`.
+///
+/// ```text
+/// y = x / 2 * (1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³)))
+/// ```
+///
+/// # Shapes
+/// `[batch, seq, axis]`, unchanged.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let embed = Axis::new("embed", 16);
+/// let mlp = Axis::new("mlp", 64);
+/// let up_proj = nn::LinearConfig::new(Init::Normal(0.02)).init(&scope.at("up_proj"), embed, mlp);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let hidden = nn::gelu(up_proj.expand(x, ctx)?, ctx)?;
+/// assert_eq!(hidden.axis(), mlp);
+/// # Ok(()) }}).unwrap();
+/// ```
+#[doc(alias = "gelu_new")]
 pub fn gelu(x: Split, ctx: &Context) -> Result<Split> {
     x.apply(|x| ops::activation::gelu(ctx, x))
 }

@@ -1,15 +1,62 @@
+//! Causal self-attention.
+//!
+//! Heads are independent, so under tensor parallelism each rank attends with its own query heads
+//! and needs no collective. The rank must hold the KV head of each of those query heads.
+
 use ashloom_kernels::DropoutMask;
 use burn::Tensor;
 use burn::tensor::TensorData;
 
-use super::Dropout;
+use super::dropout::Dropout;
 use crate::kernels::Qkv;
-use crate::ops::attention::{Settings, attention};
-use crate::ops::cast::narrow;
+use crate::ops::attention::{AttentionDropout, AttentionSettings, attention};
+use crate::ops::cast::to_compute_dtype;
 use crate::{Context, Result, Split};
 
-/// Causal attention with grouped KV heads. It stops at document boundaries and uses the generation cache.
+/// Causal scaled dot-product attention, with grouped KV heads.
+///
+/// ```text
+/// y = dropout(softmax(scale * q · kᵀ + mask)) · v
+/// ```
+///
+/// The mask hides later tokens, tokens of other documents, and tokens outside the window. During
+/// generation the layer appends to the KV cache and attends to all of the cache. The layer has no
+/// parameters: the projections around it are [`Linear`](super::Linear) layers.
+///
+/// # Shapes
+/// - `q` and the result: `[batch, seq, heads * head_dim]`
+/// - `k` and `v`: `[batch, seq, kv_heads * head_dim]`, where `kv_heads` divides `heads`
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let embed = Axis::new("embed", 16);
+/// let heads = Axis::new("heads", 4).of_width(8);
+/// let kv_heads = Axis::new("kv_heads", 2).of_width(8);
+/// let linear = nn::LinearConfig::new(Init::Normal(0.02));
+/// let q_proj = linear.init(&scope.at("q_proj"), embed, heads);
+/// let k_proj = linear.init(&scope.at("k_proj"), embed, kv_heads);
+/// let v_proj = linear.init(&scope.at("v_proj"), embed, kv_heads);
+/// let o_proj = linear.init(&scope.at("o_proj"), heads, embed);
+/// let attention = nn::Attention::new();
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let [q, k, v] = nn::Linear::expand_all([&q_proj, &k_proj, &v_proj], x, ctx)?;
+/// let attended = attention.forward(q, k, v, ctx)?;
+/// let y = o_proj.contract(attended, ctx)?;
+/// assert_eq!(y.dims(), [2, 4, 16]);
+/// # Ok(()) }}).unwrap();
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
+#[doc(
+    alias = "scaled_dot_product_attention",
+    alias = "flash_attention",
+    alias = "GQA"
+)]
 pub struct Attention {
     scale: Option<f32>,
     window: Option<usize>,
@@ -17,12 +64,12 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Attention to all earlier tokens, with scores divided by the root of the head's size.
+    /// Attention to all earlier tokens, with a scale of `1 / sqrt(head_dim)`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Multiplies scores by `scale`, which must be positive, instead.
+    /// Sets the scale of the scores, which must be positive.
     #[must_use]
     pub fn with_scale(self, scale: f32) -> Self {
         Self {
@@ -33,6 +80,7 @@ impl Attention {
 
     /// Lets a token see only the last `window` tokens, itself included.
     #[must_use]
+    #[doc(alias = "sliding_window")]
     pub fn with_window(self, window: usize) -> Self {
         Self {
             window: Some(window),
@@ -40,87 +88,89 @@ impl Attention {
         }
     }
 
-    /// Drops attention weights during training.
+    /// Applies `dropout` to the attention probabilities during training.
     #[must_use]
     pub fn with_dropout(self, dropout: Dropout) -> Self {
         Self { dropout, ..self }
     }
 
+    /// Attends from the queries `q` to the keys `k` and the values `v`.
+    ///
     /// # Shapes
-    /// `q` lies along the heads, `k` and `v` along an axis whose size divides theirs, all with entries of one width.
-    /// The result lies along the heads.
+    /// `q` and the result lie along the heads. `k` and `v` lie along the KV heads, whose number
+    /// divides the number of heads. The width of both axes is `head_dim`.
     pub fn forward(&self, q: Split, k: Split, v: Split, ctx: &Context) -> Result<Split> {
-        let (axis, head_dim, heads) = (q.axis, q.axis.width(), q.share(ctx).entries);
+        let head_dim = q.axis.width();
         k.check_axis(k.axis.of_width(head_dim), ctx)?;
         v.check_axis(k.axis, ctx)?;
+
         let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
-        if !(scale > 0.0 && scale.is_finite()) || self.window == Some(0) {
-            return Err(
-                ctx.mistake("attention needs a positive scale and a window of at least 1".into())
-            );
+        let is_scale_valid = scale > 0.0 && scale.is_finite();
+        if !is_scale_valid || self.window == Some(0) {
+            let message = "attention needs a positive scale and a window of at least 1";
+            return Err(ctx.model_error(message.into()));
         }
-        let mut kv = [for_heads_of(&q, k, ctx)?, for_heads_of(&q, v, ctx)?].map(|x| narrow(ctx, x));
+
+        let k = align_kv_heads(&q, k, ctx)?;
+        let v = align_kv_heads(&q, v, ctx)?;
+        let mut k = to_compute_dtype(ctx, k);
+        let mut v = to_compute_dtype(ctx, v);
         if let Some(cache) = ctx.pass.cache {
-            kv = cache.borrow_mut().extend(ctx.next_site(), kv);
+            [k, v] = cache.borrow_mut().extend(ctx.next_site(), [k, v]);
         }
-        let [k, v] = kv;
-        let dropout = self
-            .dropout
-            .active_rate(ctx)
-            .map(|rate| (DropoutMask::new(rate), ctx.next_site()));
-        let settings = Settings {
+
+        let dropout = self.dropout.active_rate(ctx).map(|rate| AttentionDropout {
+            mask: DropoutMask::new(rate),
+            site: ctx.next_site(),
+            heads: q.share(ctx).entries,
+        });
+        let settings = AttentionSettings {
             head_dim,
             scale,
             window: self.window,
-            heads,
             dropout,
         };
-        Ok(Split {
-            tensor: attention(
-                ctx,
-                Qkv {
-                    q: narrow(ctx, q.tensor),
-                    k,
-                    v,
-                },
-                settings,
-            )?,
-            axis,
+
+        q.apply(|q| {
+            let q = to_compute_dtype(ctx, q);
+            attention(ctx, Qkv { q, k, v }, settings)
         })
     }
 }
 
-/// Keys or values arranged so that equal, consecutive groups of this rank's query heads use one each.
-fn for_heads_of(q: &Split, kv: Split, ctx: &Context) -> Result<Tensor<3>> {
-    let (heads, held, group) = (
-        q.share(ctx).entries,
-        kv.share(ctx).entries,
-        q.axis.size() / kv.axis.size(),
-    );
-    if !q.axis.size().is_multiple_of(kv.axis.size())
-        || heads.start / group < held.start
-        || (heads.end - 1) / group >= held.end
-    {
-        return Err(ctx.mistake(format!(
+/// Arranges keys or values as the kernels expect them: this rank's query heads form equal,
+/// consecutive groups, and each group uses one KV head.
+fn align_kv_heads(q: &Split, kv: Split, ctx: &Context) -> Result<Tensor<3>> {
+    let q_share = q.share(ctx);
+    let kv_share = kv.share(ctx);
+    let heads = &q_share.entries;
+    let kv_heads = &kv_share.entries;
+
+    // Query head `h` uses KV head `h / group_size`, which must be on this rank.
+    let group_size = q.axis.size() / kv.axis.size();
+    let can_group = q.axis.size().is_multiple_of(kv.axis.size())
+        && kv_heads.contains(&(heads.start / group_size))
+        && kv_heads.contains(&((heads.end - 1) / group_size));
+    if !can_group {
+        return Err(ctx.model_error(format!(
             "the heads of {} cannot be grouped by {}",
             q.axis, kv.axis
         )));
     }
-    let [batch, seq, width] = q.tensor.dims();
-    // Decided by what is the same on every peer, so that all record the same graph.
-    let is_cut_alike = kv.share(ctx).is_cut(kv.axis) == q.share(ctx).is_cut(q.axis);
-    if (is_cut_alike || kv.axis.size() == 1)
-        && (held.len() == 1 || heads == (held.start * group..held.end * group))
-    {
+
+    // These conditions come out the same on every rank, so all ranks record the same graph.
+    let is_cut_alike = kv_share.is_cut(kv.axis) == q_share.is_cut(q.axis);
+    let holds_whole_groups = *heads == (kv_heads.start * group_size..kv_heads.end * group_size);
+    if (is_cut_alike || kv.axis.size() == 1) && (kv_heads.len() == 1 || holds_whole_groups) {
         return Ok(kv.tensor);
     }
-    let used: Vec<i32> = heads
+
+    // Give each query head its own copy of its KV head, as `repeat_kv` does in transformers.
+    let indices: Vec<i32> = heads
         .clone()
-        .map(|head| (head / group - held.start) as i32)
+        .map(|head| (head / group_size - kv_heads.start) as i32)
         .collect();
-    let used = Tensor::from_data(TensorData::new(used, [heads.len()]), &ctx.device());
-    Ok(kv
-        .into_entries()
-        .select(2, used)
-        .reshape([batch, seq, width]))
+    let indices = Tensor::from_data(TensorData::new(indices, [heads.len()]), &ctx.device());
+    let repeated = kv.into_entries().select(2, indices); // [batch, seq, heads, head_dim]
+    Ok(repeated.reshape(q.tensor.dims()))
 }

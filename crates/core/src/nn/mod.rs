@@ -1,4 +1,18 @@
-//! The layers of a transformer. Each derives whatever communication it needs from its axes.
+//! The layers of a transformer.
+//!
+//! A layer is used in two steps. While the model is built, the layer declares its parameters in a
+//! [`Scope`](crate::Scope). In each forward pass, the layer gets their values from the
+//! [`Context`](crate::Context). Each example in this module shows both steps, for a batch of 2
+//! sequences of 4 tokens.
+//!
+//! Layers take and return two kinds of value:
+//!
+//! - A *whole* value is a Burn tensor, `[batch, seq, features]`, with all of its features.
+//! - A [`Split`](crate::Split) lies along an axis that tensor parallelism may cut, such as `heads`
+//!   or `mlp`. A rank may hold only a shard of that axis.
+//!
+//! Each layer derives the collectives that it needs from its axes, so a model is written once for
+//! every layout.
 
 mod activation;
 mod attention;

@@ -1,10 +1,37 @@
+//! RMS norm and layer norm.
+//!
+//! A norm takes a mean over its axis, so every rank must hold all of that axis. A layer norm is
+//! implemented as an RMS norm that also removes the mean and adds a bias.
+
 use burn::Tensor;
 
 use crate::engine::GradientPlacement;
 use crate::ops::norm::Norm;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 
-/// Divides by the root mean square along an axis, and multiplies by the parameter `weight`.
+/// Divides by the root mean square along an axis, and scales by the parameter `weight`.
+///
+/// ```text
+/// y = x / sqrt(mean(x²) + eps) * weight
+/// ```
+///
+/// # Shapes
+/// `[batch, seq, axis]`, unchanged. `weight` is `[axis]`.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let norm = nn::RmsNorm::new(&scope.at("norm"), Axis::new("embed", 16), 1e-5);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::full([2, 4, 16], 3.0, &ctx.device());
+/// let y = norm.forward(x, ctx)?;
+/// assert!(y.to_data().iter::<f32>().all(|value| (value - 1.0).abs() < 1e-4));
+/// # Ok(()) }}).unwrap();
+/// ```
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
     weight: Param,
@@ -12,7 +39,7 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
-    /// Declares `weight`, of ones.
+    /// Declares `weight`, which starts as ones.
     pub fn new(scope: &Scope, axis: Axis, eps: f32) -> Self {
         if !(eps > 0.0 && eps.is_finite()) {
             scope.refuse(format!(
@@ -25,28 +52,39 @@ impl RmsNorm {
         }
     }
 
+    /// Normalizes each token of `x`.
+    ///
     /// # Shapes
     /// `[batch, seq, axis]`, unchanged.
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        self.on_whole(&x, None, ctx)?.forward(ctx, x)
+        let norm = self.operation_for(&x, None, ctx)?;
+        norm.forward(ctx, x)
     }
 
-    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and the norm of that.
+    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and
+    /// the norm of that sum.
     ///
     /// # Shapes
     /// All are `[batch, seq, axis]`.
+    #[doc(alias = "fused_add_rms_norm")]
     pub fn forward_residual(
         &self,
         x: Tensor<3>,
         branch: Tensor<3>,
         ctx: &Context,
     ) -> Result<(Tensor<3>, Tensor<3>)> {
-        add_and_normalize(self.on_whole(&x, None, ctx)?, x, branch, ctx)
+        let norm = self.operation_for(&x, None, ctx)?;
+        add_and_normalize(norm, x, branch, ctx)
     }
 
-    /// Normalizes each entry of `x` on its own, such as each head. The norm's axis must be as long as an entry.
+    /// Normalizes each entry of `x` on its own, such as each head of the queries. The norm's axis
+    /// must be as long as an entry.
+    #[doc(alias = "qk_norm")]
     pub fn forward_within(&self, x: Split, ctx: &Context) -> Result<Split> {
-        x.check_axis(x.axis.of_width(self.uncut_axis(ctx)?.values()), ctx)?;
+        let entry_width = self.uncut_axis(ctx)?.values();
+        x.check_axis(x.axis.of_width(entry_width), ctx)?;
+
+        // Each rank sees only its own entries, and so only part of the weight's gradient.
         let norm = Norm {
             weight: &self.weight,
             bias: None,
@@ -56,8 +94,8 @@ impl RmsNorm {
         x.apply(|x| norm.forward(ctx, x))
     }
 
-    /// The operation on a whole tensor such as `x`.
-    fn on_whole<'a>(
+    /// Checks the whole tensor `x`, and returns the operation that normalizes it.
+    fn operation_for<'a>(
         &'a self,
         x: &Tensor<3>,
         bias: Option<&'a Param>,
@@ -72,19 +110,47 @@ impl RmsNorm {
         })
     }
 
+    /// The norm's axis, or an error if the layout cuts that axis.
     fn uncut_axis(&self, ctx: &Context) -> Result<Axis> {
         let axis = self.weight.axes()[0];
-        if ctx.runtime().share(axis).is_cut(axis) {
+        if ctx.is_cut(axis) {
             let path = self.weight.path();
-            return Err(ctx.mistake(format!(
-                "`{path}` takes a mean over {axis}, which the layout cuts; give it an axis of its own"
+            return Err(ctx.model_error(format!(
+                "`{path}` takes a mean over {axis}, which the layout cuts; \
+                 give it an axis of its own"
             )));
         }
         Ok(axis)
     }
 }
 
-/// Removes the mean and divides by the deviation along an axis, then applies the parameters `weight` and `bias`.
+/// Standardizes along an axis, and then applies the parameters `weight` and `bias`.
+///
+/// ```text
+/// y = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
+/// ```
+///
+/// The variance is the mean of the squared deviations, as in PyTorch.
+///
+/// # Shapes
+/// `[batch, seq, axis]`, unchanged. `weight` and `bias` are `[axis]`.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let norm = nn::LayerNorm::new(&scope.at("ln_2"), Axis::new("embed", 16), 1e-5);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let branch = Tensor::ones([2, 4, 16], &ctx.device());
+/// let (sum, normed) = norm.forward_residual(x, branch, ctx)?;
+/// assert!(sum.to_data().iter::<f32>().all(|value| value == 2.0));
+/// assert!(normed.to_data().iter::<f32>().all(|value| value.abs() < 1e-3));
+/// # Ok(()) }}).unwrap();
+/// ```
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     scaling: RmsNorm,
@@ -92,7 +158,7 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
-    /// Declares `weight`, of ones, and `bias`, of zeros.
+    /// Declares `weight`, which starts as ones, and `bias`, which starts as zeros.
     pub fn new(scope: &Scope, axis: Axis, eps: f32) -> Self {
         Self {
             scaling: RmsNorm::new(scope, axis, eps),
@@ -100,30 +166,29 @@ impl LayerNorm {
         }
     }
 
+    /// Normalizes each token of `x`.
+    ///
     /// # Shapes
     /// `[batch, seq, axis]`, unchanged.
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        self.scaling
-            .on_whole(&x, Some(&self.bias), ctx)?
-            .forward(ctx, x)
+        let norm = self.scaling.operation_for(&x, Some(&self.bias), ctx)?;
+        norm.forward(ctx, x)
     }
 
-    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and the norm of that.
+    /// Adds a residual branch and normalizes, in one pass over memory. Returns `x + branch`, and
+    /// the norm of that sum.
     ///
     /// # Shapes
     /// All are `[batch, seq, axis]`.
+    #[doc(alias = "fused_add_layer_norm")]
     pub fn forward_residual(
         &self,
         x: Tensor<3>,
         branch: Tensor<3>,
         ctx: &Context,
     ) -> Result<(Tensor<3>, Tensor<3>)> {
-        add_and_normalize(
-            self.scaling.on_whole(&x, Some(&self.bias), ctx)?,
-            x,
-            branch,
-            ctx,
-        )
+        let norm = self.scaling.operation_for(&x, Some(&self.bias), ctx)?;
+        add_and_normalize(norm, x, branch, ctx)
     }
 }
 
@@ -134,7 +199,7 @@ fn add_and_normalize(
     ctx: &Context,
 ) -> Result<(Tensor<3>, Tensor<3>)> {
     if branch.dims() != x.dims() {
-        return Err(ctx.mistake(format!(
+        return Err(ctx.model_error(format!(
             "a residual branch of shape {:?} cannot be added to {:?}; give them one shape",
             branch.dims(),
             x.dims()

@@ -1,30 +1,36 @@
-//! SwiGLU and GELU.
+//! SwiGLU and GELU. They save only their inputs, and the backward pass recomputes the rest.
 
 use burn::Tensor;
 
-use super::cast::narrow;
+use super::cast::to_compute_dtype;
 use super::custom::Op;
 use crate::{Context, Result};
 
 pub(crate) fn swiglu(ctx: &Context, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
+    let gate = to_compute_dtype(ctx, gate);
+    let up = to_compute_dtype(ctx, up);
+
     let kernels = ctx.kernels().clone();
-    let (op, [gate, up]) = Op::begin([narrow(ctx, gate), narrow(ctx, up)], None);
+    let (op, [gate, up]) = Op::begin([gate, up]);
     let output = kernels.swiglu(gate.clone(), up.clone())?;
+
     let gate = op.save(ctx, gate);
     let up = op.save(ctx, up);
     Ok(op.finish(output, move |grad_output| {
-        Ok(kernels
-            .swiglu_backward(gate.restore(), up.restore(), grad_output)?
-            .map(Some))
+        let [grad_gate, grad_up] =
+            kernels.swiglu_backward(gate.restore(), up.restore(), grad_output)?;
+        Ok([Some(grad_gate), Some(grad_up)])
     }))
 }
 
 pub(crate) fn gelu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
     let kernels = ctx.kernels().clone();
-    let (op, [x]) = Op::begin([narrow(ctx, x)], None);
+    let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
     let output = kernels.gelu(x.clone())?;
+
     let x = op.save(ctx, x);
     Ok(op.finish(output, move |grad_output| {
-        Ok([Some(kernels.gelu_backward(x.restore(), grad_output)?)])
+        let grad_x = kernels.gelu_backward(x.restore(), grad_output)?;
+        Ok([Some(grad_x)])
     }))
 }

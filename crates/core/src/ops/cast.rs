@@ -6,23 +6,24 @@ use burn::tensor::DType;
 use super::custom::Op;
 use crate::{Context, host};
 
-fn cast(x: Tensor<3>, dtype: DType) -> Tensor<3> {
-    let own_dtype = x.dtype();
-    if own_dtype == dtype {
-        return x;
-    }
-    let (op, [x]) = Op::begin([x], None);
-    op.finish(host::cast(x, dtype), move |grad_output| {
-        Ok([Some(host::cast(grad_output, own_dtype))])
-    })
-}
-
 /// `x` in the kernels' compute type.
-pub(crate) fn narrow(ctx: &Context, x: Tensor<3>) -> Tensor<3> {
+pub(crate) fn to_compute_dtype(ctx: &Context, x: Tensor<3>) -> Tensor<3> {
     cast(x, ctx.kernels().compute_dtype())
 }
 
 /// `x` in `f32`, which is the only type that a model's own code sees.
-pub(crate) fn widen(x: Tensor<3>) -> Tensor<3> {
+pub(crate) fn to_f32(x: Tensor<3>) -> Tensor<3> {
     cast(x, DType::F32)
+}
+
+fn cast(x: Tensor<3>, dtype: DType) -> Tensor<3> {
+    let input_dtype = x.dtype();
+    if input_dtype == dtype {
+        return x;
+    }
+
+    let (op, [x]) = Op::begin([x]);
+    op.finish(host::cast(x, dtype), move |grad_output| {
+        Ok([Some(host::cast(grad_output, input_dtype))])
+    })
 }

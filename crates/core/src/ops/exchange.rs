@@ -1,4 +1,19 @@
-//! The borders of a split region, as differentiable operations. Each one's backward pass is another one's forward.
+//! The collectives of tensor and sequence parallelism, as differentiable operations.
+//!
+//! In a *parallel region*, such as the inside of attention or of an MLP, each rank of the
+//! tensor-parallel group has all positions and a shard of the features. Outside, each rank has all
+//! features, and under sequence parallelism a shard of the positions.
+//!
+//! | Operation | Forward | Backward |
+//! |---|---|---|
+//! | enter a region (Megatron's `f`) | nothing | all-reduce |
+//! | leave a region (Megatron's `g`) | all-reduce | nothing |
+//! | enter, under sequence parallelism | all-gather | reduce-scatter |
+//! | leave, under sequence parallelism | reduce-scatter | all-gather |
+//! | scatter the sequence | take the local shard | all-gather |
+//! | gather the sequence | all-gather | take the local shard |
+//!
+//! All ranks of the group must make these calls in the same order, in both passes.
 
 use burn::Tensor;
 use burn::tensor::Int;
@@ -8,94 +23,110 @@ use crate::engine::Runtime;
 use crate::host::flatten;
 use crate::{Context, Result};
 
-type Move = fn(&dyn Runtime, Tensor<3>) -> Result<Tensor<3>>;
+/// Gives every rank all positions of the whole tensor `x`, for use with its own shard of weights.
+pub(crate) fn enter_parallel_region(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    if ctx.sequence_split {
+        exchange(ctx, x, all_gather, reduce_scatter)
+    } else {
+        exchange(ctx, x, identity, all_reduce)
+    }
+}
+
+/// Adds up the ranks' partial results to a whole tensor.
+pub(crate) fn leave_parallel_region(ctx: &Context, partial: Tensor<3>) -> Result<Tensor<3>> {
+    if ctx.sequence_split {
+        exchange(ctx, partial, reduce_scatter, all_gather)
+    } else {
+        exchange(ctx, partial, all_reduce, identity)
+    }
+}
+
+/// Keeps this rank's shard of dimension 1 of a replicated tensor.
+pub(crate) fn scatter_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    exchange(ctx, x, local_shard, all_gather)
+}
+
+/// Joins the ranks' shards of dimension 1 to a replicated tensor.
+pub(crate) fn gather_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    exchange(ctx, x, all_gather, local_shard)
+}
+
+/// `ids` at all positions, also under sequence parallelism.
+pub(crate) fn all_gather_ids(ctx: &Context, ids: Tensor<2, Int>) -> Result<Tensor<2, Int>> {
+    if !ctx.sequence_split {
+        return Ok(ids);
+    }
+
+    // Ranks exchange floats, which hold only 24 bits exactly. So each id travels as two halves.
+    let ids = ids.inner();
+    let high = ids.clone().bitwise_right_shift_scalar(16);
+    let low = ids.bitwise_and_scalar(0xffff);
+    let halves = Tensor::stack::<3>(vec![high, low], 2).float(); // [batch, seq / ranks, 2]
+
+    let halves = all_gather(ctx.runtime().as_ref(), halves)?.int(); // [batch, seq, 2]
+    let high: Tensor<2, Int> = halves.clone().narrow(2, 0, 1).squeeze_dim(2);
+    let low: Tensor<2, Int> = halves.narrow(2, 1, 1).squeeze_dim(2);
+    Ok(high * 0x1_0000 + low)
+}
+
+/// A collective on untracked tensors.
+type Collective = fn(&dyn Runtime, Tensor<3>) -> Result<Tensor<3>>;
+
+/// Applies `forward` to `x`, and records that `backward` applies to the gradient.
+fn exchange(
+    ctx: &Context,
+    x: Tensor<3>,
+    forward: Collective,
+    backward: Collective,
+) -> Result<Tensor<3>> {
+    let runtime = ctx.runtime().clone();
+    if runtime.tp_group().size == 1 {
+        return Ok(x);
+    }
+
+    let (op, [x]) = Op::begin([x]);
+    let output = forward(runtime.as_ref(), x)?;
+
+    Ok(op.finish(output, move |grad_output| {
+        let grad_x = backward(runtime.as_ref(), grad_output)?;
+        Ok([Some(grad_x)])
+    }))
+}
 
 fn identity(_: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
     Ok(x)
 }
 
-pub(crate) fn sum(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+pub(super) fn all_reduce(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
     let shape = x.dims();
-    Ok(runtime.all_reduce(flatten(x))?.reshape(shape))
+    let sum = runtime.all_reduce(flatten(x))?;
+    Ok(sum.reshape(shape))
 }
 
-/// Joins the peers' tensors along dimension 1.
-pub(crate) fn gather(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
-    let by_peer = runtime
-        .all_gather(flatten(x))?
-        .reshape([peers, batch, seq * width]);
-    Ok(by_peer.swap_dims(0, 1).reshape([batch, peers * seq, width]))
+/// `[batch, seq, width]` to `[batch, ranks * seq, width]`.
+fn all_gather(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let [batch, seq, width] = x.dims();
+    let ranks = runtime.tp_group().size;
+
+    let gathered = runtime.all_gather(flatten(x))?;
+    let by_rank = gathered.reshape([ranks, batch, seq * width]);
+    Ok(by_rank.swap_dims(0, 1).reshape([batch, ranks * seq, width]))
 }
 
+/// `[batch, seq, width]` to `[batch, seq / ranks, width]`.
 fn reduce_scatter(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let ([batch, seq, width], peers) = (x.dims(), runtime.tp_group().size);
-    let by_peer = x
-        .reshape([batch, peers, seq / peers * width])
-        .swap_dims(0, 1);
-    Ok(runtime
-        .reduce_scatter(flatten(by_peer))?
-        .reshape([batch, seq / peers, width]))
+    let [batch, seq, width] = x.dims();
+    let ranks = runtime.tp_group().size;
+    let local_seq = seq / ranks;
+
+    // The flat collective gives each rank one contiguous run, so the ranks must come first.
+    let by_rank = x.reshape([batch, ranks, local_seq * width]).swap_dims(0, 1);
+    let shard = runtime.reduce_scatter(flatten(by_rank))?;
+    Ok(shard.reshape([batch, local_seq, width]))
 }
 
-fn own_part(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
-    let own = runtime.tp_group().range_of(x.dims()[1]);
-    Ok(x.narrow(1, own.start, own.len()))
-}
-
-fn exchange(ctx: &Context, x: Tensor<3>, forward: Move, backward: Move) -> Result<Tensor<3>> {
-    let runtime = ctx.runtime().clone();
-    if runtime.tp_group().size == 1 {
-        return Ok(x);
-    }
-    let (op, [x]) = Op::begin([x], None);
-    Ok(op.finish(forward(&*runtime, x)?, move |gradient| {
-        Ok([Some(backward(&*runtime, gradient)?)])
-    }))
-}
-
-/// A whole tensor, at all positions, for peers that each use it in their own way.
-pub(crate) fn enter(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split {
-        exchange(ctx, x, gather, reduce_scatter)
-    } else {
-        exchange(ctx, x, identity, sum)
-    }
-}
-
-/// `ids` at all positions, also where peers divide the sequence.
-pub(crate) fn all_positions(ctx: &Context, ids: Tensor<2, Int>) -> Result<Tensor<2, Int>> {
-    if !ctx.sequence_split {
-        return Ok(ids);
-    }
-    // Ranks exchange floats, which hold only 24 bits exactly. So each id travels as two halves.
-    let ids = ids.inner();
-    let halves = [
-        ids.clone().bitwise_right_shift_scalar(16),
-        ids.bitwise_and_scalar(0xffff),
-    ];
-    let gathered = gather(
-        &**ctx.runtime(),
-        Tensor::stack::<3>(halves.into(), 2).float(),
-    )?
-    .int();
-    let [high, low] = [0, 1].map(|half| gathered.clone().narrow(2, half, 1).squeeze_dim(2));
-    Ok(high * 0x1_0000 + low)
-}
-
-/// The whole tensor that the peers' partial ones add up to.
-pub(crate) fn leave(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    if ctx.sequence_split {
-        exchange(ctx, x, reduce_scatter, gather)
-    } else {
-        exchange(ctx, x, sum, identity)
-    }
-}
-
-pub(crate) fn divide_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    exchange(ctx, x, own_part, gather)
-}
-
-pub(crate) fn join_sequence(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    exchange(ctx, x, gather, own_part)
+/// `[batch, seq, width]` to `[batch, seq / ranks, width]`, without communication.
+fn local_shard(runtime: &dyn Runtime, x: Tensor<3>) -> Result<Tensor<3>> {
+    let positions = runtime.tp_group().range_of(x.dims()[1]);
+    Ok(x.narrow(1, positions.start, positions.len()))
 }

@@ -1,4 +1,13 @@
 //! Products with a weight, and biases.
+//!
+//! With the weight `W` seen as `[inputs, outputs]`:
+//!
+//! ```text
+//! Y = X · W        dX += dY · Wᵀ        dW += Xᵀ · dY
+//! ```
+//!
+//! Both gradients are accumulated in place by the product itself. `dW` is a separate job for the
+//! runtime, so that a zero-bubble schedule can run it later than `dX`.
 
 use std::cell::OnceCell;
 
@@ -7,7 +16,7 @@ use burn::tensor::DType;
 
 use super::custom::Op;
 use super::junction::Junction;
-use super::param::Handle;
+use super::param::ParamHandle;
 use crate::engine::GradientPlacement;
 use crate::kernels::{Destination, Matrix, SavedTensor};
 use crate::{Context, Param, Result};
@@ -16,111 +25,109 @@ use crate::{Context, Param, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Weight<'a> {
     pub param: &'a Param,
-    /// Whether it is stored `[input, output]`, and not `[output, input]`.
+    /// Whether the weight is stored `[inputs, outputs]`, and not `[outputs, inputs]`.
     pub input_first: bool,
     pub placement: GradientPlacement,
 }
 
-/// The input of one or more products. They cast and save it once, and add their parts of its gradient in place.
-pub(crate) struct Input {
-    /// Untracked, and in the compute type.
+/// The input of one or more products, such as those for queries, keys and values. The products
+/// share one cast of the input, one saved copy and one gradient.
+pub(crate) struct LinearInput {
+    /// `[batch, seq, inputs]`, untracked and in the compute type.
     values: Tensor<3>,
-    /// The type that it came in, and so that of its gradient.
+    /// The type that the input came in, which its gradient must have too.
     dtype: DType,
     saved: OnceCell<SavedTensor>,
-    /// Holds its flat gradient so far.
+    /// Collects the input's gradient, flat.
     junction: Junction<Tensor<1>>,
 }
 
-impl Input {
+impl LinearInput {
     pub(crate) fn new(ctx: &Context, x: Tensor<3>) -> Self {
         let shape = x.dims();
-        let (op, [x]) = Op::begin([x], None);
-        let junction = Junction::finish(op, &x, move |sum: Option<Tensor<1>>| {
-            Ok([sum.map(|sum| sum.reshape(shape))])
+        let (op, [x]) = Op::begin([x]);
+        let junction = Junction::finish(op, &x.device(), move |grad_x: Option<Tensor<1>>| {
+            Ok([grad_x.map(|grad_x| grad_x.reshape(shape))])
         });
+
         Self {
             dtype: x.dtype(),
-            values: ctx.kernels().narrow(x),
+            values: ctx.kernels().to_compute_dtype(x),
             saved: OnceCell::new(),
             junction,
         }
     }
 
-    /// Its product with `weight`, in the type `output_dtype`.
-    pub(crate) fn times(
+    /// The input's product with `weight`, `[batch, seq, outputs]`.
+    pub(crate) fn matmul(
         &self,
         ctx: &Context,
         weight: Weight,
         output_dtype: DType,
     ) -> Result<Tensor<3>> {
-        let Weight {
-            param,
-            input_first,
-            placement,
-        } = weight;
         let kernels = ctx.kernels().clone();
-        let (op, handle, _, values) =
-            Handle::begin(ctx, self.junction.stand_in.clone(), param, placement)?;
+        let handle = ParamHandle::new(ctx, weight.param, weight.placement);
+        let stand_in = self.junction.stand_in.clone();
+        let (op, _) = Op::begin_with_params(ctx, [stand_in], handle.is_trained());
+
+        let weight_values = ctx.param_values(weight.param)?;
         let [batch, seq, inputs] = self.values.dims();
-        let outputs = values.dims()[0] / inputs;
+        let outputs = weight_values.dims()[0] / inputs;
+        let input_first = weight.input_first;
         // The weight as `[inputs, outputs]`, however it is stored.
-        let as_matrix = move |values| Matrix {
+        let weight_matrix = move |values| Matrix {
             values,
             row_len: if input_first { outputs } else { inputs },
             transposed: !input_first,
         };
+
+        let x = Matrix::rows_of(self.values.clone()); // [tokens, inputs]
         let y = kernels.matmul(
-            Matrix::rows_of(self.values.clone()),
-            as_matrix(values),
+            x,
+            weight_matrix(weight_values),
             Destination::New(output_dtype),
         )?;
+        let y = y.reshape([batch, seq, outputs]);
 
-        let save_input = || {
-            self.saved
-                .get_or_init(|| op.save(ctx, self.values.clone()))
-                .clone()
-        };
-        let saved_input = handle.is_trained().then(save_input);
-        let input_gradient = op.tracks(0).then(|| self.junction.contributor());
+        let saved_x = handle.is_trained().then(|| self.save_once(ctx, &op));
+        let grad_x_contributor = op.tracks(0).then(|| self.junction.contributor());
         let input_dtype = self.dtype;
-        Ok(op.finish(y.reshape([batch, seq, outputs]), move |grad_y| {
-            let grad_y = Matrix::rows_of(kernels.narrow(grad_y));
+        Ok(op.finish(y, move |grad_y| {
+            let grad_y = Matrix::rows_of(kernels.to_compute_dtype(grad_y)); // [tokens, outputs]
 
             // dX += dY · Wᵀ.
-            let grad_stand_in = match input_gradient {
-                Some(input_gradient) => input_gradient.contribute(|sum| {
-                    let weight = as_matrix(handle.values()?).transposed();
-                    kernels.matmul(
-                        grad_y.clone(),
-                        weight,
-                        Destination::accumulating(sum, input_dtype),
-                    )
-                })?,
-                None => [None],
-            };
-
-            // dW += Xᵀ · dY, or its transpose, in place and in `f32`. A zero-bubble schedule runs this later.
-            if let Some(x) = saved_input {
-                handle.accumulate(move |sum| {
-                    let x = Matrix::rows_of(x.restore());
-                    let [left, right] = if input_first {
-                        [x, grad_y]
-                    } else {
-                        [grad_y, x]
-                    };
-                    kernels.matmul(
-                        left.transposed(),
-                        right,
-                        Destination::accumulating(sum, DType::F32),
-                    )
+            let mut grad_stand_in = None;
+            if let Some(contributor) = grad_x_contributor {
+                grad_stand_in = contributor.contribute(|grad_x| {
+                    let weight = weight_matrix(handle.values()?);
+                    let destination = Destination::accumulating(grad_x, input_dtype);
+                    kernels.matmul(grad_y.clone(), weight.transposed(), destination)
                 })?;
             }
-            Ok(grad_stand_in)
+
+            // dW += Xᵀ · dY in `f32`, or the transpose of that for a weight stored output first.
+            if let Some(saved_x) = saved_x {
+                handle.accumulate(move |grad_weight| {
+                    let x = Matrix::rows_of(saved_x.restore());
+                    let destination = Destination::accumulating(grad_weight, DType::F32);
+                    if input_first {
+                        kernels.matmul(x.transposed(), grad_y, destination)
+                    } else {
+                        kernels.matmul(grad_y.transposed(), x, destination)
+                    }
+                })?;
+            }
+            Ok([grad_stand_in])
         }))
+    }
+
+    fn save_once(&self, ctx: &Context, op: &Op<1>) -> SavedTensor {
+        let saved = self.saved.get_or_init(|| op.save(ctx, self.values.clone()));
+        saved.clone()
     }
 }
 
+/// Adds `bias`, if there is one, to each token of `x`.
 pub(crate) fn add_bias(
     ctx: &Context,
     x: Tensor<3>,
@@ -128,8 +135,11 @@ pub(crate) fn add_bias(
     placement: GradientPlacement,
 ) -> Result<Tensor<3>> {
     let Some(bias) = bias else { return Ok(x) };
-    let (op, handle, x, bias) = Handle::begin(ctx, x, bias, placement)?;
-    let output = ctx.kernels().add_bias(x, bias)?;
+
+    let handle = ParamHandle::new(ctx, bias, placement);
+    let (op, [x]) = Op::begin_with_params(ctx, [x], handle.is_trained());
+    let output = ctx.kernels().add_bias(x, ctx.param_values(bias)?)?;
+
     Ok(op.finish(output, move |grad_output| {
         handle.add_rows(grad_output.clone().flatten(0, 1))?;
         Ok([Some(grad_output)])

@@ -1,7 +1,14 @@
-//! Differentiable operations.
+//! Differentiable operations: what `torch.autograd.Function`s are in PyTorch.
 //!
-//! Each records a node on Burn's tape, and calls the context's `Kernels` for the arithmetic of both passes. None knows
-//! which device it runs on. A gradient always has the type of the tensor that it belongs to.
+//! Every operation has the same three steps:
+//!
+//! 1. `Op::begin` takes the inputs off Burn's tape, and remembers their nodes.
+//! 2. The context's `Kernels` compute the output from those untracked inputs.
+//! 3. `Op::finish` puts the output on the tape, with a closure for the backward pass.
+//!
+//! No operation knows which device it runs on. A gradient always has the type of the tensor that it
+//! belongs to. Parameters are not on the tape: a backward closure hands their gradients to the
+//! runtime through a `ParamHandle`.
 
 pub(crate) mod activation;
 pub(crate) mod attention;
@@ -11,6 +18,7 @@ pub(crate) mod dropout;
 pub(crate) mod embedding;
 pub(crate) mod exchange;
 mod junction;
+pub(crate) mod lazy_logits;
 pub(crate) mod linear;
 pub(crate) mod loss;
 pub(crate) mod norm;
@@ -18,40 +26,6 @@ pub(crate) mod param;
 pub(crate) mod rope;
 #[cfg(test)]
 mod tests;
+mod util;
 
-use burn::Tensor;
-
-use crate::host::Values;
-use crate::{Axis, Context, Result};
-
-/// Whether two tensors of one shape differ by far more than rounding. Values that are not finite decide nothing.
-pub(crate) fn differ<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> bool {
-    let (a, b) = (Values::of(a), Values::of(b));
-    let size: f64 = a.iter().map(|&a| f64::from(a).powi(2)).sum();
-    a.iter()
-        .zip(b.iter())
-        .map(|(a, b)| f64::from(a - b).powi(2))
-        .sum::<f64>()
-        > 1e-7 * size
-}
-
-pub(crate) fn check_features(ctx: &Context, x: &Tensor<3>, axis: Axis) -> Result<()> {
-    if x.dims()[2] == axis.values() {
-        return Ok(());
-    }
-    Err(ctx.mistake(format!(
-        "a tensor of shape {:?} was given where the last axis must be {axis}",
-        x.dims()
-    )))
-}
-
-/// `array::try_map`, which is not stable yet.
-pub(crate) fn try_map<T, U, const N: usize>(
-    items: [T; N],
-    map: impl FnMut(T) -> Result<U>,
-) -> Result<[U; N]> {
-    let mapped: Vec<U> = items.into_iter().map(map).collect::<Result<_>>()?;
-    Ok(mapped
-        .try_into()
-        .unwrap_or_else(|_| unreachable!("mapping keeps the length")))
-}
+pub(crate) use util::{check_features, differ, try_map};

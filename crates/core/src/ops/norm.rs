@@ -1,4 +1,6 @@
 //! RMS norm and layer norm, alone or together with the residual sum before them.
+//!
+//! Only the norm's input is saved. The backward pass computes the statistics again.
 
 use std::sync::Arc;
 
@@ -6,7 +8,7 @@ use burn::Tensor;
 
 use super::custom::Op;
 use super::junction::Junction;
-use super::param::Handle;
+use super::param::ParamHandle;
 use crate::engine::GradientPlacement;
 use crate::kernels::{Kernels, NormSpec, Normed, SavedTensor};
 use crate::{Context, Param, Result};
@@ -15,23 +17,94 @@ use crate::{Context, Param, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Norm<'a> {
     pub weight: &'a Param,
-    /// A layer norm has one, and also removes the mean.
+    /// With a bias the norm is a layer norm, and also removes the mean.
     pub bias: Option<&'a Param>,
     pub eps: f32,
     pub placement: GradientPlacement,
 }
 
-/// What the backward pass needs.
-struct Backward {
+impl Norm<'_> {
+    pub(crate) fn forward(self, ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+        let (op, [x]) = Op::begin_with_params(ctx, [x], self.is_trained(ctx));
+        let normed = self.compute(ctx, x, None)?;
+
+        let backward = self.prepare_backward(ctx, op.save(ctx, normed.input));
+        Ok(op.finish(normed.output, move |grad_output| {
+            let grad_x = backward.run(grad_output, None)?;
+            Ok([Some(grad_x)])
+        }))
+    }
+
+    /// `x + branch`, and the norm of that sum. One kernel makes both outputs, and one kernel takes
+    /// both of their gradients.
+    pub(crate) fn forward_residual(
+        self,
+        ctx: &Context,
+        x: Tensor<3>,
+        branch: Tensor<3>,
+    ) -> Result<Normed> {
+        let (op, [x, branch]) = Op::begin_with_params(ctx, [x, branch], self.is_trained(ctx));
+        let normed = self.compute(ctx, x, Some(branch))?;
+
+        // A node of Burn's tape has one output. So the operation is a junction, and each of its two
+        // outputs gets a node that hands its gradient to the junction.
+        let backward = self.prepare_backward(ctx, op.save(ctx, normed.input.clone()));
+        let device = normed.input.device();
+        let junction = Junction::finish(op, &device, move |grads: Option<OutputGradients>| {
+            let grads = grads.unwrap_or_default();
+            let grad_sum = match grads.normed {
+                Some(grad_normed) => Some(backward.run(grad_normed, grads.sum)?),
+                None => grads.sum,
+            };
+            // Both addends get the gradient of their sum.
+            Ok([grad_sum.clone(), grad_sum])
+        });
+
+        Ok(Normed {
+            input: record_output(&junction, normed.input, |grads| &mut grads.sum),
+            output: record_output(&junction, normed.output, |grads| &mut grads.normed),
+        })
+    }
+
+    fn is_trained(self, ctx: &Context) -> bool {
+        ctx.trains(self.weight) || self.bias.is_some_and(|bias| ctx.trains(bias))
+    }
+
+    fn compute(self, ctx: &Context, x: Tensor<3>, branch: Option<Tensor<3>>) -> Result<Normed> {
+        let spec = NormSpec {
+            weight: ctx.param_values(self.weight)?,
+            eps: self.eps,
+            centered: self.bias.is_some(),
+        };
+        let bias = self.bias.map(|bias| ctx.param_values(bias)).transpose()?;
+        ctx.kernels().norm(spec, x, branch, bias)
+    }
+
+    fn prepare_backward(self, ctx: &Context, input: SavedTensor) -> NormBackward {
+        NormBackward {
+            kernels: ctx.kernels().clone(),
+            weight: ParamHandle::new(ctx, self.weight, self.placement),
+            bias: self
+                .bias
+                .map(|bias| ParamHandle::new(ctx, bias, self.placement)),
+            eps: self.eps,
+            input,
+        }
+    }
+}
+
+/// What a norm's backward pass needs.
+struct NormBackward {
     kernels: Arc<dyn Kernels>,
-    weight: Handle,
-    bias: Option<Handle>,
+    weight: ParamHandle,
+    bias: Option<ParamHandle>,
     eps: f32,
     input: SavedTensor,
 }
 
-impl Backward {
-    /// The input's gradient, with `grad_residual` added to it.
+impl NormBackward {
+    /// Accumulates the parameters' gradients, and returns the input's gradient plus
+    /// `grad_residual`.
     fn run(self, grad_output: Tensor<3>, grad_residual: Option<Tensor<3>>) -> Result<Tensor<3>> {
         let spec = NormSpec {
             weight: self.weight.values()?,
@@ -41,95 +114,38 @@ impl Backward {
         if let Some(bias) = &self.bias {
             bias.add_rows(grad_output.clone().flatten(0, 1))?;
         }
-        let gradients =
-            self.kernels
-                .norm_backward(spec, self.input.restore(), grad_output, grad_residual)?;
-        self.weight.add_rows(gradients.weight_rows)?;
-        Ok(gradients.input)
+
+        let input = self.input.restore();
+        let grads = self
+            .kernels
+            .norm_backward(spec, input, grad_output, grad_residual)?;
+        self.weight.add_rows(grads.weight_rows)?;
+        Ok(grads.input)
     }
 }
 
-impl Norm<'_> {
-    fn is_trained(self, ctx: &Context) -> bool {
-        ctx.trains(self.weight) || self.bias.is_some_and(|bias| ctx.trains(bias))
-    }
+/// The gradients of the two outputs of [`Norm::forward_residual`]. An unused output has none.
+#[derive(Default)]
+struct OutputGradients {
+    sum: Option<Tensor<3>>,
+    normed: Option<Tensor<3>>,
+}
 
-    fn run<const N: usize>(
-        self,
-        ctx: &Context,
-        op: &Op<N>,
-        x: Tensor<3>,
-        branch: Option<Tensor<3>>,
-    ) -> Result<(Normed, Backward)> {
-        let spec = NormSpec {
-            weight: ctx.values_of(self.weight)?,
-            eps: self.eps,
-            centered: self.bias.is_some(),
-        };
-        let bias_values = self.bias.map(|bias| ctx.values_of(bias)).transpose()?;
-        let normed = ctx.kernels().norm(spec, x, branch, bias_values)?;
-        let backward = Backward {
-            kernels: ctx.kernels().clone(),
-            weight: Handle::new(ctx, self.weight, self.placement),
-            bias: self.bias.map(|bias| Handle::new(ctx, bias, self.placement)),
-            eps: self.eps,
-            input: op.save(ctx, normed.input.clone()),
-        };
-        Ok((normed, backward))
-    }
+/// Records `output` with a backward pass that stores the output's gradient in its `slot`.
+fn record_output(
+    junction: &Junction<OutputGradients>,
+    output: Tensor<3>,
+    slot: fn(&mut OutputGradients) -> &mut Option<Tensor<3>>,
+) -> Tensor<3> {
+    let (op, _) = Op::begin([junction.stand_in.clone()]);
+    let contributor = junction.contributor();
 
-    pub(crate) fn forward(self, ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-        let (op, [x]) = Op::begin([x], self.is_trained(ctx).then_some(ctx));
-        let (normed, backward) = self.run(ctx, &op, x, None)?;
-        Ok(op.finish(normed.output, move |grad_output| {
-            Ok([Some(backward.run(grad_output, None)?)])
-        }))
-    }
-
-    /// `x + branch`, and its norm. One kernel makes both, and one takes both of their gradients.
-    pub(crate) fn forward_residual(
-        self,
-        ctx: &Context,
-        x: Tensor<3>,
-        branch: Tensor<3>,
-    ) -> Result<Normed> {
-        #[derive(Default)]
-        struct OutputGradients {
-            sum: Option<Tensor<3>>,
-            normed: Option<Tensor<3>>,
-        }
-
-        let (op, [x, branch]) = Op::begin([x, branch], self.is_trained(ctx).then_some(ctx));
-        let (normed, backward) = self.run(ctx, &op, x, Some(branch))?;
-        let junction = Junction::finish(
-            op,
-            &normed.input,
-            move |gradients: Option<OutputGradients>| {
-                let gradients = gradients.unwrap_or_default();
-                let grad_sum = match gradients.normed {
-                    Some(grad_normed) => Some(backward.run(grad_normed, gradients.sum)?),
-                    None => gradients.sum,
-                };
-                Ok([grad_sum.clone(), grad_sum])
-            },
-        );
-
-        // A node of Burn's tape has one output, so each of the two gets a node that hands its gradient to the junction.
-        let record =
-            |output: Tensor<3>, slot: fn(&mut OutputGradients) -> &mut Option<Tensor<3>>| {
-                let (op, _) = Op::begin([junction.stand_in.clone()], None);
-                let contributor = junction.contributor();
-                op.finish(output, move |gradient| {
-                    contributor.contribute(|gradients| {
-                        let mut gradients = gradients.unwrap_or_default();
-                        *slot(&mut gradients) = Some(gradient);
-                        Ok(gradients)
-                    })
-                })
-            };
-        Ok(Normed {
-            input: record(normed.input, |gradients| &mut gradients.sum),
-            output: record(normed.output, |gradients| &mut gradients.normed),
-        })
-    }
+    op.finish(output, move |grad_output| {
+        let grad_stand_in = contributor.contribute(|grads| {
+            let mut grads = grads.unwrap_or_default();
+            *slot(&mut grads) = Some(grad_output);
+            Ok(grads)
+        })?;
+        Ok([grad_stand_in])
+    })
 }

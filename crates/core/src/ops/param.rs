@@ -1,18 +1,21 @@
 //! Parameters as tracked tensors, and the way their gradients reach the runtime.
+//!
+//! A backward closure holds a [`ParamHandle`] and never a parameter's values. ZeRO 3 can therefore
+//! free the values after the forward pass, and gather them again for the backward pass.
 
 use std::sync::Arc;
 
 use burn::Tensor;
 
 use super::custom::Op;
-use super::exchange;
+use super::exchange::all_reduce;
 use crate::engine::{GradientPlacement, Runtime};
 use crate::host::{flatten, place, widen};
 use crate::kernels::Kernels;
 use crate::{Context, Param, Result};
 
-/// What an operation saves in place of a parameter's values, so that they can be freed until the backward pass.
-pub(crate) struct Handle {
+/// A backward pass's access to one parameter's values and gradient.
+pub(crate) struct ParamHandle {
     runtime: Arc<dyn Runtime>,
     kernels: Arc<dyn Kernels>,
     param: Param,
@@ -20,63 +23,36 @@ pub(crate) struct Handle {
     placement: Option<GradientPlacement>,
 }
 
-impl Handle {
+impl ParamHandle {
     pub(crate) fn new(ctx: &Context, param: &Param, placement: GradientPlacement) -> Self {
-        let placement = ctx.trains(param).then_some(placement);
         Self {
             runtime: ctx.runtime().clone(),
             kernels: ctx.kernels().clone(),
             param: param.clone(),
-            placement,
+            placement: ctx.trains(param).then_some(placement),
         }
-    }
-
-    /// Starts an operation on `x` and `param`; also returns `x` untracked and the parameter's values.
-    pub(crate) fn begin(
-        ctx: &Context,
-        x: Tensor<3>,
-        param: &Param,
-        placement: GradientPlacement,
-    ) -> Result<(Op<1>, Self, Tensor<3>, Tensor<1>)> {
-        let handle = Self::new(ctx, param, placement);
-        let (op, [x]) = Op::begin([x], handle.is_trained().then_some(ctx));
-        Ok((op, handle, x, ctx.values_of(param)?))
-    }
-
-    /// Starts an operation on `param` alone.
-    pub(crate) fn begin_alone(
-        ctx: &Context,
-        param: &Param,
-        placement: GradientPlacement,
-    ) -> Result<(Op<1>, Self, Tensor<1>)> {
-        let (op, handle, _, values) = Self::begin(
-            ctx,
-            Tensor::empty([1, 1, 1], &ctx.device()),
-            param,
-            placement,
-        )?;
-        Ok((op, handle, values))
     }
 
     pub(crate) fn is_trained(&self) -> bool {
         self.placement.is_some()
     }
 
+    /// This rank's shard of the parameter, flat.
     pub(crate) fn values(&self) -> Result<Tensor<1>> {
         self.runtime.value(&self.param)
     }
 
-    /// Hands the runtime a job that adds to the gradient so far.
+    /// Hands the runtime a job that takes the gradient so far and returns the new sum. The job is
+    /// dropped if the parameter is frozen.
     pub(crate) fn accumulate(
         &self,
         job: impl FnOnce(Option<Tensor<1>>) -> Result<Tensor<1>> + Send + 'static,
     ) -> Result<()> {
-        match self.placement {
-            Some(placement) => self
-                .runtime
-                .add_gradient(&self.param, placement, Box::new(job)),
-            None => Ok(()),
-        }
+        let Some(placement) = self.placement else {
+            return Ok(());
+        };
+        self.runtime
+            .add_gradient(&self.param, placement, Box::new(job))
     }
 
     /// Adds `gradient`, which is `f32`, to the gradient so far.
@@ -95,58 +71,55 @@ impl Handle {
     }
 }
 
-/// The values of `param` that this rank holds, flat and in `f32`.
-pub(crate) fn held(
+/// This rank's tensor-parallel shard of `param`: flat, tracked and in `f32`.
+pub(crate) fn local_shard(
     ctx: &Context,
     param: &Param,
     placement: GradientPlacement,
 ) -> Result<Tensor<1>> {
-    let (op, handle, values) = Handle::begin_alone(ctx, param, placement)?;
-    Ok(flatten(op.finish(
-        widen(values).unsqueeze(),
-        move |gradient| {
-            handle.add(flatten(gradient))?;
-            Ok([None])
-        },
-    )))
+    let handle = ParamHandle::new(ctx, param, placement);
+    let op = Op::begin_without_inputs(ctx, handle.is_trained());
+    let shard = widen(ctx.param_values(param)?).unsqueeze(); // [1, 1, values]
+
+    let tracked = op.finish(shard, move |grad_shard| {
+        handle.add(flatten(grad_shard))?;
+        Ok([None])
+    });
+    Ok(flatten(tracked))
 }
 
-/// All values of `param`, flat and in `f32`.
+/// All values of `param`: flat, tracked and in `f32`.
 pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
-    let runtime = ctx.runtime().clone();
-    let Some(dim) = param
-        .axes()
-        .iter()
-        .position(|&axis| runtime.share(axis).is_cut(axis))
-    else {
-        return held(ctx, param, ctx.placement());
+    let Some(cut_dim) = param.axes().iter().position(|&axis| ctx.is_cut(axis)) else {
+        return local_shard(ctx, param, ctx.placement());
     };
-    let shape = param.shape();
-    let share = runtime.share(param.axes()[dim]);
-    let range = share.values(param.axes()[dim]);
-    let held_shape = [
-        shape[..dim].iter().product(),
-        range.len(),
-        shape[dim + 1..].iter().product(),
-    ];
 
-    // Each rank puts its own values among zeros, and an all-reduce joins them.
-    let (op, handle, values) = Handle::begin_alone(ctx, param, GradientPlacement::Replicated)?;
-    let placed = place(
-        widen(values).reshape(held_shape),
-        1,
-        range.clone(),
-        shape[dim],
-    );
-    let all = exchange::sum(&*runtime, share.once(placed))?;
+    // View the parameter as `[before, cut, after]`, around the dimension that is cut.
+    let runtime = ctx.runtime().clone();
+    let cut_axis = param.axes()[cut_dim];
+    let share = runtime.share(cut_axis);
+    let local = share.values(cut_axis);
+    let shape = param.shape();
+    let before: usize = shape[..cut_dim].iter().product();
+    let after: usize = shape[cut_dim + 1..].iter().product();
+
+    let handle = ParamHandle::new(ctx, param, GradientPlacement::Replicated);
+    let op = Op::begin_without_inputs(ctx, handle.is_trained());
+    let shard = widen(ctx.param_values(param)?).reshape([before, local.len(), after]);
+
+    // Each rank puts its shard among zeros, and an all-reduce joins the shards.
+    let padded = place(shard, 1, local.clone(), shape[cut_dim]);
+    let whole = all_reduce(runtime.as_ref(), share.once(padded))?;
+
+    // Under sequence parallelism each rank's gradient covers only that rank's positions.
     let is_gradient_partial = ctx.sequence_split;
-    Ok(flatten(op.finish(all, move |gradient| {
-        let gradient = if is_gradient_partial {
-            exchange::sum(&*runtime, gradient)?
-        } else {
-            gradient
-        };
-        handle.add(flatten(gradient.narrow(1, range.start, range.len())))?;
+    let tracked = op.finish(whole, move |mut grad_whole| {
+        if is_gradient_partial {
+            grad_whole = all_reduce(runtime.as_ref(), grad_whole)?;
+        }
+        let grad_shard = grad_whole.narrow(1, local.start, local.len());
+        handle.add(flatten(grad_shard))?;
         Ok([None])
-    })))
+    });
+    Ok(flatten(tracked))
 }

@@ -1,17 +1,21 @@
-//! Rotary positions.
+//! Rotary positions. The backward pass of a rotation is the opposite rotation, so the input is not
+//! saved.
 
 use burn::Tensor;
 
-use super::cast::narrow;
+use super::cast::to_compute_dtype;
 use super::custom::Op;
 use crate::{Context, Result};
 
-/// Rotates each head of `x` by its token's `angles`: `[batch, seq, head_dim]`, the cosines and then the sines.
-pub(crate) fn rope(ctx: &Context, x: Tensor<3>, angles: Tensor<3>) -> Result<Tensor<3>> {
+/// Rotates each head of `x`. `cos_sin` is `[batch, seq, head_dim]`: each token's cosines, and then
+/// its sines.
+pub(crate) fn rope(ctx: &Context, x: Tensor<3>, cos_sin: Tensor<3>) -> Result<Tensor<3>> {
     let kernels = ctx.kernels().clone();
-    let (op, [x]) = Op::begin([narrow(ctx, x)], None);
-    let output = kernels.rope(x, angles.clone(), false)?;
+    let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
+    let output = kernels.rope(x, cos_sin.clone(), false)?;
+
     Ok(op.finish(output, move |grad_output| {
-        Ok([Some(kernels.rope(grad_output, angles, true)?)])
+        let grad_x = kernels.rope(grad_output, cos_sin, true)?;
+        Ok([Some(grad_x)])
     }))
 }

@@ -107,9 +107,9 @@ impl Tile {
                     }
                 }
                 for i in 0..HEIGHT {
+                    let value = rows[i].wrapping_add(col_stride.wrapping_mul($at));
                     // SAFETY: this is one of `depth` columns of one of the rows.
-                    let left =
-                        V::splat(unsafe { *rows[i].wrapping_add(col_stride.wrapping_mul($at)) });
+                    let left = V::splat(unsafe { *value });
                     for j in 0..VECTORS {
                         sums[i][j] = S::step(left, right[j], sums[i][j]);
                     }

@@ -1,6 +1,12 @@
-//! The two terms per token from which cross-entropy follows, on a vocabulary that may be cut.
+//! Cross-entropy over a vocabulary that tensor parallelism may cut.
+//!
+//! A token's loss is the difference of two *terms*: the log-sum-exp of its logits, and its target's
+//! logit. Each rank computes both terms on its shard of the vocabulary, and the ranks combine them.
+//! So two numbers per token travel between ranks, and the logits never do.
+//!
+//! The terms are the two rows of one tensor, because a node of Burn's tape has one output.
 
-mod blocks;
+mod blocked;
 
 use std::ops::Range;
 
@@ -9,123 +15,150 @@ use burn::tensor::Int;
 
 use super::custom::Op;
 use super::exchange;
+use super::lazy_logits::LazyLogits;
+use crate::engine::Share;
 use crate::kernels::{LogitsSize, TokenLogits};
-use crate::logits::Scores;
 use crate::{Context, Per, Result};
 
-/// The gradient of the terms, `[2, tokens]`, if the loss is cross-entropy and nothing else.
-fn plain_gradient(ctx: &Context) -> Tensor<2> {
-    let gradient = ctx.feed("the gradient of cross-entropy".into(), |inputs| {
-        let per_target = inputs.counts.reciprocal(Per::Target) as f32;
-        let targets = inputs
-            .batch
-            .samples()
-            .iter()
-            .flat_map(|sample| &sample.targets);
-        let weights = targets.map(|target| f32::from(target.is_some()) * per_target);
-        weights
-            .clone()
-            .chain(weights.map(|weight| -weight))
-            .collect()
-    });
-    gradient.reshape([2, -1])
+/// The two terms of each token's cross-entropy, both `[batch, seq]`.
+pub(crate) struct LossTerms {
+    pub log_sum_exp: Tensor<2>,
+    /// Zero where the target is masked.
+    pub target_logit: Tensor<2>,
 }
 
-/// Each token's target among the `held` columns of the logits, or -1.
-fn target_columns(ctx: &Context, held: Range<usize>) -> Tensor<1, Int> {
-    ctx.feed_ints(format!("targets in {held:?}"), move |inputs| {
-        let column = |target: &Option<u32>| match *target {
-            Some(target) if held.contains(&(target as usize)) => {
-                (target as usize - held.start) as i32
-            }
-            _ => -1,
-        };
-        inputs
-            .batch
-            .samples()
-            .iter()
-            .flat_map(|sample| &sample.targets)
-            .map(column)
-            .collect()
-    })
+/// The terms of cross-entropy against the batch's targets, over the whole vocabulary.
+///
+/// `is_whole_loss` promises that the model's loss is the difference of the terms, and that nothing
+/// else uses the terms. Their gradient is then known in advance, which saves computing the logits
+/// twice.
+pub(crate) fn loss_terms(
+    ctx: &Context,
+    logits: LazyLogits,
+    is_whole_loss: bool,
+) -> Result<LossTerms> {
+    let vocab = logits.axis();
+    let token_shape = logits.token_shape();
+    let has_all_tokens = token_shape == ctx.token_shape() && !ctx.sequence_split;
+    let has_all_ids = vocab.values() == ctx.pass.model.vocab_size();
+    if !has_all_tokens || !has_all_ids {
+        return Err(ctx.model_error(format!(
+            "cross-entropy needs a logit for every token and id, not {token_shape:?} along {vocab}"
+        )));
+    }
+
+    // Under tensor parallelism the gradient also depends on the other ranks' logits.
+    let is_single_rank = ctx.runtime().tp_group().size == 1;
+    let is_recording = ctx.anchor.is_some();
+    let is_gradient_known =
+        is_whole_loss && is_single_rank && is_recording && ctx.pass.backward_follows;
+
+    let share = ctx.runtime().share(vocab);
+    let local_terms = local_terms(ctx, logits, share.values(vocab), is_gradient_known)?;
+    combine_ranks(ctx, local_terms, &share, token_shape)
 }
 
-/// The terms `[2, 1, tokens]` of logits that are computed whole, and saved for the backward pass.
-fn of_whole_logits(ctx: &Context, logits: Tensor<3>, targets: Tensor<1, Int>) -> Result<Tensor<3>> {
-    let shape @ [.., vocab] = logits.dims();
+/// The terms `[2, 1, tokens]` over the ids `local_ids`, which are this rank's shard.
+fn local_terms(
+    ctx: &Context,
+    logits: LazyLogits,
+    local_ids: Range<usize>,
+    is_gradient_known: bool,
+) -> Result<Tensor<3>> {
+    let targets = target_columns(ctx, local_ids.clone());
+    let LazyLogits::Deferred(projection) = logits else {
+        return terms_from_saved_logits(ctx, logits, targets);
+    };
+
+    let [batch, seq, width] = projection.input.dims();
+    let size = LogitsSize {
+        tokens: batch * seq,
+        vocab: local_ids.len(),
+        width,
+    };
+    let Some(blocks) = ctx.kernels().logits_blocks(size, is_gradient_known) else {
+        return terms_from_saved_logits(ctx, LazyLogits::Deferred(projection), targets);
+    };
+
+    let known_grad_terms = is_gradient_known.then(|| cross_entropy_gradient(ctx));
+    blocked::loss_terms(ctx, projection, targets, blocks, known_grad_terms)
+}
+
+/// The terms `[2, 1, tokens]`, from logits that are computed at once and saved for the backward
+/// pass.
+fn terms_from_saved_logits(
+    ctx: &Context,
+    logits: LazyLogits,
+    targets: Tensor<1, Int>,
+) -> Result<Tensor<3>> {
+    let logits = logits.compute(ctx)?.tensor;
+    let [batch, seq, vocab] = logits.dims();
+
     let kernels = ctx.kernels().clone();
-    let (op, [logits]) = Op::begin([logits], None);
+    let (op, [logits]) = Op::begin([logits]);
     let logits = TokenLogits {
         logits: logits.flatten(0, 1),
         vocab,
         targets,
     };
-    let terms = kernels.loss_terms(logits.clone())?;
-    Ok(
-        op.finish(terms.clone().unsqueeze_dim(1), move |grad_terms| {
-            let grad_logits =
-                kernels.loss_terms_backward(logits, terms, grad_terms.flatten(0, 1))?;
-            Ok([Some(grad_logits.reshape(shape))])
-        }),
-    )
+    let terms = kernels.loss_terms(logits.clone())?; // [2, tokens]
+
+    let output = terms.clone().unsqueeze_dim(1);
+    Ok(op.finish(output, move |grad_terms| {
+        let grad_logits = kernels.loss_terms_backward(logits, terms, grad_terms.flatten(0, 1))?;
+        Ok([Some(grad_logits.reshape([batch, seq, vocab]))])
+    }))
 }
 
-/// Each token's log-sum-exp and its target's logit (zero if masked), `[batch, seq]`.
-///
-/// `is_plain` promises that the model's loss is their difference and that nothing else uses them. Their gradient is then
-/// known beforehand, which saves computing the logits twice.
-pub(crate) fn log_sum_exp_and_target(
+/// Turns each rank's terms over its own shard into the terms over the whole vocabulary.
+fn combine_ranks(
     ctx: &Context,
-    scores: Scores,
-    is_plain: bool,
-) -> Result<[Tensor<2>; 2]> {
-    let axis = scores.axis();
-    let [batch, seq] = scores.token_shape();
-    if [batch, seq] != ctx.token_shape()
-        || ctx.sequence_split
-        || axis.values() != ctx.pass.model.vocab_size()
-    {
-        return Err(ctx.mistake(format!(
-            "cross-entropy needs a logit for every token and id, not {:?} along {axis}",
-            [batch, seq]
-        )));
-    }
-    let share = ctx.runtime().share(axis);
-    let held = share.values(axis);
-    let targets = target_columns(ctx, held.clone());
+    local_terms: Tensor<3>,
+    share: &Share,
+    token_shape: [usize; 2],
+) -> Result<LossTerms> {
+    // Every rank ends with the same result and so with the same gradient, of which the backward
+    // pass of this gather keeps the rank's own slice.
+    let by_rank = exchange::gather_sequence(ctx, local_terms)?; // [2, ranks, tokens]
+    let mut log_sum_exp = by_rank.clone().narrow(0, 0, 1);
+    let mut target_logit = by_rank.narrow(0, 1, 1);
 
-    // Under tensor parallelism the gradient also depends on the other ranks' logits.
-    let is_alone = ctx.runtime().tp_group().size == 1;
-    let is_gradient_known =
-        is_plain && is_alone && ctx.pass.backward_follows && ctx.anchor.is_some();
-    let blocks = match &scores {
-        Scores::Projected(projection) => {
-            let size = LogitsSize {
-                tokens: batch * seq,
-                vocab: held.len(),
-                width: projection.input.dims()[2],
-            };
-            ctx.kernels().logits_blocks(size, is_gradient_known)
-        }
-        Scores::Computed(_) => None,
-    };
-    let own_terms = match (scores, blocks) {
-        (Scores::Projected(projection), Some(blocks)) => {
-            let known_gradient = is_gradient_known.then(|| plain_gradient(ctx));
-            blocks::loss_terms(ctx, projection, targets, blocks, known_gradient)?
-        }
-        (scores, _) => of_whole_logits(ctx, scores.computed(ctx)?.tensor, targets)?,
-    };
-
-    // Every peer ends with the same result and so the same gradient, of which it takes its own part.
-    let by_peer = exchange::join_sequence(ctx, own_terms)?; // [2, peers, tokens]
-    let mut log_sum_exp = by_peer.clone().narrow(0, 0, 1);
-    let mut target = by_peer.narrow(0, 1, 1);
-    if !is_alone {
-        let max = log_sum_exp.clone().inner().max_dim(1);
+    if ctx.runtime().tp_group().size > 1 {
+        // The sums over ranks count a shard once for each rank that holds a copy of the shard.
         let copies = share.copy.size as f32;
-        log_sum_exp = ((log_sum_exp - max.clone()).exp().sum_dim(1) / copies).log() + max;
-        target = target.sum_dim(1) / copies;
+        let max = log_sum_exp.clone().inner().max_dim(1); // [1, 1, tokens]
+        let sum_exp = (log_sum_exp - max.clone()).exp().sum_dim(1) / copies;
+        log_sum_exp = sum_exp.log() + max;
+        target_logit = target_logit.sum_dim(1) / copies;
     }
-    Ok([log_sum_exp, target].map(|x| x.reshape([batch, seq])))
+
+    Ok(LossTerms {
+        log_sum_exp: log_sum_exp.reshape(token_shape),
+        target_logit: target_logit.reshape(token_shape),
+    })
+}
+
+/// The column of each token's target in this rank's logits, `[tokens]`; -1 where the target is
+/// masked or on another rank.
+fn target_columns(ctx: &Context, local_ids: Range<usize>) -> Tensor<1, Int> {
+    ctx.int_input(format!("targets in {local_ids:?}"), move |inputs| {
+        let column = |target: Option<u32>| match target.map(|id| id as usize) {
+            Some(id) if local_ids.contains(&id) => (id - local_ids.start) as i32,
+            _ => -1,
+        };
+        inputs.batch.targets().map(column).collect()
+    })
+}
+
+/// The gradient of the terms, `[2, tokens]`, when the loss is the mean cross-entropy alone.
+fn cross_entropy_gradient(ctx: &Context) -> Tensor<2> {
+    let grad_terms = ctx.float_input("the gradient of cross-entropy".into(), |inputs| {
+        let per_target = inputs.counts.reciprocal(Per::Target) as f32;
+        let weight = |target: Option<u32>| if target.is_some() { per_target } else { 0.0 };
+
+        let grad_log_sum_exp = inputs.batch.targets().map(weight);
+        let grad_target_logit = inputs.batch.targets().map(|target| -weight(target));
+        grad_log_sum_exp.chain(grad_target_logit).collect()
+    });
+    grad_terms.reshape([2, -1])
 }

@@ -1,13 +1,16 @@
+//! The KV cache of generation.
+
 use std::collections::HashMap;
 
 use burn::Tensor;
 
-use crate::context::Site;
+use super::site::Site;
 
 /// The keys and values of the tokens that generation has already read.
 #[derive(Debug, Default)]
 pub struct KvCache {
     len: usize,
+    /// The keys and the values of each attention call, `[batch, len, kv_heads * head_dim]`.
     entries: HashMap<Site, [Tensor<3>; 2]>,
 }
 
@@ -27,16 +30,13 @@ impl KvCache {
         self.len += tokens;
     }
 
-    /// Appends new keys and values, and returns them all.
-    pub(crate) fn extend(&mut self, site: Site, [k, v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
-        let all = match self.entries.remove(&site) {
-            Some([old_k, old_v]) => [
-                Tensor::cat(vec![old_k, k], 1),
-                Tensor::cat(vec![old_v, v], 1),
-            ],
-            None => [k, v],
-        };
-        self.entries.insert(site, all.clone());
-        all
+    /// Appends new keys and values, and returns those of all tokens so far.
+    pub(crate) fn extend(&mut self, site: Site, [mut k, mut v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
+        if let Some([past_k, past_v]) = self.entries.remove(&site) {
+            k = Tensor::cat(vec![past_k, k], 1);
+            v = Tensor::cat(vec![past_v, v], 1);
+        }
+        self.entries.insert(site, [k.clone(), v.clone()]);
+        [k, v]
     }
 }
