@@ -1,6 +1,9 @@
+//! `ashloom bench`.
+
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
+use super::output::{json_line, print_once};
 use crate::parallel::Job;
 use crate::train::bench::bench;
 use crate::train::{Error, Registry, Result, RunConfig};
@@ -40,9 +43,8 @@ pub(super) struct Bench {
 
 impl Bench {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
-        if let Some(peak) = self
-            .peak_tflops
-            .filter(|peak| !(peak.is_finite() && *peak > 0.0))
+        if let Some(peak) = self.peak_tflops
+            && !(peak.is_finite() && peak > 0.0)
         {
             return Err(Error::Input(format!(
                 "--peak-tflops is {peak}; give a positive number"
@@ -62,10 +64,11 @@ impl Bench {
         let Some(report) = bench(&registry.resolve(&self.model)?, &config, peak_flops)? else {
             return Ok(());
         };
-        super::print_once(&if self.json {
-            format!("{}\n", serde_json::json!(report))
+        let text = if self.json {
+            json_line(&report)
         } else {
             report.to_string()
-        })
+        };
+        print_once(&text)
     }
 }

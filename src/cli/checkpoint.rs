@@ -1,7 +1,10 @@
+//! `ashloom checkpoint`, and its subcommands.
+
 use ashloom_store::parse_size;
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
+use super::output::{json_line, print};
 use crate::store::{Budget, Dtype, Location};
 use crate::train::convert::{self, Destination, Export};
 use crate::train::{ModelSource, Registry, Result, RunConfig};
@@ -46,6 +49,16 @@ pub(super) enum WeightType {
     F16,
 }
 
+impl From<WeightType> for Dtype {
+    fn from(dtype: WeightType) -> Self {
+        match dtype {
+            WeightType::F32 => Self::F32,
+            WeightType::Bf16 => Self::Bf16,
+            WeightType::F16 => Self::F16,
+        }
+    }
+}
+
 #[derive(Args)]
 pub(super) struct Examine {
     /// The model
@@ -78,65 +91,66 @@ impl Convert {
         registry: &Registry,
         mut config: RunConfig,
         convert: impl FnOnce(&ModelSource, &Destination, &RunConfig) -> Result<()>,
-    ) -> Result<String> {
+    ) -> Result<()> {
         self.common.apply(&mut config)?;
         let mut to = Destination::from(Location::parse(&self.to)?);
         to.overwrite = self.overwrite;
         convert(&registry.resolve(&self.model)?, &to, &config)?;
-        Ok(format!("wrote {}\n", to.folder))
+        print(&format!("wrote {}\n", to.folder))
+    }
+}
+
+impl Examine {
+    fn inspect(&self, registry: &Registry) -> Result<()> {
+        let found = convert::inspect(registry, &self.model, self.memory_budget)?;
+        let text = if self.json {
+            json_line(&found)
+        } else {
+            found.to_string()
+        };
+        print(&text)
+    }
+
+    fn verify(&self, registry: &Registry) -> Result<()> {
+        let found = convert::verify(registry, &self.model, self.memory_budget)?;
+        let location = found.location;
+        let tensors = found.tensors.len();
+        let bytes = found.bytes;
+        // Only Ashloom's own format has a version, and checksums.
+        let has_checksums = found.format_version.is_some();
+
+        let text = if self.json {
+            json_line(&serde_json::json!({
+                "ok": true,
+                "location": location,
+                "tensors": tensors,
+                "bytes": bytes,
+                "checksums": has_checksums,
+            }))
+        } else if has_checksums {
+            format!("ok: every checksum of {location} matches ({tensors} tensors, {bytes} bytes)\n")
+        } else {
+            format!(
+                "ok: {location} is whole ({tensors} tensors, {bytes} bytes); it has no checksums\n"
+            )
+        };
+        print(&text)
     }
 }
 
 impl Checkpoint {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
-        let result = match self {
-            Self::Inspect(Examine {
-                model,
-                json,
-                memory_budget,
-            }) => {
-                let found = convert::inspect(registry, &model, memory_budget)?;
-                if json {
-                    format!("{}\n", serde_json::json!(found))
-                } else {
-                    found.to_string()
-                }
-            }
-            Self::Verify(Examine {
-                model,
-                json,
-                memory_budget,
-            }) => {
-                let found = convert::verify(registry, &model, memory_budget)?;
-                let (location, tensors, bytes) = (found.location, found.tensors.len(), found.bytes);
-                match (json, found.format_version) {
-                    (true, version) => {
-                        let checksums = version.is_some();
-                        format!(
-                            "{}\n",
-                            serde_json::json!({"ok": true, "location": location, "tensors": tensors, "bytes": bytes, "checksums": checksums})
-                        )
-                    }
-                    (false, Some(_)) => {
-                        format!(
-                            "ok: every checksum of {location} matches ({tensors} tensors, {bytes} bytes)\n"
-                        )
-                    }
-                    (false, None) => {
-                        format!(
-                            "ok: {location} is whole ({tensors} tensors, {bytes} bytes); it has no checksums\n"
-                        )
-                    }
-                }
-            }
-            Self::Import(command) => command.run(registry, config, convert::import)?,
+        match self {
+            Self::Inspect(command) => command.inspect(registry),
+            Self::Verify(command) => command.verify(registry),
+            Self::Import(command) => command.run(registry, config, convert::import),
             Self::Reshard {
                 convert: command,
                 layout,
             } => {
                 layout.apply(&mut config)?;
-                command.run(registry, config, convert::reshard)?
+                command.run(registry, config, convert::reshard)
             }
             Self::Export {
                 convert: command,
@@ -144,14 +158,12 @@ impl Checkpoint {
                 max_shard_size,
             } => {
                 let mut options = Export::default();
-                options.dtype =
-                    dtype.map(|dtype| [Dtype::F32, Dtype::Bf16, Dtype::F16][dtype as usize]);
+                options.dtype = dtype.map(Dtype::from);
                 override_with! { options.shard_bytes => max_shard_size }
                 command.run(registry, config, |source, to, config| {
                     convert::export(source, to, config, &options)
-                })?
+                })
             }
-        };
-        super::print(&result).map(drop)
+        }
     }
 }

@@ -1,8 +1,9 @@
-use std::fmt::Write;
+//! `ashloom doctor`.
 
 use ashloom_parallel::examine;
 use clap::Args;
 
+use super::output::print_once;
 use crate::parallel::{DeviceChoice, Job};
 use crate::train::Result;
 
@@ -26,44 +27,42 @@ const FEATURES: [(&str, bool); 8] = [
     ("nccl", cfg!(feature = "nccl")),
 ];
 
+/// Without a launcher, the transport is tested between this many threads.
+const THREAD_RANKS: usize = 2;
+
 impl Doctor {
     pub(super) fn run(self) -> Result<()> {
-        let job = Job::current()?;
-        let features: Vec<_> = FEATURES
-            .iter()
-            .filter(|(_, is_on)| *is_on)
-            .map(|(name, _)| *name)
-            .collect();
-        let mut report = format!(
-            "ashloom {}, features: {}\n",
-            env!("CARGO_PKG_VERSION"),
-            features.join(" ")
-        );
-        for kind in ["cpu", "wgpu", "cuda"] {
-            let visible = kind.parse().and_then(DeviceChoice::visible);
-            let _ = writeln!(
-                report,
-                "{kind}: {}",
-                visible.map_or_else(|error| error.to_string(), |names| names.join("; "))
-            );
+        // This is printed first, in case the tests fail or hang.
+        print_once(&describe_build_and_machine(Job::current()?))?;
+
+        let ranks = examine(self.device.unwrap_or_default(), THREAD_RANKS)?;
+        let mut lines: Vec<_> = ranks.iter().map(|rank| rank.summary.clone()).collect();
+        let mut verdict = "ok: the devices and the transport passed their self-test";
+        for warning in ranks.iter().flat_map(|rank| &rank.warnings) {
+            lines.push(format!("warning: {warning}"));
+            verdict = "slow: training works, but without the fast paths that failed";
         }
-        super::print_once(&format!("{report}launcher: {}\n", job.describe()))?;
-        let ranks = examine(self.device.unwrap_or_default(), 2)?;
-        let mut report = String::new();
-        for findings in &ranks {
-            let _ = writeln!(report, "{}", findings.summary);
-        }
-        let warnings: Vec<_> = ranks
-            .iter()
-            .flat_map(|findings| &findings.warnings)
-            .collect();
-        for warning in &warnings {
-            let _ = writeln!(report, "warning: {warning}");
-        }
-        report.push_str(match warnings.is_empty() {
-            true => "ok: the devices and the transport passed their self-test\n",
-            false => "slow: training works, but without the fast paths that failed\n",
-        });
-        super::print_once(&report)
+        print_once(&format!("{}\n{verdict}\n", lines.join("\n")))
     }
+}
+
+fn describe_build_and_machine(job: &Job) -> String {
+    let features: Vec<_> = FEATURES
+        .iter()
+        .filter(|(_, is_on)| *is_on)
+        .map(|(name, _)| *name)
+        .collect();
+    let mut text = format!(
+        "ashloom {}, features: {}\n",
+        env!("CARGO_PKG_VERSION"),
+        features.join(" ")
+    );
+    for kind in ["cpu", "wgpu", "cuda"] {
+        let devices = match kind.parse().and_then(DeviceChoice::visible) {
+            Ok(names) => names.join("; "),
+            Err(why_none) => why_none.to_string(),
+        };
+        text += &format!("{kind}: {devices}\n");
+    }
+    format!("{text}launcher: {}\n", job.describe())
 }

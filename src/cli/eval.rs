@@ -1,6 +1,9 @@
+//! `ashloom eval`.
+
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags};
+use super::output::{json_line, print_once};
 use crate::parallel::Job;
 use crate::train::{Evaluation, Registry, Result, RunConfig, evaluate};
 
@@ -25,21 +28,25 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
-        let (job, mut config) = (Job::current()?, RunConfig::default());
+        let job = Job::current()?;
+        let mut config = RunConfig::default();
         self.data.apply(&mut config);
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
         self.layout.check_against(job, &config)?;
-        let scores @ Evaluation {
+
+        let scores = evaluate(&registry.resolve(&self.model)?, &config)?;
+        if self.json {
+            return print_once(&json_line(&scores));
+        }
+        let Evaluation {
             loss,
             perplexity,
             tokens,
             ..
-        } = evaluate(&registry.resolve(&self.model)?, &config)?;
-        let text = match self.json {
-            true => serde_json::json!(scores).to_string(),
-            false => format!("loss {loss:.4}  perplexity {perplexity:.3}  tokens {tokens}"),
-        };
-        super::print_once(&(text + "\n"))
+        } = scores;
+        print_once(&format!(
+            "loss {loss:.4}  perplexity {perplexity:.3}  tokens {tokens}\n"
+        ))
     }
 }

@@ -96,20 +96,25 @@ impl LayoutFlags {
     /// The library takes a `dp` of 1 as one to fit to the job, but one that was typed is meant.
     pub(super) fn check_against(&self, job: &Job, config: &RunConfig) -> Result<()> {
         if self.dp == Some(1) {
-            Ok(job.check_ranks(config.parallel.ranks())?)
-        } else {
-            Ok(())
+            job.check_ranks(config.parallel.ranks())?;
         }
+        Ok(())
     }
 
     pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
         let layout = &mut config.parallel;
-        override_with! { layout.dp => self.dp, layout.tp => self.tp, layout.pp => self.pp, layout.zero => self.zero }
+        override_with! {
+            layout.dp => self.dp,
+            layout.tp => self.tp,
+            layout.pp => self.pp,
+            layout.zero => self.zero,
+        }
         layout.sequence_parallel |= self.sequence_parallel;
         layout.recompute |= self.recompute;
-        self.schedule
-            .iter()
-            .try_for_each(|name| config.set(&format!("parallel.schedule={name}")))
+        if let Some(name) = &self.schedule {
+            config.set(&format!("parallel.schedule={name}"))?;
+        }
+        Ok(())
     }
 }
 
@@ -157,9 +162,12 @@ impl CommonFlags {
         }
         config.run.check_memory &= !self.no_memory_check;
         config.run.share_devices |= self.share_devices;
-        self.precision
-            .iter()
-            .try_for_each(|name| config.set(&format!("run.precision={name}")))?;
-        self.set.iter().try_for_each(|setting| config.set(setting))
+        if let Some(name) = &self.precision {
+            config.set(&format!("run.precision={name}"))?;
+        }
+        for setting in &self.set {
+            config.set(setting)?;
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,12 @@
+//! `ashloom generate`.
+
 use std::io::{IsTerminal, stdout};
 use std::ops::ControlFlow;
 
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, override_with};
+use super::output::{Reader, print, print_piece};
 use crate::train::{Registry, Result, RunConfig, Sampling, generate_with};
 
 #[derive(Args)]
@@ -44,34 +47,31 @@ pub(super) struct Generate {
 
 impl Generate {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
-        let (mut config, mut sampling) = (RunConfig::default(), Sampling::default());
+        let mut config = RunConfig::default();
         self.common.apply(&mut config)?;
+        let mut sampling = Sampling::default();
         override_with! {
             sampling.max_tokens => self.max_tokens,
             sampling.temperature => self.temperature,
             sampling.top_k => self.top_k,
             sampling.top_p => self.top_p,
         }
-        (sampling.seed, sampling.chat) = (config.run.seed, self.chat);
+        sampling.seed = config.run.seed;
+        sampling.chat = self.chat;
 
-        let mut printed = Ok(true);
-        generate_with(
-            &registry.resolve(&self.model)?,
-            &config,
-            &self.prompt,
-            &sampling,
-            |piece| {
-                printed = super::print(piece);
-                if matches!(printed, Ok(true)) {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            },
-        )?;
-        // A script gets the continuation alone; a person gets their prompt back on a new line.
-        if printed? && stdout().is_terminal() {
-            super::print("\n")?;
+        let source = registry.resolve(&self.model)?;
+        let mut reader = Ok(Reader::Listening);
+        generate_with(&source, &config, &self.prompt, &sampling, |piece| {
+            reader = print_piece(piece);
+            match reader {
+                Ok(Reader::Listening) => ControlFlow::Continue(()),
+                _ => ControlFlow::Break(()),
+            }
+        })?;
+
+        // A script gets the continuation alone; a person gets their shell's prompt on a new line.
+        if reader? == Reader::Listening && stdout().is_terminal() {
+            print("\n")?;
         }
         Ok(())
     }

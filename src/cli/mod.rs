@@ -6,22 +6,31 @@ mod doctor;
 mod eval;
 mod flags;
 mod generate;
+mod output;
 mod plan;
 mod prepare;
 mod signals;
 mod train;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::FmtSpan;
 
 use crate::parallel::Job;
 use crate::train::{Error, Registry, Result};
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+const BAD_INPUT: u8 = 2;
+/// `EX_TEMPFAIL`: the same command will go on from here.
+const INTERRUPTED: u8 = 75;
 
 /// Train transformers under any mix of data, tensor and pipeline parallelism.
 #[derive(Parser)]
@@ -56,97 +65,99 @@ enum Command {
 
 /// Runs the process's arguments as an `ashloom` command, with the models of `registry`.
 ///
-/// The status is 0 on success, 2 for bad usage, configuration or input, 75 if a signal made a run save and stop, and 1
-/// for any other failure.
+/// The status is 0 on success, 2 for bad usage, configuration or input, 75 if a signal made a run save
+/// and stop, and 1 for any other failure. If `RUST_LOG` is set, the spans and events that it selects go
+/// to standard error.
 pub fn main(registry: &Registry) -> ExitCode {
+    log_as_rust_log_says();
     let result = run_with(registry, std::env::args_os(), signals::stop_flag);
-    Job::conclude(
-        status_of(&result),
-        result.as_ref().err().map(|error| || report(error)),
-    );
-    status_of(&result).into()
+    let status = status_of(&result);
+
+    // In a job of several processes, only the one that failed first reports.
+    let reporter = result.as_ref().err().map(|error| move || report(error));
+    Job::conclude(status, reporter);
+    status.into()
 }
 
-/// [`main`] with the given arguments, the first of which is the program's name. It leaves signals alone.
+/// [`main`] with the given arguments, the first of which is the program's name. It leaves signals and
+/// logging alone.
 pub fn run(
     registry: &Registry,
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> ExitCode {
-    status_of(
-        &run_with(
-            registry,
-            arguments.into_iter().map(Into::into),
-            Arc::default,
-        )
-        .inspect_err(report),
-    )
-    .into()
+    let result = run_with(
+        registry,
+        arguments.into_iter().map(Into::into),
+        Arc::default,
+    );
+    if let Err(error) = &result {
+        report(error);
+    }
+    status_of(&result).into()
+}
+
+/// Each span is logged when it closes, with its duration.
+fn log_as_rust_log_says() {
+    if std::env::var_os(EnvFilter::DEFAULT_ENV).is_some() {
+        // This fails if the program has a subscriber of its own, which then gets the spans.
+        let _ = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::from_default_env())
+            .with_span_events(FmtSpan::CLOSE)
+            .with_writer(io::stderr)
+            .try_init();
+    }
 }
 
 fn status_of(result: &Result<u8>) -> u8 {
-    result.as_ref().map_or_else(
-        |error| if error.is_bad_input() { 2 } else { 1 },
-        |&status| status,
-    )
+    match result {
+        Ok(status) => *status,
+        Err(error) if error.is_bad_input() => BAD_INPUT,
+        Err(_) => FAILURE,
+    }
 }
 
 fn report(error: &Error) {
-    note(&format!("error: {error}"));
+    output::note(&format!("error: {error}"));
 }
 
-fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{text}");
-}
-
+/// `stop_flag` is called only for training, since other commands should end at once on a signal.
 fn run_with(
     registry: &Registry,
     arguments: impl Iterator<Item = OsString>,
     stop_flag: fn() -> Arc<AtomicBool>,
 ) -> Result<u8> {
-    match Command::try_parse_from(arguments) {
-        Ok(Command::Train(command)) => command
-            .run(registry, stop_flag())
-            .map(|summary| if summary.interrupted { 75 } else { 0 }),
-        Ok(Command::Eval(command)) => command.run(registry).map(|()| 0),
-        Ok(Command::Generate(command)) => command.run(registry).map(|()| 0),
-        Ok(Command::Prepare(command)) => command.run().map(|()| 0),
-        Ok(Command::Checkpoint(command)) => command.run(registry).map(|()| 0),
-        Ok(Command::Doctor(command)) => command.run().map(|()| 0),
-        Ok(Command::Bench(command)) => command.run(registry).map(|()| 0),
-        Ok(Command::Plan(command)) => command.run(registry).map(|()| 0),
-        Ok(Command::Completions { shell }) => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "ashloom", &mut script);
-            print(&String::from_utf8_lossy(&script)).map(|_| 0)
-        }
+    let command = match Command::try_parse_from(arguments) {
+        Ok(command) => command,
+        // This is also how clap answers `--help` and `--version`.
         Err(usage) => {
             let _ = usage.print();
-            Ok(if usage.use_stderr() { 2 } else { 0 })
+            return Ok(if usage.use_stderr() {
+                BAD_INPUT
+            } else {
+                SUCCESS
+            });
+        }
+    };
+
+    match command {
+        Command::Train(command) => {
+            let summary = command.run(registry, stop_flag())?;
+            if summary.interrupted {
+                return Ok(INTERRUPTED);
+            }
+        }
+        Command::Eval(command) => command.run(registry)?,
+        Command::Generate(command) => command.run(registry)?,
+        Command::Prepare(command) => command.run()?,
+        Command::Checkpoint(command) => command.run(registry)?,
+        Command::Doctor(command) => command.run()?,
+        Command::Bench(command) => command.run(registry)?,
+        Command::Plan(command) => command.run(registry)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ashloom", &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
         }
     }
-}
-
-/// [`print`], on the first of a job's processes alone.
-fn print_once(text: &str) -> Result<()> {
-    if Job::current()?.index() == 0 {
-        print(text).map(drop)
-    } else {
-        Ok(())
-    }
-}
-
-/// Writes a result to standard output. Returns false if its reader has gone, as `head` does, which is no failure.
-fn print(text: &str) -> Result<bool> {
-    let mut output = io::stdout().lock();
-    match output
-        .write_all(text.as_bytes())
-        .and_then(|()| output.flush())
-    {
-        Ok(()) => Ok(true),
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Error::from(crate::store::Error::io(
-            "write to",
-            "standard output".as_ref(),
-        )(error))),
-    }
+    Ok(SUCCESS)
 }

@@ -1,7 +1,10 @@
+//! `ashloom plan`.
+
 use ashloom_store::parse_size;
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, override_with};
+use super::output::{json_line, note, print};
 use crate::train::planner::{leanest, plan};
 use crate::train::{Registry, Result, RunConfig};
 
@@ -39,31 +42,37 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
-        config.run.batch = config
-            .run
-            .batch
-            .checked_next_multiple_of(self.ranks)
-            .unwrap_or(1);
-        override_with! { config.run.batch => self.batch, config.run.seq_len => self.seq_len, config.run.micro_batch => self.micro_batch }
+        // A number of ranks that makes no sense is refused by the planner.
+        let batch_for_ranks = config.run.batch.checked_next_multiple_of(self.ranks);
+        config.run.batch = batch_for_ranks.unwrap_or(1);
+        override_with! {
+            config.run.batch => self.batch,
+            config.run.seq_len => self.seq_len,
+            config.run.micro_batch => self.micro_batch,
+        }
         self.common.apply(&mut config)?;
+
         let source = registry.resolve_architecture(&self.model)?;
         let found = plan(&source, &config, self.ranks, self.memory)?;
-        super::print(&if self.json {
-            format!("{}\n", serde_json::json!(found))
+        let text = if self.json {
+            json_line(&found)
         } else {
             found.to_string()
-        })?;
-        if found.layouts.is_empty() {
-            super::note(&match leanest(&source, &config, self.ranks)? {
-                Some(lean) => format!(
-                    "the leanest layout, {}, needs {:.2} GiB for each rank; use more ranks or memory, or a shorter sequence",
-                    lean.flags,
-                    lean.memory.total as f64 / f64::from(1 << 30)
-                ),
-                None => {
-                    "these ranks cannot divide the batch, the heads and the blocks; change --ranks or --batch".into()
-                }
-            });
+        };
+        print(&text)?;
+        if !found.layouts.is_empty() {
+            return Ok(());
+        }
+
+        match leanest(&source, &config, self.ranks)? {
+            Some(layout) => note(&format!(
+                "the leanest layout, {}, needs {:.2} GiB for each rank; use more ranks or memory, or a shorter sequence",
+                layout.flags,
+                layout.memory.total as f64 / f64::from(1 << 30)
+            )),
+            None => note(
+                "these ranks cannot divide the batch, the heads and the blocks; change --ranks or --batch",
+            ),
         }
         Ok(())
     }

@@ -1,8 +1,11 @@
+//! `ashloom prepare`.
+
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::flags::TextFlags;
+use super::output::{json_line, print};
 use crate::train::data::{Preparation, Prepared, prepare};
 use crate::train::{Result, Tokenizer};
 
@@ -35,28 +38,30 @@ pub(super) struct Prepare {
 impl Prepare {
     pub(super) fn run(self) -> Result<()> {
         let mut options = Preparation::default();
-        (options.field, options.end_of_text) = (self.text.field, self.text.end_of_text);
-        (options.threads, options.overwrite) = (self.threads, self.overwrite);
-        let prefix = if self.out.extension().is_some_and(|own| own == "bin") {
-            self.out.with_extension("")
-        } else {
-            self.out
-        };
-        let prepared @ Prepared {
+        options.field = self.text.field;
+        options.end_of_text = self.text.end_of_text;
+        options.threads = self.threads;
+        options.overwrite = self.overwrite;
+
+        let mut prefix = self.out;
+        if prefix
+            .extension()
+            .is_some_and(|extension| extension == "bin")
+        {
+            prefix.set_extension("");
+        }
+        let tokenizer = Tokenizer::named(&self.tokenizer)?;
+        let prepared = prepare(&self.inputs, &tokenizer, &prefix, &options)?;
+
+        if self.json {
+            return print(&json_line(&prepared));
+        }
+        let Prepared {
             documents, tokens, ..
-        } = prepare(
-            &self.inputs,
-            &Tokenizer::named(&self.tokenizer)?,
-            &prefix,
-            &options,
-        )?;
-        let text = match self.json {
-            true => serde_json::json!(prepared).to_string(),
-            false => format!(
-                "wrote {0}.bin and {0}.idx: {documents} documents, {tokens} tokens",
-                prefix.display()
-            ),
-        };
-        super::print(&(text + "\n")).map(drop)
+        } = prepared;
+        let prefix = prefix.display();
+        print(&format!(
+            "wrote {prefix}.bin and {prefix}.idx: {documents} documents, {tokens} tokens\n"
+        ))
     }
 }

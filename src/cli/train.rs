@@ -1,3 +1,5 @@
+//! `ashloom train`.
+
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -5,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, override_with};
+use super::output::print_once;
 use crate::parallel::Job;
 use crate::store::Location;
 use crate::train::{Error, ModelSource, Registry, Result, RunConfig, Summary, Trainer};
@@ -60,12 +63,37 @@ pub(super) struct Train {
 
 impl Train {
     pub(super) fn run(self, registry: &Registry, stop_flag: Arc<AtomicBool>) -> Result<Summary> {
-        // First, so that processes which take long to get their model are known to be alive.
+        // This comes first, so that processes which take long to get their model are known to be alive.
         let job = Job::current()?;
-        let mut config = self
-            .file
-            .as_ref()
-            .map_or_else(|| Ok(RunConfig::default()), RunConfig::from_file)?;
+        let config = self.config()?;
+        self.layout.check_against(job, &config)?;
+        let source = self.source(registry, &config)?;
+
+        let mut trainer = Trainer::new(source, config).stop_on(stop_flag);
+        if let Some(step) = self.stop_after {
+            trainer = trainer.stop_after(step);
+        }
+        if let Some(checkpoint) = &self.resume_from {
+            trainer = trainer.resume_from(Location::parse(checkpoint)?);
+        }
+        if let Some(path) = self.trace {
+            trainer = trainer.trace(path);
+        }
+        if self.allow_change {
+            trainer = trainer.allow_change();
+        }
+
+        let summary = trainer.run()?;
+        print_once(&result_line(&summary))?;
+        Ok(summary)
+    }
+
+    /// The file's configuration, with the flags applied.
+    fn config(&self) -> Result<RunConfig> {
+        let mut config = match &self.file {
+            Some(file) => RunConfig::from_file(file)?,
+            None => RunConfig::default(),
+        };
         override_with! {
             config.run.model => self.model,
             config.run.out => self.out,
@@ -73,84 +101,65 @@ impl Train {
             config.optim.lr => self.lr,
             config.checkpoint.every => self.save_every,
         }
+        config.run.graphs |= self.graphs;
         self.data.apply(&mut config);
         self.layout.apply(&mut config)?;
-        config.run.graphs |= self.graphs;
         self.common.apply(&mut config)?;
-        self.layout.check_against(job, &config)?;
-
-        let mut trainer = Trainer::new(self.source(registry, &config)?, config).stop_on(stop_flag);
-        trainer = self
-            .stop_after
-            .into_iter()
-            .fold(trainer, Trainer::stop_after);
-        trainer = self
-            .resume_from
-            .as_deref()
-            .map(Location::parse)
-            .transpose()?
-            .into_iter()
-            .fold(trainer, Trainer::resume_from);
-        trainer = self.trace.into_iter().fold(trainer, Trainer::trace);
-        let summary = if self.allow_change {
-            trainer.allow_change()
-        } else {
-            trainer
-        }
-        .run()?;
-
-        let losses = [("loss", summary.loss), ("val_loss", summary.val_loss)];
-        let losses: String = losses
-            .iter()
-            .filter_map(|(name, loss)| loss.map(|loss| format!("  {name} {loss:.4}")))
-            .collect();
-        super::print_once(&format!(
-            "step {}{losses}  checkpoint {}\n",
-            summary.step, summary.checkpoint
-        ))
-        .map(|()| summary)
+        Ok(config)
     }
 
-    /// A run that has a checkpoint no longer needs the model it started from, which may have moved or been pruned.
+    /// A run that has a checkpoint no longer needs the model it started from, which may have moved or
+    /// been pruned.
     fn source(&self, registry: &Registry, config: &RunConfig) -> Result<ModelSource> {
-        let of_checkpoint = || {
-            let out = config
-                .run
-                .out
-                .as_ref()
-                .map(|out| Path::new(".").join(out).to_string_lossy().into_owned());
-            let mut places = [&config.checkpoint.url, &out, &self.resume_from]
-                .into_iter()
-                .flatten();
-            let found = places
-                .find_map(|place| registry.find_checkpoint(place).transpose())
-                .transpose()?;
-            found
-                .map(|checkpoint| registry.open_checkpoint(checkpoint))
-                .transpose()
-        };
         let Some(model) = &config.run.model else {
-            return of_checkpoint()?.ok_or_else(|| {
+            let source = self.source_in_checkpoint(registry, config)?;
+            return source.ok_or_else(|| {
                 Error::Input("there is no model; name one with --model, such as llama-tiny".into())
             });
         };
-        let has_gone = self.model.is_none()
-            && model.contains(path::MAIN_SEPARATOR)
-            && !Path::new(model).exists();
-        // A name on the hub may by now stand for another commit, or be out of reach.
-        let started_from = || {
-            of_checkpoint()
-                .ok()
-                .flatten()
-                .filter(|source| source.descends_from(model))
-        };
-        match if has_gone {
-            of_checkpoint()?
-        } else {
-            started_from()
-        } {
-            Some(source) => Ok(source),
-            None => registry.resolve(model),
+
+        let is_stored_path = self.model.is_none() && model.contains(path::MAIN_SEPARATOR);
+        if is_stored_path && !Path::new(model).exists() {
+            if let Some(source) = self.source_in_checkpoint(registry, config)? {
+                return Ok(source);
+            }
+        } else if let Ok(Some(source)) = self.source_in_checkpoint(registry, config)
+            && source.descends_from(model)
+        {
+            // A name on the hub may by now stand for another commit, or be out of reach.
+            return Ok(source);
         }
+        registry.resolve(model)
     }
+
+    /// The model in the run's newest checkpoint, or else in the one to resume from.
+    fn source_in_checkpoint(
+        &self,
+        registry: &Registry,
+        config: &RunConfig,
+    ) -> Result<Option<ModelSource>> {
+        // The leading `./` keeps a folder's name from being read as a URL or a preset.
+        let out = config.run.out.as_ref().map(|out| Path::new(".").join(out));
+        let out = out.map(|out| out.to_string_lossy().into_owned());
+        for place in [&config.checkpoint.url, &out, &self.resume_from]
+            .into_iter()
+            .flatten()
+        {
+            if let Some(checkpoint) = registry.find_checkpoint(place)? {
+                return Ok(Some(registry.open_checkpoint(checkpoint)?));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn result_line(summary: &Summary) -> String {
+    let mut line = format!("step {}", summary.step);
+    if let Some(loss) = summary.loss {
+        line += &format!("  loss {loss:.4}");
+    }
+    if let Some(val_loss) = summary.val_loss {
+        line += &format!("  val_loss {val_loss:.4}");
+    }
+    format!("{line}  checkpoint {}\n", summary.checkpoint)
 }

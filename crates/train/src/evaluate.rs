@@ -1,12 +1,19 @@
 //! A model's loss on data, without training.
+//!
+//! Every rank must run the same number of micro-batches, so the last batch is padded with samples
+//! whose targets are all masked. The loss is a mean over targets, and so depends on the batch size
+//! and the layout only by rounding.
 
 use ashloom_core::Sample;
-use ashloom_parallel::{Engine, Job, launch};
+use ashloom_parallel::{Engine, Job, Layout, launch};
 use serde::Serialize;
 
 use crate::data::{Data, DataSource};
 use crate::run::Progress;
 use crate::{Error, ModelSource, Result, RunConfig, agreement, memory};
+
+/// The default sequence length is the model's context length, up to this.
+const MAX_DEFAULT_SEQ_LEN: usize = 1024;
 
 /// A model's score on some data.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -21,7 +28,7 @@ pub struct Evaluation {
 }
 
 impl Evaluation {
-    fn of(loss: f64, tokens: u64) -> Self {
+    fn new(loss: f64, tokens: u64) -> Self {
         Self {
             loss,
             perplexity: loss.exp(),
@@ -29,23 +36,64 @@ impl Evaluation {
         }
     }
 
-    /// The score on the targets of all `parts` together.
+    /// The score on the targets of all `parts` together. Without targets, the loss is NaN.
     pub(crate) fn pooled(parts: &[Self]) -> Self {
         let tokens = parts.iter().map(|part| part.tokens).sum();
-        let parts = parts.iter().filter(|part| part.tokens > 0);
-        Self::of(
-            parts
-                .map(|part| part.loss * (part.tokens as f64 / tokens as f64))
-                .reduce(|a, b| a + b)
-                .unwrap_or(f64::NAN),
-            tokens,
-        )
+        if tokens == 0 {
+            return Self::new(f64::NAN, 0);
+        }
+
+        // The NaN of a part without targets must not reach the sum.
+        let loss = parts
+            .iter()
+            .filter(|part| part.tokens > 0)
+            .map(|part| part.loss * (part.tokens as f64 / tokens as f64))
+            .sum();
+        Self::new(loss, tokens)
     }
 }
 
-/// Scores every whole sample of `config`'s data, under its layout, showing progress on standard error.
+/// How many samples are scored at a time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct BatchSizes {
+    /// Samples per batch, over all ranks.
+    pub batch: usize,
+    /// Samples per forward pass on a rank.
+    pub micro_batch: usize,
+}
+
+impl BatchSizes {
+    /// Shrinks a batch that is larger than all the `samples`, since padding costs as much to score
+    /// as data does. The layout can still divide the smaller batch.
+    fn shrunk_to(self, samples: u64, layout: &Layout) -> Self {
+        if samples >= self.batch as u64 {
+            return self;
+        }
+        let samples = (samples as usize).max(1);
+        let micro_batch = self.micro_batch.min(samples);
+        let padded = samples.next_multiple_of(batch_multiple(layout, micro_batch));
+        if padded < self.batch {
+            Self {
+                batch: padded,
+                micro_batch,
+            }
+        } else {
+            self
+        }
+    }
+}
+
+/// Any multiple of this gives each data-parallel rank whole rounds of `pp` micro-batches, which
+/// every pipeline schedule accepts.
+fn batch_multiple(layout: &Layout, micro_batch: usize) -> usize {
+    (layout.dp * layout.pp).saturating_mul(micro_batch)
+}
+
+/// Scores every whole sample of `config`'s data, under its layout, showing progress on standard
+/// error.
 ///
-/// The batch size only sets how many samples are scored at a time, and is rounded up to suit the layout.
+/// The batch size only sets how many samples are scored at a time. It is rounded up to suit the
+/// layout, and lowered if the data has fewer samples.
 pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> {
     let mut config = config.clone();
     let (job, _) = config.join_job()?;
@@ -54,92 +102,114 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
 
 fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result<Evaluation> {
     let source = source.configured(&config)?;
-    config.parallel.check(source.model())?;
-    let unit = (config.parallel.dp * config.parallel.pp)
-        .saturating_mul(config.run.micro_batch.unwrap_or(1).max(1));
-    config.run.batch = config
-        .run
+    let model = source.model();
+    config.parallel.check(model)?;
+
+    // A batch that overflows here is refused by `check_shape`.
+    let run = &mut config.run;
+    let multiple = batch_multiple(&config.parallel, run.micro_batch.unwrap_or(1).max(1));
+    run.batch = run
         .batch
-        .checked_next_multiple_of(unit)
+        .checked_next_multiple_of(multiple)
         .unwrap_or(usize::MAX);
-    config
-        .run
-        .seq_len
-        .get_or_insert(source.context_len.min(1024));
-    let shape = (config.run.batch, config.check_shape(source.model())?);
+    run.seq_len
+        .get_or_insert(source.context_len.min(MAX_DEFAULT_SEQ_LEN));
+    let sizes = BatchSizes {
+        batch: config.run.batch,
+        micro_batch: config.check_shape(model)?,
+    };
+
     let builder = source.engine(&config);
     builder.check()?;
-    memory::check_weights(
-        source.model(),
-        &config,
-        if config.parallel.zero == 3 {
-            1.0
-        } else {
-            config.parallel.dp as f64
-        },
-    )?;
-    (config.data.validation, config.eval.set) = (0.0, Vec::new());
+    let weight_copies = if config.parallel.zero == 3 {
+        1
+    } else {
+        config.parallel.dp
+    };
+    memory::check_weights(model, &config, weight_copies as f64)?;
+
+    // All the data is scored, so none is held out.
+    config.data.validation = 0.0;
+    config.eval.set.clear();
     let data = Data::open(&config, &source, None, job.index() == 0)?;
     agreement::check(job, &config, &source, &data, serde_json::Value::Null)?;
-    let Data {
-        train: data, notes, ..
-    } = data;
-    let batches_of = |data: &dyn DataSource| data.count().div_ceil(shape.0 as u64);
+
+    let batches_in = |samples: &dyn DataSource| samples.count().div_ceil(sizes.batch as u64);
+    let total_batches = data.train.sources().map(batches_in).sum();
 
     let results = launch(config.parallel.ranks(), config.run.threads, |world| {
-        let mut progress = Progress::new(
-            "batch",
-            0,
-            data.sources().map(batches_of).sum(),
-            world.rank() == 0,
-        )
-        .sparse();
-        notes.iter().for_each(|note| progress.say(note));
-        let (engine, mut done, mut scores) = (builder.build(world)?, 0, Vec::new());
-        for data in data.sources() {
-            let advance = |batches, loss| {
-                drop(progress.advance(done + batches, &format!("loss {loss:.4}"), false))
+        let mut progress = Progress::new("batch", 0, total_batches, world.rank() == 0).sparse();
+        for note in &data.notes {
+            progress.say(note);
+        }
+        let engine = builder.build(world)?;
+
+        let mut scores = Vec::new();
+        let mut earlier_batches = 0;
+        for samples in data.train.sources() {
+            let on_batch = |batches: u64, loss: f64| {
+                progress.advance(earlier_batches + batches, &format!("loss {loss:.4}"), false);
             };
-            scores.push(score(&engine, data, u64::MAX, 0, shape, advance)?);
-            done += batches_of(data);
+            let sizes = sizes.shrunk_to(samples.count(), &config.parallel);
+            scores.push(score(&engine, samples, u64::MAX, 0, sizes, on_batch)?);
+            earlier_batches += batches_in(samples);
         }
         Ok::<_, Error>(Evaluation::pooled(&scores))
     })?;
     Ok(results[0])
 }
 
-/// Scores `most` samples spread evenly over `data`, or all. `advance` is told the batches done and the loss so far.
+/// Scores all of `data`, or `max_samples` samples spread evenly over it if it has more.
+///
+/// After each batch, `on_batch` gets the number of batches done and the mean loss so far.
 pub(crate) fn score(
     engine: &Engine,
     data: &dyn DataSource,
-    most: u64,
+    max_samples: u64,
     step: u64,
-    (batch, micro_batch): (usize, usize),
-    mut advance: impl FnMut(u64, f64),
+    sizes: BatchSizes,
+    mut on_batch: impl FnMut(u64, f64),
 ) -> Result<Evaluation> {
-    let count = data.count().min(most);
-    let sample = |number: u64| -> Result<Sample, Error> {
-        let mut sample = data.sample(
-            (u128::from(number.min(count - 1)) * u128::from(data.count()) / u128::from(count))
-                as u64,
-        )?;
-        // The last batch is filled up with samples that do not count.
-        if number >= count {
-            sample.targets.fill(None);
-        }
-        Ok(sample)
-    };
-    let (mut sum, mut tokens) = (0.0, 0);
-    for done in 0..count.div_ceil(batch as u64) {
-        let micro_batches = engine.micro_batches(batch, micro_batch, |row| {
-            sample(done * batch as u64 + row as u64)
-        })?;
+    let count = data.count().min(max_samples);
+    let batch = sizes.batch as u64;
+
+    let mut loss_sum = 0.0;
+    let mut targets = 0;
+    for batch_index in 0..count.div_ceil(batch) {
+        let first = batch_index * batch;
+        let sample_at = |row: usize| spread_sample(data, first + row as u64, count);
+        let micro_batches = engine.micro_batches(sizes.batch, sizes.micro_batch, sample_at)?;
+
         let losses = engine.evaluate(step, &micro_batches)?;
-        (sum, tokens) = (
-            sum + losses.loss * losses.targets as f64,
-            tokens + losses.targets,
-        );
-        advance(done + 1, sum / tokens as f64);
+        loss_sum += losses.loss * losses.targets as f64;
+        targets += losses.targets;
+        on_batch(batch_index + 1, loss_sum / targets as f64);
     }
-    Ok(Evaluation::of(sum / tokens as f64, tokens))
+    Ok(Evaluation::new(loss_sum / targets as f64, targets))
+}
+
+/// Sample `number` of `count` that are spread evenly over `data`. A number from `count` on gives
+/// padding: the last sample with all its targets masked.
+fn spread_sample(data: &dyn DataSource, number: u64, count: u64) -> Result<Sample> {
+    let clamped = number.min(count - 1);
+    let index = u128::from(clamped) * u128::from(data.count()) / u128::from(count);
+
+    let mut sample = data.sample(index as u64)?;
+    if number >= count {
+        sample.targets.fill(None);
+    }
+    Ok(sample)
+}
+
+#[test]
+fn a_batch_larger_than_the_data_shrinks_to_one_that_the_layout_divides() {
+    let sizes = |batch, micro_batch| BatchSizes { batch, micro_batch };
+    let one_rank = Layout::default();
+    assert_eq!(sizes(100_000, 50).shrunk_to(12, &one_rank), sizes(12, 12));
+    assert_eq!(sizes(100_000, 5).shrunk_to(12, &one_rank), sizes(15, 5));
+    assert_eq!(sizes(12, 4).shrunk_to(100, &one_rank), sizes(12, 4));
+
+    let six_ranks = Layout::new(3, 1, 2);
+    assert_eq!(sizes(60_000, 1).shrunk_to(13, &six_ranks), sizes(18, 1));
+    assert_eq!(sizes(18, 3).shrunk_to(13, &six_ranks), sizes(18, 3));
 }

@@ -8,71 +8,89 @@ use ashloom_parallel::estimate::Estimate;
 use ashloom_parallel::{Job, Layout, Training};
 use indicatif::BinaryBytes;
 
-use crate::planner::{PROCESS_BYTES, Search};
+use crate::planner::search::{PROCESS_BYTES, Search};
 use crate::{Error, ModelSource, Result, RunConfig};
 
-/// The memory that this machine's ranks have together, and what to call it; `None` if it is unknown or not to be checked.
-fn available(config: &RunConfig) -> Option<(u64, &'static str)> {
-    limit_under(Path::new("/")).filter(|_| config.run.check_memory && config.run.device.is_cpu())
+/// The memory that this machine's ranks have together.
+#[derive(Clone, Copy)]
+struct Limit {
+    bytes: u64,
+    /// Whose limit it is, for messages.
+    holder: &'static str,
 }
 
-/// The tightest of the machine's memory and the limits of this process's control groups and their parents.
-fn limit_under(root: &Path) -> Option<(u64, &'static str)> {
-    let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
-    let (about, groups) = (
-        read("proc/meminfo".as_ref()),
-        read("proc/self/cgroup".as_ref()),
-    );
-    let kib = about.lines().find_map(|line| {
-        line.strip_prefix("MemTotal:")?
-            .trim()
-            .strip_suffix(" kB")?
-            .parse::<u64>()
-            .ok()
-    });
-    let mut limits: Vec<_> = kib
-        .map(|kib| (kib << 10, "this machine"))
-        .into_iter()
-        .collect();
-    for (controllers, group) in groups
-        .lines()
-        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
-    {
-        let (mount, file) = match controllers {
-            "" => ("sys/fs/cgroup", "memory.max"),
-            _ if controllers.split(',').any(|name| name == "memory") => {
-                ("sys/fs/cgroup/memory", "memory.limit_in_bytes")
-            }
-            _ => continue,
-        };
-        let of_group = |group: &Path| {
-            read(&Path::new(mount).join(group).join(file))
-                .trim()
-                .parse()
-                .ok()
-        };
-        let found = Path::new(group.trim_start_matches('/'))
-            .ancestors()
-            .filter_map(of_group);
-        limits.extend(found.map(|bytes| (bytes, "this job's control group")));
+impl Limit {
+    /// `None` if it is unknown, or not to be checked.
+    fn for_run(config: &RunConfig) -> Option<Self> {
+        let is_checked = config.run.check_memory && config.run.device.is_cpu();
+        if is_checked {
+            Self::under(Path::new("/"))
+        } else {
+            None
+        }
     }
-    limits.into_iter().min_by_key(|&(bytes, _)| bytes)
+
+    /// The tightest of the machine's memory and the limits of this process's control groups and their
+    /// parents, from the system's files under `root`.
+    fn under(root: &Path) -> Option<Self> {
+        let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
+        let mut limits = Vec::new();
+        if let Some(bytes) = bytes_in(&read("proc/meminfo".as_ref()), "MemTotal:") {
+            limits.push(Self {
+                bytes,
+                holder: "this machine",
+            });
+        }
+
+        // A line is `id:controllers:path`. Version 2 of control groups names no controllers.
+        for line in read("proc/self/cgroup".as_ref()).lines() {
+            let fields: Vec<_> = line.splitn(3, ':').collect();
+            let (mount, file, group) = match fields[..] {
+                [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
+                [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
+                    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group)
+                }
+                _ => continue,
+            };
+            for group in Path::new(group.trim_start_matches('/')).ancestors() {
+                if let Ok(bytes) = read(&Path::new(mount).join(group).join(file))
+                    .trim()
+                    .parse()
+                {
+                    limits.push(Self {
+                        bytes,
+                        holder: "this job's control group",
+                    });
+                }
+            }
+        }
+        limits.into_iter().min_by_key(|limit| limit.bytes)
+    }
+}
+
+/// The size on the line `KEY 123 kB` of a file in `/proc`.
+pub(crate) fn bytes_in(text: &str, key: &str) -> Option<u64> {
+    let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+    let kib: u64 = value.trim().strip_suffix(" kB")?.parse().ok()?;
+    Some(kib << 10)
 }
 
 /// What the ranks on this machine need together.
 fn needed_here(job: &Job, layout: &Layout, estimate: &Estimate) -> u64 {
-    let (ranks, processes) = if job.processes() > 1 {
-        (job.here(), job.here().len())
+    let ranks = if job.processes() > 1 {
+        job.here()
     } else {
-        (0..layout.ranks(), 1)
+        0..layout.ranks()
     };
-    ranks
-        .map(|rank| estimate.stages[rank / (layout.dp * layout.tp)].total)
-        .sum::<u64>()
-        + processes as u64 * PROCESS_BYTES
+    let ranks_per_stage = layout.ranks() / layout.pp;
+    let of_ranks: u64 = ranks
+        .map(|rank| estimate.stages[rank / ranks_per_stage].total)
+        .sum();
+    of_ranks + job.here().len() as u64 * PROCESS_BYTES
 }
 
-/// For training; returns a note for the log. If the run does not fit, the error names the fastest layout that does.
+/// Checks that training fits, and returns a note for the log. If it does not fit, the error names the
+/// fastest layout that does.
 pub(crate) fn check_training(
     job: &Job,
     source: &ModelSource,
@@ -80,66 +98,74 @@ pub(crate) fn check_training(
     training: &[Option<Training>],
     micro_batch: usize,
 ) -> Result<Option<String>> {
-    let Some((limit, holder)) = available(config) else {
+    let Some(limit) = Limit::for_run(config) else {
         return Ok(None);
     };
-    let needed = needed_here(
-        job,
-        &config.parallel,
-        &Search::new(source, config, training)
-            .estimator
-            .of(&config.parallel, micro_batch)?,
-    );
-    if needed <= limit {
+    let layout = &config.parallel;
+    let estimate = Search::new(source, config, training)
+        .estimator
+        .of(layout, micro_batch)?;
+    let needed = needed_here(job, layout, &estimate);
+    if needed <= limit.bytes {
         return Ok(Some(format!(
             "expected peak memory on this machine: {} MiB of {}",
             needed >> 20,
-            limit >> 20
+            limit.bytes >> 20
         )));
     }
-    let mut free = config.clone();
-    free.run.micro_batch = None;
-    let mut search = Search::new(source, &free, training);
-    // Threads can as well be one rank.
-    let counts = [
-        Some(config.parallel.ranks()),
-        (job.processes() == 1).then_some(1),
-    ];
-    let mut all = counts
-        .into_iter()
-        .flatten()
-        .flat_map(|ranks| search.all(ranks))
-        .collect::<Vec<_>>()
-        .into_iter();
-    let remedy = match all.find(|(layout, _, estimate)| needed_here(job, layout, estimate) <= limit) {
-        Some(found) => format!("it would fit with {}", search.candidate(found).flags),
-        None => {
-            "no layout fits here, so use a smaller model or sequence, or more machines, as `ashloom plan` shows".into()
-        }
+
+    let remedy = match flags_that_fit(job, source, config, training, limit) {
+        Some(flags) => format!("it would fit with {flags}"),
+        None => "no layout fits here, so use a smaller model or sequence, or more machines, as `ashloom plan` shows".into(),
     };
     Err(Error::Input(format!(
-        "training {} parameters under {} needs about {} here, and {holder} has {}; {remedy}. To try it anyway, add --no-memory-check",
+        "training {} parameters under {layout} needs about {} here, and {} has {}; {remedy}. To try it anyway, add --no-memory-check",
         source.model().param_count(),
-        config.parallel,
         BinaryBytes(needed),
-        BinaryBytes(limit)
+        limit.holder,
+        BinaryBytes(limit.bytes)
     )))
 }
 
-/// For running a model, of whose weights all ranks together hold `copies`.
+fn flags_that_fit(
+    job: &Job,
+    source: &ModelSource,
+    config: &RunConfig,
+    training: &[Option<Training>],
+    limit: Limit,
+) -> Option<String> {
+    let mut config = config.clone();
+    config.run.micro_batch = None;
+    let mut search = Search::new(source, &config, training);
+
+    let mut ways = search.all(config.parallel.ranks());
+    if job.processes() == 1 {
+        // Threads can as well be one rank.
+        ways.extend(search.all(1));
+    }
+    let fastest = ways
+        .iter()
+        .find(|way| needed_here(job, &way.layout, &way.estimate) <= limit.bytes)?;
+    Some(fastest.flags())
+}
+
+/// Checks that a model can be run, of whose weights all ranks together hold `copies`.
 pub(crate) fn check_weights(model: &Model, config: &RunConfig, copies: f64) -> Result<()> {
-    let share = match config.parallel.ranks() {
-        1 => 1.0,
-        _ => Job::current().map(|job| job.here().len() as f64 / job.processes() as f64)?,
-    };
-    let needed = (4.0 * copies * share * model.param_count() as f64) as u64;
-    match available(config) {
-        Some((limit, holder)) if needed > limit => Err(Error::Input(format!(
+    let mut share_here = 1.0;
+    if config.parallel.ranks() > 1 {
+        let job = Job::current()?;
+        share_here = job.here().len() as f64 / job.processes() as f64;
+    }
+    let needed =
+        (size_of::<f32>() as f64 * copies * share_here * model.param_count() as f64) as u64;
+
+    match Limit::for_run(config) {
+        Some(Limit { bytes, holder }) if needed > bytes => Err(Error::Input(format!(
             "the model's {} parameters need at least {} here, and {holder} has {}; use a smaller model, a lower dp or \
              --zero 3. To try it anyway, add --no-memory-check",
             model.param_count(),
             BinaryBytes(needed),
-            BinaryBytes(limit)
+            BinaryBytes(bytes)
         ))),
         _ => Ok(()),
     }
@@ -156,12 +182,10 @@ fn the_tightest_limit_of_any_enclosing_group_counts() {
             fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
             fs::write(root.path().join(name), text).unwrap();
         }
-        limit_under(root.path()).unwrap().0
+        Limit::under(root.path()).unwrap().bytes
     };
-    let (groups, unlimited) = (
-        "proc/self/cgroup",
-        ("sys/fs/cgroup/job/step/memory.max", "max\n"),
-    );
+    let groups = "proc/self/cgroup";
+    let unlimited = ("sys/fs/cgroup/job/step/memory.max", "max\n");
     assert_eq!(limit(&[(groups, "0::/job/step\n"), unlimited]), 102_400);
     assert_eq!(
         limit(&[

@@ -1,37 +1,25 @@
 //! A configuration from a TOML file and `section.key=value` settings.
+//!
+//! Both go through JSON values: a setting changes one place in that tree, and one deserializer then
+//! checks the whole, so that both kinds of mistake get the same messages.
 
 use std::path::Path;
 
-use serde::de::{DeserializeOwned, Error as _};
-use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::RunConfig;
-use crate::error::suggest;
-use crate::{Error, Result, text};
+use super::sections::RunConfig;
+use crate::error::{Error, Result, suggest};
+use crate::text;
 
-/// Lets a list of one be written without brackets.
-pub(super) fn one_or_many<'de, D: Deserializer<'de>, T: DeserializeOwned>(
-    deserializer: D,
-) -> Result<Vec<T>, D::Error> {
-    let value = Value::deserialize(deserializer)?;
-    serde_json::from_value(if value.is_array() {
-        value
-    } else {
-        vec![value].into()
-    })
-    .map_err(D::Error::custom)
-}
-
-/// Lets an id be written without quotes.
-pub(super) fn text_or_number<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Option<String>, D::Error> {
-    match Value::deserialize(deserializer)? {
-        Value::Number(number) => Ok(Some(number.to_string())),
-        other => serde_json::from_value(other).map_err(D::Error::custom),
-    }
-}
+/// The Rust types that serde names in its messages, and what a user would call them.
+const PLAIN_WORDS: [(&str, &str); 6] = [
+    ("usize", "a whole number"),
+    ("u64", "a whole number"),
+    ("u32", "a whole number"),
+    ("u8", "a small whole number"),
+    ("f64", "a number"),
+    ("expected struct ", "expected a section like "),
+];
 
 /// TOML's values as JSON's, which have neither dates nor infinities.
 fn to_json(value: toml::Value) -> Value {
@@ -47,96 +35,90 @@ fn to_json(value: toml::Value) -> Value {
     }
 }
 
+/// What is wrong with the setting `key`, given serde's `problem`.
+fn explain(key: &str, problem: &str) -> String {
+    // serde lists the wrong name and then the known ones, each between backticks.
+    let mut names = problem.split('`').skip(1).step_by(2);
+    if let Some(wrong) = names.next() {
+        if problem.starts_with("unknown field") {
+            return format!("there is no key `{key}`; {}", suggest(wrong, names));
+        }
+        if problem.starts_with("unknown variant") {
+            return format!("`{key}` cannot be `{wrong}`; {}", suggest(wrong, names));
+        }
+    }
+
+    let mut problem = problem.to_owned();
+    for (rust, plain) in PLAIN_WORDS {
+        problem = problem.replace(rust, plain);
+    }
+    format!("`{key}` is wrong: {problem}")
+}
+
 impl RunConfig {
     /// Reads a TOML file. Relative paths in it start from the working directory.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = text::read_settings(path)?;
+        let path = path.display();
+
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let offset = error.span().map_or(0, |span| span.start);
             let line = 1 + text
                 .bytes()
-                .take(error.span().map_or(0, |span| span.start))
+                .take(offset)
                 .filter(|&byte| byte == b'\n')
                 .count();
+            let problem = error.message().trim();
             Error::Input(format!(
-                "{}, line {line}, is not valid TOML ({}); correct it there",
-                path.display(),
-                error.message().trim()
+                "{path}, line {line}, is not valid TOML ({problem}); correct it there"
             ))
         })?;
         Self::from_json(to_json(table.into()))
-            .map_err(|problem| Error::Input(format!("{}: {problem}", path.display())))
+            .map_err(|problem| Error::Input(format!("{path}: {problem}")))
     }
 
     /// Applies `section.key=value`, where the value is TOML or else plain text.
     pub fn set(&mut self, setting: &str) -> Result<()> {
-        let parts = setting
-            .split_once('=')
-            .map(|(key, value)| (key.trim(), value.trim()));
-        let Some((key, text)) = parts
-            .filter(|(key, _)| key.split('.').count() > 1 && !key.split('.').any(str::is_empty))
-        else {
+        let (key, text) = setting.split_once('=').unwrap_or_default();
+        let key = key.trim();
+        let text = text.trim();
+        if !key.contains('.') || key.split('.').any(str::is_empty) {
             return Err(Error::Input(format!(
                 "cannot set `{setting}`; write section.key=value, such as optim.clip=0.5"
             )));
-        };
-        let with = |value| {
-            let mut config = serde_json::to_value(&*self)
-                .map_err(|error| format!("a path is not valid Unicode ({error}); rename it"))?;
-            let mut place = &mut config;
-            for part in key.split('.') {
-                if !(place.is_object() || place.is_null()) {
-                    return Err(format!("there is no key `{key}`; end it before `{part}`"));
-                }
-                place = &mut place[part];
-            }
-            *place = value;
-            Self::from_json(config)
-        };
-        // A folder may be called `2025` or `true`.
+        }
+
+        let as_text = || self.with(key, text.into());
         let changed = match text.parse::<toml::Value>() {
-            Ok(value) => {
-                with(to_json(value)).or_else(|problem| with(text.into()).map_err(|_| problem))
-            }
-            Err(_) => with(text.into()),
+            // Text may happen to be valid TOML: a folder can be called `2025` or `true`.
+            Ok(value) => self
+                .with(key, to_json(value))
+                .or_else(|problem| as_text().or(Err(problem))),
+            Err(_) => as_text(),
         };
         *self = changed.map_err(Error::Input)?;
         Ok(())
     }
 
-    fn from_json(config: Value) -> Result<Self, String> {
-        serde_path_to_error::deserialize(config).map_err(|error| {
-            let (key, problem) = (error.path(), error.inner().to_string());
-            // serde lists the wrong name and then the known ones, each between backticks.
-            let names: Vec<_> = problem.split('`').skip(1).step_by(2).collect();
-            match names.split_first() {
-                Some((wrong, known)) if problem.starts_with("unknown field") => {
-                    format!(
-                        "there is no key `{key}`; {}",
-                        suggest(wrong, known.iter().copied())
-                    )
-                }
-                Some((wrong, known)) if problem.starts_with("unknown variant") => {
-                    format!(
-                        "`{key}` cannot be `{wrong}`; {}",
-                        suggest(wrong, known.iter().copied())
-                    )
-                }
-                _ => {
-                    let problem = problem
-                        .replace("usize", "a whole number")
-                        .replace("u64", "a whole number");
-                    let problem = problem
-                        .replace("u32", "a whole number")
-                        .replace("u8", "a small whole number")
-                        .replace("f64", "a number");
-                    format!(
-                        "`{key}` is wrong: {}",
-                        problem.replace("expected struct ", "expected a section like ")
-                    )
-                }
+    /// A copy with `value` at the dotted `key`.
+    fn with(&self, key: &str, value: Value) -> Result<Self, String> {
+        let mut config = serde_json::to_value(self)
+            .map_err(|error| format!("a path is not valid Unicode ({error}); rename it"))?;
+        let mut place = &mut config;
+        for part in key.split('.') {
+            if !(place.is_object() || place.is_null()) {
+                return Err(format!("there is no key `{key}`; end it before `{part}`"));
             }
-        })
+            place = &mut place[part];
+        }
+        *place = value;
+        Self::from_json(config)
+    }
+
+    fn from_json(config: Value) -> Result<Self, String> {
+        serde_path_to_error::deserialize(config)
+            .map_err(|error| explain(&error.path().to_string(), &error.inner().to_string()))
     }
 
     /// The configuration as a TOML file.
@@ -152,7 +134,7 @@ impl RunConfig {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::ParamGroup;
+    use crate::config::optim::ParamGroup;
 
     #[test]
     fn settings_apply_and_survive_a_file() {
@@ -167,9 +149,9 @@ mod tests {
             "model.rope_scaling.factor=2.5",
             "optim.group=[{pattern='a*', frozen=true}]",
         ];
-        settings
-            .iter()
-            .for_each(|setting| config.set(setting).unwrap());
+        for setting in settings {
+            config.set(setting).unwrap();
+        }
         assert_eq!(
             (config.optim.betas, config.optim.clip, &*config.optim.name),
             ([0.8, 0.9], 2.0, "sgd")

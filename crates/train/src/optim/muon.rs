@@ -1,13 +1,28 @@
+//! Muon: momentum whose update matrix is replaced by the nearest orthogonal matrix, roughly.
+//!
+//! Orthogonalizing mixes all values of a matrix, so Muon cannot work on a shard. It asks the engine
+//! for whole parameters, and its result must be reproducible to the bit: every rank that computes
+//! an update of the same matrix has to get the same weights.
+
 use ashloom_core::{Error, Optimizer, Param, Result, StateSpec, Update, Updated};
 use burn::Tensor;
 
-/// The quintic that pushes singular values towards 1, and how often it is applied.
+/// `[a, b, c]` of the polynomial `a·s + b·s³ + c·s⁵`, which pushes a singular value `s` towards 1.
 const COEFFICIENTS: [f32; 3] = [3.4445, -4.775, 2.0315];
-const ITERATIONS: usize = 5;
+const NEWTON_SCHULZ_STEPS: usize = 5;
+
+/// The usual root mean square of an AdamW update, which Muon's updates are scaled to match.
+const ADAMW_RMS: f64 = 0.2;
 
 /// Nesterov momentum, orthogonalized: PyTorch's `Muon` with `adjust_lr_fn="match_rms_adamw"`, in `f32`.
 ///
-/// It is for matrices. That scaling gives its updates the size of AdamW's, so one learning rate serves both.
+/// Muon is for matrices. Its updates have the size of AdamW's, so one learning rate serves both.
+///
+/// ```text
+/// average   = momentum · average + (1 − momentum) · grad
+/// direction = orthogonalize(momentum · average + (1 − momentum) · grad)
+/// weight    = (1 − lr · weight_decay) · weight − lr · 0.2 · √max(rows, cols) · direction
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Muon {
     momentum: f64,
@@ -51,33 +66,42 @@ impl Optimizer for Muon {
                 param.path()
             )));
         };
-        let fresh = gradient.into_tensor() * (1.0 - self.momentum);
-        let average = average * self.momentum + fresh.clone();
-        let direction = (average.clone() * self.momentum + fresh).reshape([rows, cols]);
-        let direction = if rows > cols {
-            orthogonalize(direction.transpose()).transpose()
+
+        // Nesterov momentum applies the moving average twice. Tensors are flat: [rows * cols].
+        let weighted_grad = gradient.into_tensor() * (1.0 - self.momentum);
+        let average = average * self.momentum + weighted_grad.clone();
+        let nesterov = average.clone() * self.momentum + weighted_grad;
+
+        // The Gram matrix is smaller for the orientation with fewer rows.
+        let matrix = nesterov.reshape([rows, cols]);
+        let orthogonal = if rows > cols {
+            orthogonalize(matrix.transpose()).transpose()
         } else {
-            orthogonalize(direction)
+            orthogonalize(matrix)
         };
-        let step = lr * 0.2 * (rows.max(cols) as f64).sqrt();
-        Ok((
-            weight * (1.0 - lr * weight_decay) - direction.reshape([rows * cols]) * step,
-            vec![average],
-        ))
+
+        let step_size = lr * ADAMW_RMS * (rows.max(cols) as f64).sqrt();
+        let decayed_weight = weight * (1.0 - lr * weight_decay);
+        let direction = orthogonal.reshape([rows * cols]);
+        Ok((decayed_weight - direction * step_size, vec![average]))
     }
 }
 
-/// Newton-Schulz iterations on a matrix with no more rows than columns.
-fn orthogonalize(x: Tensor<2>) -> Tensor<2> {
+/// Newton-Schulz iterations on a `[rows, cols]` matrix with `rows <= cols`.
+fn orthogonalize(matrix: Tensor<2>) -> Tensor<2> {
     let [a, b, c] = COEFFICIENTS;
-    // By rows first: Burn's sum over a whole large tensor is not reproducible.
-    let norm = (x.clone() * x.clone())
-        .sum_dim(1)
-        .sum_dim(0)
-        .sqrt()
-        .clamp_min(1e-7);
-    (0..ITERATIONS).fold(x / norm, |x, _| {
-        let gram = x.clone().matmul(x.clone().transpose());
-        (gram.clone().matmul(gram.clone()) * c + gram * b).matmul(x.clone()) + x * a
-    })
+
+    // Dividing by the Frobenius norm brings every singular value to at most 1. The sum goes row by
+    // row, because Burn's sum over a whole large tensor is not reproducible.
+    let row_squares = (matrix.clone() * matrix.clone()).sum_dim(1); // [rows, 1]
+    let norm = row_squares.sum_dim(0).sqrt().clamp_min(1e-7); // [1, 1]
+    let mut x = matrix / norm;
+
+    for _ in 0..NEWTON_SCHULZ_STEPS {
+        // X ← (c·G² + b·G)·X + a·X, where G = X·Xᵀ.
+        let gram = x.clone().matmul(x.clone().transpose()); // [rows, rows]
+        let polynomial = gram.clone().matmul(gram.clone()) * c + gram * b; // [rows, rows]
+        x = polynomial.matmul(x.clone()) + x * a; // [rows, cols]
+    }
+    x
 }

@@ -1,8 +1,24 @@
+//! Learning-rate schedules.
+//!
+//! A schedule is a pure function of the step, so a resumed run needs no scheduler state. Every
+//! built-in schedule has three phases: a linear warm-up, a plateau at the peak, and a decay that
+//! reaches the final rate at the last step.
+//!
+//! | name | the decay starts | its shape |
+//! |---|---|---|
+//! | `cosine` | after the warm-up | half a cosine wave |
+//! | `linear` | after the warm-up | a line |
+//! | `wsd` (warm-up, stable, decay) | `decay_steps` before the end | a line |
+//! | `constant` | never | |
+
+use std::f64::consts::PI;
+
 use crate::config::OptimSection;
 use crate::error::suggest;
 use crate::{Error, Result};
 
 /// The learning rate as a function of the step. Closures are schedules too.
+#[doc(alias = "LRScheduler")]
 pub trait LrSchedule: Send + Sync {
     /// The rate at `step`, which counts from 1.
     fn lr(&self, step: u64) -> f64;
@@ -14,41 +30,68 @@ impl<F: Fn(u64) -> f64 + Send + Sync> LrSchedule for F {
     }
 }
 
-/// A linear rise to `lr` at step `warmup`, then a fall that reaches `min_lr` at the last step.
-pub(crate) fn builtin_schedule(
-    optim: &OptimSection,
-    steps: u64,
-) -> Result<impl LrSchedule + use<>> {
-    let (peak, floor, warmup) = (
-        optim.lr,
-        optim.min_lr.unwrap_or(optim.lr / 10.0),
-        optim.warmup.unwrap_or(0),
-    );
-    let linear: fn(f64) -> f64 = |progress| 1.0 - progress;
-    let (fall_start, height): (u64, fn(f64) -> f64) = match &*optim.schedule {
-        "cosine" => (warmup, |progress| {
-            0.5 + 0.5 * (std::f64::consts::PI * progress).cos()
-        }),
-        "linear" => (warmup, linear),
-        "wsd" => (
-            warmup.max(steps.saturating_sub(optim.decay_steps.unwrap_or(steps.div_ceil(10)))),
-            linear,
-        ),
-        "constant" => (u64::MAX, linear),
+pub(crate) struct BuiltinSchedule {
+    peak_lr: f64,
+    final_lr: f64,
+    /// The step at which the rate reaches its peak.
+    warmup: u64,
+    /// The last step at the peak.
+    decay_start: u64,
+    last_step: u64,
+    decay: Decay,
+}
+
+enum Decay {
+    Cosine,
+    Linear,
+}
+
+impl LrSchedule for BuiltinSchedule {
+    fn lr(&self, step: u64) -> f64 {
+        if step < self.warmup {
+            return self.peak_lr * step as f64 / self.warmup as f64;
+        }
+        if step <= self.decay_start {
+            return self.peak_lr;
+        }
+
+        // Over the decay, `progress` goes from 0 to 1 and `remaining` from 1 to 0.
+        let decay_steps = self.last_step - self.decay_start;
+        let progress = (step - self.decay_start) as f64 / decay_steps as f64;
+        let remaining = match self.decay {
+            Decay::Cosine => 0.5 + 0.5 * (PI * progress).cos(),
+            Decay::Linear => 1.0 - progress,
+        };
+        self.final_lr + (self.peak_lr - self.final_lr) * remaining
+    }
+}
+
+/// The schedule that `optim.schedule` names, for a run of `steps` steps.
+pub(crate) fn builtin_schedule(optim: &OptimSection, steps: u64) -> Result<BuiltinSchedule> {
+    let warmup = optim.warmup.unwrap_or(0);
+    let (decay, decay_start) = match optim.schedule.as_str() {
+        "cosine" => (Decay::Cosine, warmup),
+        "linear" => (Decay::Linear, warmup),
+        "wsd" => {
+            let decay_steps = optim.decay_steps.unwrap_or(steps.div_ceil(10));
+            (Decay::Linear, warmup.max(steps.saturating_sub(decay_steps)))
+        }
+        "constant" => (Decay::Linear, u64::MAX),
         other => {
-            let known = suggest(other, ["cosine", "linear", "wsd", "constant"]);
+            let suggestion = suggest(other, ["cosine", "linear", "wsd", "constant"]);
             return Err(Error::Input(format!(
-                "optim.schedule cannot be `{other}`; {known}"
+                "optim.schedule cannot be `{other}`; {suggestion}"
             )));
         }
     };
-    Ok(move |step: u64| match step {
-        _ if step < warmup => peak * step as f64 / warmup as f64,
-        _ if step <= fall_start => peak,
-        _ => {
-            floor
-                + (peak - floor) * height((step - fall_start) as f64 / (steps - fall_start) as f64)
-        }
+
+    Ok(BuiltinSchedule {
+        peak_lr: optim.lr,
+        final_lr: optim.final_lr(),
+        warmup,
+        decay_start,
+        last_step: steps,
+        decay,
     })
 }
 

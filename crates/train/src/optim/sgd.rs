@@ -1,13 +1,20 @@
+//! Stochastic gradient descent: the smallest example of an [`Optimizer`].
+
 use ashloom_core::{Optimizer, Param, Result, StateSpec, Update, Updated};
 
 /// Gradient descent with decoupled weight decay, and momentum as in PyTorch's `SGD`.
+///
+/// ```text
+/// velocity = momentum · velocity + grad
+/// weight   = (1 − lr · weight_decay) · weight − lr · velocity
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sgd {
     momentum: f64,
 }
 
 impl Sgd {
-    /// With a `momentum` of 0 it keeps no state.
+    /// SGD with this momentum. With a `momentum` of 0, the optimizer keeps no state.
     pub fn new(momentum: f64) -> Self {
         Self { momentum }
     }
@@ -32,13 +39,15 @@ impl Optimizer for Sgd {
             weight_decay,
             ..
         } = update;
-        let direction = match state.pop() {
-            Some(velocity) => state
-                .push_mut(velocity * self.momentum + gradient.into_tensor())
-                .clone(),
-            None => gradient.into_tensor(),
-        };
-        Ok((weight * (1.0 - lr * weight_decay) - direction * lr, state))
+
+        let mut direction = gradient.into_tensor();
+        if let Some(velocity) = state.pop() {
+            direction = velocity * self.momentum + direction;
+            state.push(direction.clone());
+        }
+
+        let decayed_weight = weight * (1.0 - lr * weight_decay);
+        Ok((decayed_weight - direction * lr, state))
     }
 }
 // ANCHOR_END: optimizer

@@ -4,15 +4,28 @@ const COLUMNS: usize = 64;
 const ROWS: usize = 10;
 /// The bit of each dot of a Braille character, which has two columns of four.
 const DOTS: [[u32; 4]; 2] = [[0x01, 0x02, 0x04, 0x40], [0x08, 0x10, 0x20, 0x80]];
+/// The Braille character without dots.
+const BLANK: u32 = 0x2800;
+const DOTS_ACROSS: usize = 2 * COLUMNS;
+const DOTS_DOWN: usize = 4 * ROWS;
+const MOST_STRETCHES: usize = 2 * DOTS_ACROSS;
 
-/// The mean loss of equal stretches of steps, of which there are never more than twice the dots across.
+/// The losses of consecutive steps.
+#[derive(Clone, Copy)]
+struct Stretch {
+    sum: f64,
+    steps: u64,
+}
+
+/// The mean loss of equal stretches of steps. When there are too many, neighbours are merged, so a
+/// run of any length takes the same memory.
 #[derive(Default)]
 pub(super) struct Curve {
-    /// Each stretch's sum and count.
-    stretches: Vec<(f64, u64)>,
-    /// A stretch is two to this power long.
+    stretches: Vec<Stretch>,
+    /// How often stretches have been merged.
     doublings: u32,
-    steps: Option<(u64, u64)>,
+    first_step: u64,
+    last_step: u64,
 }
 
 impl Curve {
@@ -20,79 +33,89 @@ impl Curve {
         if !loss.is_finite() {
             return;
         }
-        self.steps = Some((self.steps.map_or(step, |steps| steps.0), step));
-        if self.stretches.len() == 4 * COLUMNS
-            && self.stretches[4 * COLUMNS - 1].1 == 1 << self.doublings
+        if self.stretches.is_empty() {
+            self.first_step = step;
+        }
+        self.last_step = step;
+
+        if let Some(last) = self.stretches.last_mut()
+            && last.steps < 1 << self.doublings
         {
-            self.stretches = self
-                .stretches
-                .as_chunks()
-                .0
-                .iter()
-                .map(|[a, b]| (a.0 + b.0, a.1 + b.1))
-                .collect();
+            last.sum += loss;
+            last.steps += 1;
+            return;
+        }
+        if self.stretches.len() == MOST_STRETCHES {
+            let (pairs, _) = self.stretches.as_chunks();
+            let merge = |[a, b]: &[Stretch; 2]| Stretch {
+                sum: a.sum + b.sum,
+                steps: a.steps + b.steps,
+            };
+            self.stretches = pairs.iter().map(merge).collect();
             self.doublings += 1;
         }
-        match self.stretches.last_mut() {
-            Some((sum, count)) if *count < 1 << self.doublings => {
-                (*sum, *count) = (*sum + loss, *count + 1)
-            }
-            _ => self.stretches.push((loss, 1)),
-        }
+        self.stretches.push(Stretch {
+            sum: loss,
+            steps: 1,
+        });
     }
 
     /// `None` with fewer than two steps.
     pub(super) fn drawn(&self) -> Option<String> {
+        if self.stretches.len() < 2 {
+            return None;
+        }
         let means: Vec<_> = self
             .stretches
             .iter()
-            .map(|(sum, count)| sum / *count as f64)
+            .map(|stretch| stretch.sum / stretch.steps as f64)
             .collect();
-        let (first, last) = self.steps.filter(|_| means.len() > 1)?;
-        let (low, high) = means
-            .iter()
-            .fold((f64::MAX, f64::MIN), |(low, high), &mean| {
-                (low.min(mean), high.max(mean))
-            });
-        let depth_at = |x: usize| {
-            let place = x as f64 * (means.len() - 1) as f64 / (2 * COLUMNS - 1) as f64;
-            let (before, after) = (
-                means[place as usize],
-                means[(place.ceil() as usize).min(means.len() - 1)],
-            );
-            ((high - before - (after - before) * place.fract()) / (high - low).max(1e-12)
-                * (4 * ROWS - 1) as f64)
-                .round() as usize
-        };
-        let mut cells = [[0x2800; COLUMNS]; ROWS];
-        for x in 0..2 * COLUMNS {
-            let (from, to) = (depth_at(x.saturating_sub(1)), depth_at(x));
-            (from.min(to)..=from.max(to).min(4 * ROWS - 1))
-                .for_each(|y| cells[y / 4][x / 2] |= DOTS[x % 2][y % 4]);
-        }
-        let line = |(row, cells): (usize, &[u32; COLUMNS])| {
-            let label = [(0, high), (ROWS - 1, low)]
+        let low = means.iter().copied().fold(f64::MAX, f64::min);
+        let high = means.iter().copied().fold(f64::MIN, f64::max);
+
+        let mut text = String::new();
+        for (row, cells) in plot(&means, low, high).iter().enumerate() {
+            let label = match row {
+                0 => format!("{high:.3}"),
+                _ if row == ROWS - 1 => format!("{low:.3}"),
+                _ => String::new(),
+            };
+            let cells: String = cells
                 .iter()
-                .find(|label| label.0 == row)
-                .map(|label| format!("{:.3}", label.1));
-            format!(
-                "{:>8} |{}\n",
-                label.unwrap_or_default(),
-                cells
-                    .iter()
-                    .filter_map(|&cell| char::from_u32(cell))
-                    .collect::<String>()
-            )
-        };
-        let (first, plot) = (
-            format!("step {first}"),
-            cells.iter().enumerate().map(line).collect::<String>(),
-        );
-        Some(format!(
-            "{plot}    loss  {first}{last:>width$}",
-            width = COLUMNS - first.len()
-        ))
+                .filter_map(|&cell| char::from_u32(cell))
+                .collect();
+            text += &format!("{label:>8} |{cells}\n");
+        }
+
+        let first = format!("step {}", self.first_step);
+        let width = COLUMNS - first.len();
+        text += &format!("    loss  {first}{:>width$}", self.last_step);
+        Some(text)
     }
+}
+
+/// A line through `means`, with `high` at the top and `low` at the bottom.
+fn plot(means: &[f64], low: f64, high: f64) -> [[u32; COLUMNS]; ROWS] {
+    let last = means.len() - 1;
+    let dots_from_top = |x: usize| {
+        let place = x as f64 * last as f64 / (DOTS_ACROSS - 1) as f64;
+        let before = means[place as usize];
+        let after = means[last.min(place.ceil() as usize)];
+        let below_high = high - before - (after - before) * place.fract();
+        let share = below_high / (high - low).max(1e-12);
+        ((share * (DOTS_DOWN - 1) as f64).round() as usize).min(DOTS_DOWN - 1)
+    };
+
+    let mut cells = [[BLANK; COLUMNS]; ROWS];
+    for x in 0..DOTS_ACROSS {
+        // Filling in from the previous dot leaves no gaps where the line is steep.
+        let from = dots_from_top(x.saturating_sub(1));
+        let to = dots_from_top(x);
+        for y in from.min(to)..=from.max(to) {
+            cells[y / 4][x / 2] |= DOTS[x % 2][y % 4];
+        }
+    }
+    cells
 }
 
 #[test]
@@ -100,7 +123,9 @@ fn a_falling_loss_runs_from_the_top_left_to_the_bottom_right_in_bounded_memory()
     let mut curve = Curve::default();
     curve.add(1, f64::NAN);
     assert!(curve.drawn().is_none());
-    (2..=100_001).for_each(|step| curve.add(step, if step < 50_000 { 4.0 } else { 2.0 }));
+    for step in 2..=100_001 {
+        curve.add(step, if step < 50_000 { 4.0 } else { 2.0 });
+    }
     let drawn = curve.drawn().unwrap();
     let lines: Vec<_> = drawn.lines().collect();
     assert!(

@@ -19,16 +19,19 @@ pub(crate) fn series_in(run: &Location) -> Series {
 
 /// The newest checkpoint of the run in the folder `run`, wherever its configuration says that they are kept.
 pub(crate) fn newest_of(run: &Location) -> Result<Option<Location>> {
-    let config = run.join(CONFIG);
-    let read = || {
-        text::decode(config.read(text::LARGEST_SETTINGS).ok()?, CONFIG)
-            .ok()?
-            .parse::<toml::Table>()
-            .ok()
+    let storage = match checkpoint_url_of(run) {
+        Some(url) => Location::parse(&url)?,
+        None => run.clone(),
     };
-    let url =
-        read().and_then(|config| Some(config.get("checkpoint")?.get("url")?.as_str()?.to_owned()));
-    Ok(series_in(&url.map_or_else(|| Ok(run.clone()), |url| Location::parse(&url))?).newest()?)
+    Ok(series_in(&storage).newest()?)
+}
+
+/// The `checkpoint.url` in the run's configuration, if there is one that can be read.
+fn checkpoint_url_of(run: &Location) -> Option<String> {
+    let bytes = run.join(CONFIG).read(text::LARGEST_SETTINGS).ok()?;
+    let config: toml::Table = text::decode(bytes, CONFIG).ok()?.parse().ok()?;
+    let url = config.get("checkpoint")?.get("url")?.as_str()?;
+    Some(url.to_owned())
 }
 
 /// The checkpoint at `place`, or the newest of the run there.
@@ -118,6 +121,8 @@ impl RunFolder {
 impl Drop for RunFolder {
     /// Closing would not be enough while a process that another thread is starting holds a copy of the descriptor.
     fn drop(&mut self) {
-        let _ = self.lock.as_ref().map(File::unlock);
+        if let Some(lock) = &self.lock {
+            let _ = lock.unlock();
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! A rank's log file.
+
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -10,12 +12,8 @@ pub(crate) struct Log(File);
 
 impl Log {
     pub(crate) fn append_to(path: &Path) -> Result<Self> {
-        File::options()
-            .create(true)
-            .append(true)
-            .open(path)
-            .map(Self)
-            .map_err(Error::io("open", path))
+        let file = File::options().create(true).append(true).open(path);
+        Ok(Self(file.map_err(Error::io("open", path))?))
     }
 
     /// A line that cannot be written is not worth ending a run for.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -36,9 +36,9 @@ pub(crate) struct StepMetrics {
 impl fmt::Display for StepMetrics {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "loss {:.4}", self.loss)?;
-        self.val_loss
-            .iter()
-            .try_for_each(|loss| write!(f, "  val_loss {loss:.4}"))?;
+        if let Some(val_loss) = self.val_loss {
+            write!(f, "  val_loss {val_loss:.4}")?;
+        }
         write!(f, "  {:.0} tokens/s", self.tokens_per_second)
     }
 }
@@ -51,42 +51,14 @@ pub(crate) struct MetricsFile {
 }
 
 impl MetricsFile {
-    /// Opens the file to go on after `step`, dropping the lines of later steps and one that a kill cut short.
+    /// Opens the file to go on after `step`.
     pub(crate) fn continue_after(path: PathBuf, step: u64) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Line {
-            step: u64,
-            loss: Option<f64>,
-        }
-
-        let mut curve = Curve::default();
-        let mut open = || {
-            let file = File::options()
-                .create(true)
-                .read(true)
-                .append(true)
-                .open(&path)?;
-            let (mut reader, mut line, mut read, mut kept) =
-                (BufReader::new(&file), Vec::new(), 0, 0);
-            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                read += line.len() as u64;
-                match serde_json::from_slice::<Line>(&line) {
-                    Ok(line) if line.step > step => break,
-                    Ok(line) => {
-                        curve.add(line.step, line.loss.unwrap_or(f64::NAN));
-                        kept = read;
-                    }
-                    Err(_) => {}
-                }
-                line.clear();
-            }
-            file.set_len(kept).map(|()| file)
-        };
-        let file = open().map_err(Error::io("open", &path))?;
+        let (file, curve) = open_up_to(&path, step).map_err(Error::io("open", &path))?;
+        let events = EventFile::continue_after(&path.with_file_name("tensorboard"), step)?;
         Ok(Self {
             file,
-            events: EventFile::continue_after(&path.with_file_name("tensorboard"), step)?,
             path,
+            events,
             curve,
         })
     }
@@ -98,34 +70,72 @@ impl MetricsFile {
 
     pub(crate) fn append(&mut self, metrics: &StepMetrics) -> Result<()> {
         self.curve.add(metrics.step, metrics.loss);
+
         let values = serde_json::json!(metrics);
-        let scalars = values
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(name, _)| *name != "step");
-        self.events.append(
-            metrics.step,
-            scalars.filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?))),
-        )?;
-        let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
-        line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
+        let mut scalars = Vec::new();
+        for (name, value) in values.as_object().into_iter().flatten() {
+            if let Some(value) = value.as_f64()
+                && name != "step"
+            {
+                scalars.push((name.as_str(), value));
+            }
+        }
+        self.events.append(metrics.step, &scalars)?;
+
+        self.write_line(metrics)
             .map_err(Error::io("write", &self.path))
     }
 
-    /// Something to call, on any thread, before a checkpoint is committed, so that no step before one is ever missing.
+    /// One write for the whole line, so that a kill seldom cuts it.
+    fn write_line(&self, metrics: &StepMetrics) -> io::Result<()> {
+        let line = serde_json::to_string(metrics)? + "\n";
+        (&self.file).write_all(line.as_bytes())
+    }
+
+    /// Something to call, on any thread, before a checkpoint is committed. Then no step before a
+    /// checkpoint is ever missing from the file.
     pub(crate) fn syncer(
         &self,
     ) -> Result<impl FnOnce() -> ashloom_store::Result<()> + Send + use<>> {
-        let (file, path) = (
-            self.file
-                .try_clone()
-                .map_err(Error::io("open", &self.path))?,
-            self.path.clone(),
-        );
+        let path = self.path.clone();
+        let file = self.file.try_clone().map_err(Error::io("open", &path))?;
         Ok(move || {
             file.sync_data()
                 .map_err(ashloom_store::Error::io("write", &path))
         })
     }
+}
+
+/// Opens the file for appending, without the lines after `last_step` or one that a kill cut short.
+/// Also returns the curve of the lines that stay.
+fn open_up_to(path: &Path, last_step: u64) -> io::Result<(File, Curve)> {
+    #[derive(Deserialize)]
+    struct Line {
+        step: u64,
+        loss: Option<f64>,
+    }
+
+    let file = File::options()
+        .create(true)
+        .read(true)
+        .append(true)
+        .open(path)?;
+    let mut reader = BufReader::new(&file);
+    let mut curve = Curve::default();
+    let mut bytes = Vec::new();
+    let mut bytes_read = 0;
+    let mut bytes_kept = 0;
+    while reader.read_until(b'\n', &mut bytes)? > 0 && bytes.ends_with(b"\n") {
+        bytes_read += bytes.len() as u64;
+        if let Ok(line) = serde_json::from_slice::<Line>(&bytes) {
+            if line.step > last_step {
+                break;
+            }
+            curve.add(line.step, line.loss.unwrap_or(f64::NAN));
+            bytes_kept = bytes_read;
+        }
+        bytes.clear();
+    }
+    file.set_len(bytes_kept)?;
+    Ok((file, curve))
 }

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
+use ashloom_parallel::FastPath;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 /// Besides a line for every twentieth of the work, there is one at least this often.
@@ -11,6 +12,25 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// A line on standard error. Its being closed is no reason to stop.
 pub(crate) fn say(text: &str) {
     let _ = writeln!(stderr(), "{text}");
+}
+
+/// The names of the fast GPU paths in use, for a line of output.
+pub(crate) fn describe_fast_paths(paths: &[FastPath]) -> String {
+    if paths.is_empty() {
+        return "none".into();
+    }
+    let names: Vec<_> = paths.iter().map(|path| path.name()).collect();
+    names.join(" ")
+}
+
+/// A bar for the terminal, if there is one that can show it.
+fn bar(unit: &'static str, total: u64) -> Option<ProgressBar> {
+    let bar = ProgressBar::new(total).with_prefix(unit);
+    if !stderr().is_terminal() || bar.is_hidden() {
+        return None;
+    }
+    let style = ProgressStyle::with_template("{wide_bar} {prefix} {pos}/{len}  {msg}").ok()?;
+    Some(bar.with_style(style))
 }
 
 pub(crate) struct Progress {
@@ -29,19 +49,8 @@ pub(crate) struct Progress {
 impl Progress {
     /// Progress from `done` to `total` of some `unit`.
     pub(crate) fn new(unit: &'static str, done: u64, total: u64, is_shown: bool) -> Self {
-        let bar = (is_shown && stderr().is_terminal())
-            .then(ProgressBar::no_length)
-            .filter(|bar| !bar.is_hidden());
-        if let (Some(bar), Ok(style)) = (
-            &bar,
-            ProgressStyle::with_template("{wide_bar} {prefix} {pos}/{len}  {msg}"),
-        ) {
-            bar.set_style(style);
-            bar.set_prefix(unit);
-            bar.set_length(total);
-        }
         Self {
-            bar,
+            bar: if is_shown { bar(unit, total) } else { None },
             is_shown,
             unit,
             first: done,
@@ -75,39 +84,47 @@ impl Progress {
 
     /// Shows that `done` units are finished. Returns the line for a log if one is due, as it is when `is_notable`.
     pub(crate) fn advance(&mut self, done: u64, status: &str, is_notable: bool) -> Option<String> {
-        let left = self.started.elapsed().as_secs_f64() * (self.total - done) as f64
-            / (done - self.first) as f64;
-        let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
+        let left = HumanDuration(self.time_left(done));
         if let Some(bar) = &self.bar {
             bar.set_message(format!("{status}  {left:#} left"));
             bar.set_position(done);
         }
-        let (before, twentieth) = (
-            std::mem::replace(&mut self.done, done),
-            self.total.div_ceil(20),
-        );
-        let is_regular =
-            before == self.first || done == self.total || done / twentieth > before / twentieth;
-        let is_overdue = self.last_line.elapsed() > LONGEST_SILENCE;
-        if !(is_notable || is_regular || is_overdue) || self.last_line.elapsed() < self.least_pause
-        {
+
+        let twentieth = self.total.div_ceil(20);
+        let is_first = self.done == self.first;
+        let is_regular = is_first || done == self.total || done / twentieth > self.done / twentieth;
+        self.done = done;
+
+        let silence = self.last_line.elapsed();
+        let is_due = is_notable || is_regular || silence > LONGEST_SILENCE;
+        if !is_due || silence < self.least_pause {
             return None;
         }
         self.last_line = Instant::now();
+
         let line = format!(
             "{} {done}/{}  {status}  {left:#} left",
             self.unit, self.total
         );
+        // A bar shows by itself that the work goes on.
         if self.bar.is_none() || is_notable || is_regular {
             self.say(&line);
         }
         Some(line)
     }
+
+    /// At the mean speed so far.
+    fn time_left(&self, done: u64) -> Duration {
+        let seconds_each = self.started.elapsed().as_secs_f64() / (done - self.first) as f64;
+        Duration::try_from_secs_f64(seconds_each * (self.total - done) as f64).unwrap_or_default()
+    }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
     }
 }
 

@@ -40,18 +40,16 @@ pub(crate) struct RunState {
 impl RunState {
     /// `None` for a checkpoint that the trainer did not write.
     pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Option<Self>> {
-        let state = checkpoint
-            .manifest()
-            .metadata
-            .get(RUN)
-            .map(Self::deserialize)
-            .transpose();
-        state.map_err(|error| {
-            Error::Input(format!(
+        let Some(state) = checkpoint.manifest().metadata.get(RUN) else {
+            return Ok(None);
+        };
+        match Self::deserialize(state) {
+            Ok(state) => Ok(Some(state)),
+            Err(error) => Err(Error::Input(format!(
                 "{} holds a run that this release cannot read ({error}); upgrade Ashloom",
                 checkpoint.folder()
-            ))
-        })
+            ))),
+        }
     }
 
     pub(crate) fn position(&self) -> Position {
@@ -67,7 +65,8 @@ impl RunState {
     }
 
     pub(crate) fn move_to(&mut self, position: Position) {
-        (self.samples, self.samples_by_source) = (position.samples, position.by_source);
+        self.samples = position.samples;
+        self.samples_by_source = position.by_source;
     }
 
     /// Its entry in the manifest's metadata.

@@ -1,104 +1,70 @@
-//! TensorBoard's event files: records with checksums, each a protocol buffer. Only four small messages are needed, so
-//! they are encoded here.
+//! TensorBoard's event files: records with checksums, each a protocol buffer. Only four small messages
+//! are needed, so they are encoded here.
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// Fields of `Event`.
-const WALL_TIME: u8 = 1;
-const STEP: u8 = 2;
-const FILE_VERSION: u8 = 3;
-const SUMMARY: u8 = 5;
-const SESSION_LOG: u8 = 7;
-/// A `SessionLog` whose status is `START`.
-const SESSION_START: [u8; 2] = [1 << 3, 1];
+// The numbers of the fields in TensorBoard's `event.proto` and `summary.proto`.
+const EVENT_WALL_TIME: u8 = 1;
+const EVENT_STEP: u8 = 2;
+const EVENT_FILE_VERSION: u8 = 3;
+const EVENT_SUMMARY: u8 = 5;
+const EVENT_SESSION_LOG: u8 = 7;
+const SESSION_LOG_STATUS: u8 = 1;
+const SUMMARY_VALUE: u8 = 1;
+const VALUE_TAG: u8 = 1;
+const VALUE_SIMPLE_VALUE: u8 = 2;
+
+const STATUS_START: u64 = 1;
 
 pub(super) struct EventFile {
     file: File,
     path: PathBuf,
 }
 
-fn varint(mut number: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    [bytes, vec![number as u8]].concat()
-}
-
-/// A field of text, or of another message.
-fn nested(field: u8, bytes: &[u8]) -> Vec<u8> {
-    [&[field << 3 | 2][..], &varint(bytes.len() as u64), bytes].concat()
-}
-
-fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c(bytes)
-        .rotate_right(15)
-        .wrapping_add(0xa282_ead8)
-        .to_le_bytes()
-}
-
 impl EventFile {
-    /// A new file in `folder`. It tells TensorBoard to forget what earlier ones hold after `step`.
+    /// A new file in `folder`. It tells TensorBoard to forget what earlier files hold after `step`.
     pub(super) fn continue_after(folder: &Path, step: u64) -> Result<Self> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         // TensorBoard reads files in the order of their names.
-        let path = folder.join(format!(
+        let now = now();
+        let name = format!(
             "events.out.tfevents.{:010}.{:09}",
             now.as_secs(),
             now.subsec_nanos()
-        ));
-        let file = fs::create_dir_all(folder)
-            .and_then(|()| File::create(&path))
-            .map_err(Error::io("create", &path))?;
+        );
+        let path = folder.join(name);
+        fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
+        let file = File::create(&path).map_err(Error::io("create", &path))?;
+
         let mut events = Self { file, path };
-        events.write(0, &nested(FILE_VERSION, b"brain.Event:2"))?;
-        events
-            .write(step + 1, &nested(SESSION_LOG, &SESSION_START))
-            .map(|()| events)
+        events.write(0, EVENT_FILE_VERSION, b"brain.Event:2")?;
+        let session_start = Message::default().integer(SESSION_LOG_STATUS, STATUS_START);
+        events.write(step + 1, EVENT_SESSION_LOG, &session_start.0)?;
+        Ok(events)
     }
 
-    pub(super) fn append<'a>(
-        &mut self,
-        step: u64,
-        scalars: impl Iterator<Item = (&'a str, f64)>,
-    ) -> Result<()> {
-        // A `Summary` lists `Value`s, each with a tag and a float.
-        let value = |(tag, value): (&str, f64)| {
-            nested(
-                1,
-                &[
-                    &nested(1, tag.as_bytes())[..],
-                    &[2 << 3 | 5],
-                    &(value as f32).to_le_bytes(),
-                ]
-                .concat(),
-            )
-        };
-        self.write(
-            step,
-            &nested(SUMMARY, &scalars.flat_map(value).collect::<Vec<_>>()),
-        )
+    pub(super) fn append(&mut self, step: u64, scalars: &[(&str, f64)]) -> Result<()> {
+        let mut summary = Message::default();
+        for &(tag, number) in scalars {
+            let value = Message::default()
+                .bytes(VALUE_TAG, tag.as_bytes())
+                .float(VALUE_SIMPLE_VALUE, number as f32);
+            summary = summary.bytes(SUMMARY_VALUE, &value.0);
+        }
+        self.write(step, EVENT_SUMMARY, &summary.0)
     }
 
-    fn write(&mut self, step: u64, content: &[u8]) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .as_secs_f64();
-        let event = [
-            &[WALL_TIME << 3 | 1][..],
-            &now.to_le_bytes(),
-            &[STEP << 3],
-            &varint(step),
-            content,
-        ]
-        .concat();
+    /// Writes an event whose `field` has the `content`.
+    fn write(&mut self, step: u64, field: u8, content: &[u8]) -> Result<()> {
+        let Message(event) = Message::default()
+            .double(EVENT_WALL_TIME, now().as_secs_f64())
+            .integer(EVENT_STEP, step)
+            .bytes(field, content);
+
         let len = (event.len() as u64).to_le_bytes();
         let record = [
             &len[..],
@@ -110,5 +76,58 @@ impl EventFile {
         self.file
             .write_all(&record)
             .map_err(Error::io("write", &self.path))
+    }
+}
+
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
+    let checksum = crc32c::crc32c(bytes);
+    checksum
+        .rotate_right(15)
+        .wrapping_add(0xa282_ead8)
+        .to_le_bytes()
+}
+
+/// A protocol buffer. Each field starts with its number and, in the last three bits, its wire type.
+#[derive(Default)]
+struct Message(Vec<u8>);
+
+impl Message {
+    fn integer(mut self, field: u8, value: u64) -> Self {
+        self.0.push(field << 3);
+        self.varint(value);
+        self
+    }
+
+    fn double(mut self, field: u8, value: f64) -> Self {
+        self.0.push(field << 3 | 1);
+        self.0.extend(value.to_le_bytes());
+        self
+    }
+
+    /// Text, or another message.
+    fn bytes(mut self, field: u8, bytes: &[u8]) -> Self {
+        self.0.push(field << 3 | 2);
+        self.varint(bytes.len() as u64);
+        self.0.extend(bytes);
+        self
+    }
+
+    fn float(mut self, field: u8, value: f32) -> Self {
+        self.0.push(field << 3 | 5);
+        self.0.extend(value.to_le_bytes());
+        self
+    }
+
+    /// Seven bits to a byte, with the eighth set in all but the last.
+    fn varint(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.0.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.0.push(number as u8);
     }
 }

@@ -1,201 +1,197 @@
 //! Trains from the newest checkpoint that is sound.
+//!
+//! An attempt finds its starting point and launches the ranks. If any rank finds the newest
+//! checkpoint damaged, the first process moves that checkpoint aside, and all ranks make another
+//! attempt from the checkpoint before. The only checkpoint of a run is never moved.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ashloom_parallel::{EngineBuilder, LoadRules, Trace, Weights, launch};
-use ashloom_store::Location;
-use serde::{Deserialize, Serialize};
 
-use super::{Plan, Start, Summary, rank};
-use crate::run::RunState;
+use super::damage::{Damage, Outcome};
+use super::plan::Plan;
+use super::rank::rank_main;
+use super::setup::Attempt;
+use super::start::Start;
+use super::summary::Summary;
+use crate::run::Progress;
 use crate::{Error, Result};
 
-/// A damaged file that some rank met before any step. All ranks hear of it, so that they can fall back together.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Damage {
-    file: PathBuf,
-    message: String,
+/// Carries out `plan`. The `layout_warning` is shown with the other notes before the first step.
+pub(super) fn run(plan: &Plan, layout_warning: Option<String>) -> Result<Summary> {
+    let mut notes = plan.data.notes.clone();
+    notes.extend(layout_warning);
+
+    let Some(trace_path) = &plan.options.trace else {
+        return attempt_until_sound(plan, notes, None);
+    };
+    let trace_path = trace_path_of_process(trace_path, plan.job.index());
+    let trace = create_trace(&trace_path)?;
+
+    // The trace is finished even if training fails, but the error of training comes first.
+    let trained = attempt_until_sound(plan, notes, Some(&trace));
+    let finished = trace.finish();
+    let summary = trained?;
+    finished.map_err(Error::io("write", &trace_path))?;
+    Ok(summary)
 }
 
-/// A result, unless damage was found.
-pub(super) type Attempt<T> = Result<Result<T, Damage>>;
+/// Process 0 writes `trace.json`, process 1 writes `trace.1.json`, and so on.
+fn trace_path_of_process(path: &Path, process: usize) -> PathBuf {
+    if process == 0 {
+        return path.to_owned();
+    }
+    let extension = path.extension().unwrap_or_default();
+    path.with_extension(process.to_string())
+        .with_added_extension(extension)
+}
 
-impl Damage {
-    /// `result`, unless any rank that `exchange` reaches found damage.
-    pub(super) fn share<T>(
-        result: Result<T>,
-        exchange: impl FnOnce(Option<Self>) -> Result<Vec<Option<Self>>>,
-    ) -> Attempt<T> {
-        let own = result.as_ref().err().and_then(|error| {
-            Some(Self {
-                file: error.damaged_file()?.into(),
-                message: error.to_string(),
-            })
-        });
-        if own.is_none() && result.is_err() {
-            return result.map(Ok);
-        }
-        exchange(own)?
-            .into_iter()
-            .flatten()
-            .next()
-            .map_or_else(|| result.map(Ok), |damage| Ok(Err(damage)))
+fn create_trace(path: &Path) -> Result<Arc<Trace>> {
+    match Trace::create(path) {
+        Ok(trace) => Ok(Arc::new(trace)),
+        Err(error) => Err(Error::Input(format!(
+            "cannot write the trace to {}: {error}; choose another path",
+            path.display()
+        ))),
     }
 }
 
-impl Plan<'_> {
-    pub(super) fn run(&self, warning: Option<String>) -> Result<Summary> {
-        let path =
-            self.trainer
-                .trace
-                .as_ref()
-                .map(|path| match (self.job.index(), path.extension()) {
-                    (0, _) => path.clone(),
-                    (rank, extension) => path
-                        .with_extension(rank.to_string())
-                        .with_added_extension(extension.unwrap_or_default()),
-                });
-        let create = |path: &PathBuf| {
-            Trace::create(path).map(Arc::new).map_err(|error| {
-                Error::Input(format!(
-                    "cannot write the trace to {}: {error}; choose another path",
-                    path.display()
-                ))
-            })
+fn attempt_until_sound(
+    plan: &Plan,
+    mut notes: Vec<String>,
+    trace: Option<&Arc<Trace>>,
+) -> Result<Summary> {
+    loop {
+        let all_gather =
+            |own_damage| Ok(plan.job.exchange("finding the checkpoint", own_damage)?);
+        let outcome = match Damage::share(Start::find(plan), all_gather)? {
+            Outcome::Done(start) => train_from(plan, &start, &notes, trace)?,
+            Outcome::Damaged(damage) => Outcome::Damaged(damage),
         };
-        let trace = path.as_ref().map(create).transpose()?;
-        let result = self.attempts(
-            self.data.notes.iter().cloned().chain(warning).collect(),
-            trace.as_ref(),
-        );
-        let finished = trace.zip(path).map_or(Ok(()), |(trace, path)| {
-            trace.finish().map_err(Error::io("write", &path))
-        });
-        result.and_then(|summary| finished.map(|()| summary))
-    }
-
-    fn attempts(&self, mut notes: Vec<String>, trace: Option<&Arc<Trace>>) -> Result<Summary> {
-        loop {
-            let start = Damage::share(Start::find(self), |own| {
-                Ok(self.job.exchange("finding the checkpoint", own)?)
-            })?;
-            match start.map_or_else(
-                |damage| Ok(Err(damage)),
-                |start| self.train(&start, &notes, trace),
-            )? {
-                Ok(summary) => return Ok(summary),
-                Err(damage) => notes.push(self.fall_back(damage)?),
-            }
+        match outcome {
+            Outcome::Done(summary) => return Ok(summary),
+            Outcome::Damaged(damage) => notes.push(fall_back(plan, damage)?),
         }
     }
+}
 
-    fn train(
-        &self,
-        start: &Start,
-        notes: &[String],
-        trace: Option<&Arc<Trace>>,
-    ) -> Attempt<Summary> {
-        let (config, step) = (&start.state.config, start.state.step);
-        let steps = self.job.exchange("comparing steps", step)?;
-        if let Some(rank) = steps.iter().position(|&other| other != steps[0]) {
-            return Err(Error::Input(format!(
-                "rank 0 would go on from step {} and rank {rank} from step {}, so they do not see the same checkpoints; \
-                 use a folder that all ranks share, or an object store with checkpoint.url",
-                steps[0], steps[rank]
-            )));
-        }
-        let last_step = config
-            .run
-            .steps
-            .min(self.trainer.stop_after.unwrap_or(u64::MAX));
-        if let Some(checkpoint) = start
-            .checkpoint
-            .as_ref()
-            .filter(|_| step >= last_step && !start.is_turn)
-        {
-            rank::say_finished(self, start, notes);
-            return Ok(Ok(start.state.summary(checkpoint.clone(), false)));
-        }
-        if step >= last_step {
+/// One attempt: launches the ranks, unless no step is left to take.
+fn train_from(
+    plan: &Plan,
+    start: &Start,
+    notes: &[String],
+    trace: Option<&Arc<Trace>>,
+) -> Result<Outcome<Summary>> {
+    let config = &start.state.config;
+    let step = start.state.step;
+    check_same_step(plan, step)?;
+
+    let last_step = match plan.options.stop_after {
+        Some(stop_after) => stop_after.min(config.run.steps),
+        None => config.run.steps,
+    };
+    if step >= last_step {
+        return already_finished(plan, start, notes).map(Outcome::Done);
+    }
+
+    let builder = engine_builder(plan, start, trace);
+    let lr_schedule = plan.options.lr_schedule(config)?;
+    let attempt = Attempt {
+        plan,
+        start,
+        notes,
+        lr_schedule: &*lr_schedule,
+        last_step,
+    };
+    let mut outcomes = launch(config.parallel.ranks(), config.run.threads, |world| {
+        rank_main(&attempt, &builder, world)
+    })?;
+    Ok(outcomes.swap_remove(0))
+}
+
+/// Refuses processes that would start from different steps.
+fn check_same_step(plan: &Plan, own_step: u64) -> Result<()> {
+    let steps = plan.job.exchange("comparing steps", own_step)?;
+    match steps.iter().position(|&step| step != steps[0]) {
+        Some(rank) => Err(Error::Input(format!(
+            "rank 0 would go on from step {} and rank {rank} from step {}, so they do not see the same checkpoints; \
+             use a folder that all ranks share, or an object store with checkpoint.url",
+            steps[0], steps[rank]
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Repeating the command of a finished run succeeds. A branch or rollback without steps is refused.
+fn already_finished(plan: &Plan, start: &Start, notes: &[String]) -> Result<Summary> {
+    let step = start.state.step;
+    let checkpoint = match &start.checkpoint {
+        Some(checkpoint) if !start.is_branch_or_rollback => checkpoint,
+        _ => {
             return Err(Error::Input(format!(
                 "the checkpoint is at step {step}, so no step is left to take; raise --steps or --stop-after"
             )));
         }
-        let (engine, lr_schedule) = (
-            self.engine(start, trace),
-            self.trainer.lr_schedule_of(config)?,
-        );
-        let shared = rank::Shared {
-            plan: self,
-            start,
-            notes,
-            lr_schedule: &*lr_schedule,
-            last_step,
-        };
-        let mut ends = launch(config.parallel.ranks(), config.run.threads, |world| {
-            shared.rank_main(&engine, world)
-        })?;
-        Ok(ends
-            .swap_remove(0)
-            .map(|(state, interrupted)| state.summary(self.series.at(state.step), interrupted)))
-    }
+    };
 
-    fn engine(&self, start: &Start, trace: Option<&Arc<Trace>>) -> EngineBuilder {
-        let config = &start.state.config;
-        let mut engine = self
-            .trainer
-            .engine(&self.source, config)
-            .training(|param| self.training[param.index()].clone());
-        if let Some(checkpoint) = &start.checkpoint {
-            let mut rules = LoadRules::default();
-            rules.budget = config.checkpoint.memory_budget;
-            engine = engine.weights(Weights::Resume(checkpoint.clone()), rules);
-        }
-        let hooks = self
-            .trainer
-            .micro_step_hooks
-            .iter()
-            .cloned()
-            .chain(trace.map(|trace| trace.clone() as _));
-        hooks.fold(engine, EngineBuilder::hook)
+    let is_shown = !plan.options.is_quiet && plan.job.index() == 0;
+    let progress = Progress::new("step", 0, 1, is_shown);
+    for note in notes {
+        progress.say(note);
     }
-
-    /// If the damage is to the newest checkpoint and there is an older one, sets it aside and says so.
-    fn fall_back(&self, Damage { file, message }: Damage) -> Result<String> {
-        let set_aside = || -> Result<_> {
-            let [.., _, step] = self.series.steps()?[..] else {
-                return Ok(None);
-            };
-            let is_in_newest = file.starts_with(self.series.at(step).describe());
-            Ok(is_in_newest
-                .then(|| self.series.set_aside(step, "damaged"))
-                .transpose()?
-                .map(|shelved| shelved.to_string()))
-        };
-        let own = if self.job.index() == 0 {
-            set_aside()?
-        } else {
-            None
-        };
-        let Some(shelved) = self.job.exchange("falling back", own)?.swap_remove(0) else {
-            return Err(Error::Input(message));
-        };
-        let damage = message.split(". Restore").next().unwrap_or_default();
-        Ok(format!(
-            "warning: {damage}; moved it to {shelved} and fell back to the checkpoint before"
-        ))
-    }
+    progress.say(&format!("the run is already at step {step}"));
+    Ok(Summary::new(&start.state, checkpoint.clone()))
 }
 
-impl RunState {
-    fn summary(&self, checkpoint: Location, interrupted: bool) -> Summary {
-        Summary {
-            step: self.step,
-            loss: self.loss,
-            val_loss: self.val_loss,
-            checkpoint,
-            interrupted,
-        }
+fn engine_builder(plan: &Plan, start: &Start, trace: Option<&Arc<Trace>>) -> EngineBuilder {
+    let config = &start.state.config;
+    let mut builder = plan.options.engine_builder(&plan.source, config);
+    builder = builder.training(|param| plan.training[param.index()].clone());
+
+    if let Some(checkpoint) = &start.checkpoint {
+        let mut rules = LoadRules::default();
+        rules.budget = config.checkpoint.memory_budget;
+        builder = builder.weights(Weights::Resume(checkpoint.clone()), rules);
     }
+    for hook in &plan.options.micro_step_hooks {
+        builder = builder.hook(hook.clone());
+    }
+    if let Some(trace) = trace {
+        builder = builder.hook(trace.clone());
+    }
+    builder
+}
+
+/// Moves the damaged checkpoint aside and returns a warning, or fails if the run cannot fall back.
+fn fall_back(plan: &Plan, damage: Damage) -> Result<String> {
+    let moved_to = if plan.job.index() == 0 {
+        set_aside_newest(plan, &damage)?
+    } else {
+        None
+    };
+    let answers = plan.job.exchange("falling back", moved_to)?;
+    let Some(moved_to) = &answers[0] else {
+        return Err(Error::Input(damage.message));
+    };
+
+    // The message ends with advice to restore the file, which falling back makes needless.
+    let problem = damage.message.split(". Restore").next().unwrap_or_default();
+    Ok(format!(
+        "warning: {problem}; moved it to {moved_to} and fell back to the checkpoint before"
+    ))
+}
+
+/// Moves the newest checkpoint aside if it holds the damaged file and an older checkpoint exists.
+/// Returns where the checkpoint went.
+fn set_aside_newest(plan: &Plan, damage: &Damage) -> Result<Option<String>> {
+    let steps = plan.series.steps()?;
+    let [.., _older, newest] = steps[..] else {
+        return Ok(None);
+    };
+    if !damage.file.starts_with(plan.series.at(newest).describe()) {
+        return Ok(None);
+    }
+    let moved_to = plan.series.set_aside(newest, "damaged")?;
+    Ok(Some(moved_to.to_string()))
 }

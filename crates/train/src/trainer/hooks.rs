@@ -1,4 +1,7 @@
-//! Hooks on whole steps.
+//! Hooks on whole steps: the user's code, called at fixed points of the training loop.
+//!
+//! Within a step the order is `after_gradients`, `after_update`, `after_evaluation`, `before_save`.
+//! A hook's state is saved under the hook's name, so names must be unique.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,9 +13,11 @@ use serde_json::Value;
 use crate::run::StepMetrics;
 use crate::{Error, Result};
 
-/// Joins in a run's steps. Every rank calls it, on its own thread; an error stops them all.
+/// A callback in a run's steps. Every rank calls the hook, on the rank's own thread, and an error
+/// stops all ranks.
 ///
 /// Keep what must survive a resume in [`Moment::state`], not in the hook.
+#[doc(alias = "Callback")]
 pub trait TrainHook: Send + Sync {
     /// The name in error messages, and under which its state is saved.
     fn name(&self) -> &str;
@@ -59,10 +64,8 @@ impl Moment<'_> {
 
     /// A value of this step's line in `metrics.jsonl`, such as `loss`, `grad_norm`, `val_loss` or a named term.
     pub fn metric(&self, name: &str) -> Option<f64> {
-        serde_json::to_value(&*self.metrics)
-            .ok()?
-            .get(name)?
-            .as_f64()
+        let line = serde_json::to_value(&*self.metrics).ok()?;
+        line.get(name)?.as_f64()
     }
 
     /// Adds a value to this step's line; rank 0's is the one written.
@@ -87,11 +90,13 @@ impl Moment<'_> {
 
 pub(super) fn check_names(hooks: &[Arc<dyn TrainHook>]) -> Result<()> {
     let mut seen = BTreeSet::new();
-    match hooks.iter().find(|hook| !seen.insert(hook.name())) {
-        Some(hook) => Err(Error::Input(format!(
-            "two hooks are named `{}`; give each its own name",
-            hook.name()
-        ))),
-        None => Ok(()),
+    for hook in hooks {
+        let name = hook.name();
+        if !seen.insert(name) {
+            return Err(Error::Input(format!(
+                "two hooks are named `{name}`; give each its own name"
+            )));
+        }
     }
+    Ok(())
 }

@@ -1,224 +1,185 @@
 //! Every check that a run must pass before any work.
+//!
+//! Cheap checks come first, so that a wrong setting is reported before a corpus is tokenized. The
+//! run folder is created and locked last, so that a refused run leaves no folder behind.
 
-use std::path::{self, Path};
-use std::sync::Arc;
+use std::path::Path;
 
 use ashloom_parallel::estimate::flops_per_token;
-use ashloom_parallel::{EngineBuilder, Job, LoadRules, Training, Weights};
+use ashloom_parallel::{Job, LoadRules, Training, Weights};
 use ashloom_store::{Location, Series};
 use serde_json::json;
 
-use super::{Trainer, hooks, start};
+use super::hooks;
+use super::options::Options;
+use super::resolve::resolve;
 use crate::data::Data;
-use crate::optim::{self, LrSchedule, builtin_schedule};
 use crate::run::{self, RunFolder};
-use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, agreement, memory};
+use crate::{Error, ModelSource, Result, RunConfig, agreement, memory, optim};
 
 /// A run that has passed every check.
 pub(super) struct Plan<'a> {
-    pub trainer: &'a Trainer,
+    pub options: &'a Options,
     pub job: &'a Job,
-    /// With its layout fitted to the job.
+    /// The configuration as it was given, except that the layout is fitted to the job.
     pub config: RunConfig,
     pub source: ModelSource,
     pub data: Data,
+    /// How each parameter is trained, by its index; `None` for a frozen parameter.
     pub training: Vec<Option<Training>>,
+    /// Sequences per forward pass.
     pub micro_batch: usize,
     pub flops_per_token: f64,
     pub folder: RunFolder,
+    /// The run's checkpoints.
     pub series: Series,
 }
 
 impl<'a> Plan<'a> {
-    pub(super) fn new(trainer: &'a Trainer, job: &'a Job, own_config: RunConfig) -> Result<Self> {
-        let config = &own_config;
-        let out = config
-            .run
-            .out
-            .as_deref()
-            .filter(|out| !out.as_os_str().is_empty());
-        let out =
-            out.ok_or_else(|| Error::Input("there is no run folder; name one with --out".into()))?;
-        if trainer.stop_after == Some(0) {
-            return Err(Error::Input(
-                "--stop-after is 0, and steps count from 1; give at least 1".into(),
-            ));
-        }
-        // The run folder, which need not exist yet, is a fine place for a trace.
-        let trace_folder = trainer
-            .trace
-            .as_deref()
-            .and_then(Path::parent)
-            .filter(|folder| !out.starts_with(folder));
-        if let Some(folder) =
-            trace_folder.filter(|folder| !folder.is_dir() && !folder.as_os_str().is_empty())
-        {
-            return Err(Error::Input(format!(
-                "cannot write the trace into {}, which is no folder; choose another path",
-                folder.display()
-            )));
-        }
-        let source = trainer.source.configured(config)?;
-        let micro_batch = config.check_shape(source.model())?;
+    pub(super) fn new(
+        source: &ModelSource,
+        config: RunConfig,
+        options: &'a Options,
+        job: &'a Job,
+    ) -> Result<Self> {
+        let out = run_folder_path(&config)?;
+        check_options(options, out)?;
+
+        let source = source.configured(&config)?;
+        let model = source.model();
+        let micro_batch = config.check_shape(model)?;
         config.check_training()?;
-        trainer.lr_schedule_of(config)?;
-        let training = optim::assign(source.model(), &config.optim, &trainer.optimizers)?;
-        resolved(config, &source)?.to_toml()?;
-        hooks::check_names(&trainer.hooks)?;
-        let estimate = memory::check_training(job, &source, config, &training, micro_batch)?;
-        let mut data = Data::open(
-            config,
-            &source,
-            trainer.data.clone(),
-            !trainer.is_quiet && job.index() == 0,
-        )?;
+        options.lr_schedule(&config)?;
+        let training = optim::assign(model, &config.optim, &options.optimizers)?;
+        // The run folder will hold the configuration as TOML, which cannot express every value.
+        resolve(&config, &source)?.to_toml()?;
+        hooks::check_names(&options.hooks)?;
+        let memory_note = memory::check_training(job, &source, &config, &training, micro_batch)?;
 
-        data.notes.extend(estimate);
-        let url = config
-            .checkpoint
-            .url
-            .as_deref()
-            .map(Location::parse)
-            .transpose()?;
-        let series = run::series_in(
-            &trainer
-                .storage
-                .clone()
-                .or(url)
-                .unwrap_or_else(|| out.into()),
-        );
+        let is_shown = !options.is_quiet && job.index() == 0;
+        let mut data = Data::open(&config, &source, options.data.clone(), is_shown)?;
+        data.notes.extend(memory_note);
+
+        let series = checkpoint_series(&config, options, out)?;
         config.checkpoint.memory_budget.check_for(series.root())?;
-        // A run under way needs neither its first weights nor the checkpoint it branched from, which may be gone.
-        let is_new = series.steps()?.is_empty();
-        if let Some(named) = trainer.resume_from.as_ref().filter(|_| is_new) {
-            start::named_checkpoint(named)?;
-        }
-        let engine = trainer.engine(&source, config);
-        if is_new && trainer.resume_from.is_none() {
-            engine
-        } else {
-            engine.weights(Weights::Fresh, LoadRules::default())
-        }
-        .check()?;
-        agreement::check(
+        check_engine(&source, &config, options, &series)?;
+
+        let other_settings = json!({"step to stop after": options.stop_after});
+        agreement::check(job, &config, &source, &data, other_settings)?;
+
+        let (folder, series) = open_run_folder(job, out, series)?;
+        let flops_per_token = flops_per_token(model, config.seq_len(model));
+        Ok(Self {
+            options,
             job,
             config,
-            &source,
-            &data,
-            json!({"step to stop after": trainer.stop_after}),
-        )?;
-
-        let locked = (job.index() == 0)
-            .then(|| RunFolder::open(out))
-            .transpose()?;
-        // The lock shows that no other writer is at work. An object store is cleaned only once it is taken over.
-        if locked.is_some() && !series.root().is_in_object_store() {
-            series.remove_unfinished()?;
-        }
-        let attempt = job
-            .exchange("opening the run folder", series.attempt().to_owned())?
-            .swap_remove(0);
-        let (folder, series) = (
-            locked.map_or_else(|| RunFolder::join(out), Ok)?,
-            series.for_attempt(attempt),
-        );
-        let flops_per_token = flops_per_token(source.model(), config.seq_len(source.model()));
-        Ok(Self {
-            flops_per_token,
-            trainer,
-            job,
-            config: own_config,
             source,
             data,
             training,
             micro_batch,
+            flops_per_token,
             folder,
             series,
         })
     }
 
-    pub(super) fn resolved(&self) -> Result<RunConfig> {
-        resolved(&self.config, &self.source)
+    /// The configuration as the run records it; see [`resolve`].
+    pub(super) fn resolved_config(&self) -> Result<RunConfig> {
+        resolve(&self.config, &self.source)
     }
 }
 
-/// The configuration with absolute paths, and with the defaults filled in that do not depend on a resume.
-fn resolved(config: &RunConfig, source: &ModelSource) -> Result<RunConfig> {
-    let mut config = config.clone();
-    let absolute = |path: &Path| path::absolute(path).map_err(Error::unreadable(path));
-    config.run.out = config.run.out.as_deref().map(absolute).transpose()?;
-    let data = &mut config.data;
-    let lists = data
-        .source
-        .iter_mut()
-        .map(|source| &mut source.paths)
-        .chain([&mut data.paths]);
-    for path in lists
-        .chain(config.eval.set.iter_mut().map(|set| &mut set.paths))
-        .flatten()
-        .chain(&mut data.cache)
-    {
-        *path = absolute(path)?;
+/// The checkpoint that `--resume-from` names: a checkpoint's folder, or the newest of a run.
+pub(super) fn named_checkpoint(named: &Location) -> Result<Location> {
+    match run::checkpoint_at(named)? {
+        Some(checkpoint) => Ok(checkpoint),
+        None => Err(Error::Input(format!(
+            "{named} is no checkpoint; give a folder such as RUN/checkpoints/step-00000100"
+        ))),
     }
-    let tokenizer = source.tokenizer();
-    for (name, pinned) in [
-        (&mut config.run.model, source.pinned.as_ref()),
-        (
-            &mut config.data.tokenizer,
-            tokenizer.as_ref().and_then(Tokenizer::pinned),
-        ),
-    ] {
-        if let Some((name, pinned)) = name
-            .as_mut()
-            .zip(pinned)
-            .filter(|(name, pinned)| pinned.is_meant_by(name))
-        {
-            *name = pinned.to_string();
-        }
-    }
-    let is_preset = config
-        .run
-        .model
-        .as_ref()
-        .is_some_and(|name| Path::new(name).is_dir())
-        && *source.weights() == Weights::Fresh;
-    let names = [
-        config.run.model.as_mut().filter(|_| !is_preset),
-        config
-            .data
-            .tokenizer
-            .as_mut()
-            .filter(|name| *name != "bytes"),
-    ];
-    for name in names
-        .into_iter()
-        .flatten()
-        .filter(|name| Path::new(name).exists())
-    {
-        *name = absolute(Path::new(name))?.to_string_lossy().into_owned();
-    }
-    config.run.seq_len = Some(config.seq_len(source.model()));
-    Ok(config)
 }
 
-impl Trainer {
-    pub(super) fn engine(&self, source: &ModelSource, config: &RunConfig) -> EngineBuilder {
-        let engine = self
-            .pipeline_schedule
-            .iter()
-            .cloned()
-            .fold(source.engine(config), EngineBuilder::schedule);
-        if config.run.graphs {
-            engine.graphs()
-        } else {
-            engine
+fn run_folder_path(config: &RunConfig) -> Result<&Path> {
+    match &config.run.out {
+        Some(out) if !out.as_os_str().is_empty() => Ok(out),
+        _ => Err(Error::Input(
+            "there is no run folder; name one with --out".into(),
+        )),
+    }
+}
+
+fn check_options(options: &Options, out: &Path) -> Result<()> {
+    if options.stop_after == Some(0) {
+        return Err(Error::Input(
+            "--stop-after is 0, and steps count from 1; give at least 1".into(),
+        ));
+    }
+
+    if let Some(folder) = options.trace.as_deref().and_then(Path::parent) {
+        // The run folder and its parents need not exist yet: they are created before the trace.
+        let will_be_created = out.starts_with(folder);
+        let is_working_directory = folder.as_os_str().is_empty();
+        if !(will_be_created || is_working_directory || folder.is_dir()) {
+            return Err(Error::Input(format!(
+                "cannot write the trace into {}, which is no folder; choose another path",
+                folder.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Checkpoints go to the storage given in code, or else to `checkpoint.url`, or else to `out`.
+fn checkpoint_series(config: &RunConfig, options: &Options, out: &Path) -> Result<Series> {
+    let configured = match &config.checkpoint.url {
+        Some(url) => Location::parse(url)?,
+        None => Location::from(out),
+    };
+    let root = options.storage.as_ref().unwrap_or(&configured);
+    Ok(run::series_in(root))
+}
+
+/// Checks that the engine can be built, and that a new run's first weights exist.
+///
+/// A run under way needs neither its first weights nor the checkpoint that it branched from, and
+/// both may be gone.
+fn check_engine(
+    source: &ModelSource,
+    config: &RunConfig,
+    options: &Options,
+    series: &Series,
+) -> Result<()> {
+    let is_new = series.steps()?.is_empty();
+    if is_new && let Some(named) = &options.resume_from {
+        named_checkpoint(named)?;
+    }
+
+    let mut builder = options.engine_builder(source, config);
+    let reads_first_weights = is_new && options.resume_from.is_none();
+    if !reads_first_weights {
+        builder = builder.weights(Weights::Fresh, LoadRules::default());
+    }
+    builder.check()?;
+    Ok(())
+}
+
+/// The first process locks the run folder, and the other processes then join it. All processes
+/// get back a `series` with the attempt id of the first.
+fn open_run_folder(job: &Job, out: &Path, series: Series) -> Result<(RunFolder, Series)> {
+    let mut locked_folder = None;
+    if job.index() == 0 {
+        locked_folder = Some(RunFolder::open(out)?);
+        // The lock shows that no other writer is at work. An object store has no lock, and is
+        // cleaned only once it has been taken over.
+        if !series.root().is_in_object_store() {
+            series.remove_unfinished()?;
         }
     }
 
-    pub(super) fn lr_schedule_of(&self, config: &RunConfig) -> Result<Arc<dyn LrSchedule>> {
-        match self.lr_schedules.get(&config.optim.schedule) {
-            Some(custom) => Ok(custom.clone()),
-            None => Ok(Arc::new(builtin_schedule(&config.optim, config.run.steps)?)),
-        }
-    }
+    let mut attempt_ids = job.exchange("opening the run folder", series.attempt().to_owned())?;
+    let folder = match locked_folder {
+        Some(folder) => folder,
+        None => RunFolder::join(out)?,
+    };
+    Ok((folder, series.for_attempt(attempt_ids.swap_remove(0))))
 }

@@ -1,33 +1,53 @@
 //! The training loop of one rank.
+//!
+//! Every rank runs the same loop: take a step, validate if due, report, and save if due. The engine
+//! does all communication for data, tensor and pipeline parallelism, so the loop is the same under
+//! every layout.
+//!
+//! The loss and the gradient norm are global, so all ranks skip the same updates without asking
+//! each other. Clocks, signals and hooks are local, so the ranks vote on whether to save or stop.
+//!
+//! A checkpoint is written in the background while the next steps run. At most one save is under
+//! way, and a step's metrics reach the disk before its checkpoint is committed.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use ashloom_parallel::comm::Communicator;
-use ashloom_parallel::{Engine, EngineBuilder, HookError, Save, SaveReport};
+use ashloom_parallel::{Engine, EngineBuilder, HookError, Losses, Save};
 use ashloom_store::Retention;
 use indicatif::BinaryBytes;
 
-use super::attempt::{Attempt, Damage};
-use super::{Moment, Plan, Start, TrainHook};
-use crate::data::{DataSource, Prefetcher};
-use crate::evaluate::{Evaluation, score};
-use crate::optim::LrSchedule;
+use super::damage::Outcome;
+use super::hooks::{Moment, TrainHook};
+use super::setup::{Attempt, build_engine};
+use super::summary::Summary;
+use crate::data::Prefetcher;
+use crate::evaluate::{BatchSizes, Evaluation, score};
+use crate::optim::clip_scale;
 use crate::run::{Log, MetricsFile, Progress, RunState, StepMetrics};
 use crate::{Error, Result};
 
-/// What all ranks of one attempt are given.
-pub(super) struct Shared<'a> {
-    pub plan: &'a Plan<'a>,
-    pub start: &'a Start,
-    pub notes: &'a [String],
-    pub lr_schedule: &'a dyn LrSchedule,
-    pub last_step: u64,
+/// The name of the vote on whether to save or stop, in messages.
+const END_OF_STEP: &str = "the end of a step";
+
+/// The whole life of one rank in one attempt. An error is also written to the rank's log.
+pub(super) fn rank_main(
+    attempt: &Attempt,
+    builder: &EngineBuilder,
+    world: Arc<dyn Communicator>,
+) -> Result<Outcome<Summary>> {
+    let log = Log::append_to(&attempt.plan.folder.log(world.rank()))?;
+    let train = || match build_engine(builder, &world)? {
+        Outcome::Done(engine) => Rank::new(attempt, engine, &log)?.run().map(Outcome::Done),
+        Outcome::Damaged(damage) => Ok(Outcome::Damaged(damage)),
+    };
+    train().inspect_err(|error| log.line(&format!("error: {error}")))
 }
 
 struct Rank<'a> {
-    shared: &'a Shared<'a>,
+    attempt: &'a Attempt<'a>,
     engine: Engine,
     state: RunState,
     batches: Prefetcher,
@@ -35,188 +55,157 @@ struct Rank<'a> {
     progress: Progress,
     /// On rank 0 only.
     metrics_file: Option<MetricsFile>,
-    /// This step's line so far.
+    /// The current step's line of `metrics.jsonl`, so far.
     metrics: StepMetrics,
+    /// Whether a hook on this rank has asked to stop.
     wants_stop: bool,
-    /// When the last save started, and its step.
-    last_save: (Instant, u64),
+    last_save: LastSave,
 }
 
-pub(super) fn say_finished(plan: &Plan, start: &Start, notes: &[String]) {
-    let progress = Progress::new(
-        "step",
-        0,
-        1,
-        !plan.trainer.is_quiet && plan.job.index() == 0,
-    );
-    notes.iter().for_each(|note| progress.say(note));
-    progress.say(&format!("the run is already at step {}", start.state.step));
+/// The newest save, which may still be under way. Before any save, the start of the attempt.
+struct LastSave {
+    step: u64,
+    started: Instant,
 }
 
-impl Shared<'_> {
-    /// Returns the last state, and whether the stop flag ended the run early.
-    pub(super) fn rank_main(
-        &self,
-        engine: &EngineBuilder,
-        world: Arc<dyn Communicator>,
-    ) -> Attempt<(RunState, bool)> {
-        let (log, is_first) = (
-            Log::append_to(&self.plan.folder.log(world.rank()))?,
-            world.rank() == 0,
-        );
-        let run = || {
-            // Nothing in the run folder changes until every rank has its weights.
-            let built = Damage::share(engine.build(world.clone()).map_err(Error::from), |own| {
-                let all =
-                    world.exchange("starting", serde_json::to_vec(&own).unwrap_or_default())?;
-                Ok(all
-                    .iter()
-                    .map(|bytes| serde_json::from_slice(bytes).ok().flatten())
-                    .collect())
-            });
-            let (engine, state) = match built? {
-                Ok(engine) => (engine, self.start.state.clone()),
-                Err(damage) => return Ok(Err(damage)),
-            };
-            self.take_over(&engine)?;
-            let metrics_file = is_first.then(|| self.prepare_folder()).transpose()?;
-            let progress = Progress::new(
-                "step",
-                state.step,
-                self.last_step,
-                is_first && !self.plan.trainer.is_quiet,
-            );
-            let (metrics, last_save) = (StepMetrics::default(), (Instant::now(), state.step));
-            let (run, steps) = (&state.config.run, self.last_step - state.step);
-            let (mixture, rows) = (
-                self.plan.data.train.clone(),
-                (run.batch, engine.rows(run.batch)),
-            );
-            Rank {
-                shared: self,
-                batches: Prefetcher::start(mixture, run.seed, state.position(), rows, steps)?,
-                engine,
-                state,
-                log: &log,
-                progress,
-                metrics_file,
-                metrics,
-                wants_stop: false,
-                last_save,
-            }
-            .run()
-            .map(Ok)
+/// What all ranks have agreed to do at the end of a step.
+struct Decision {
+    save: bool,
+    stop: bool,
+    /// Whether the stop flag ends the run before its last step.
+    interrupted: bool,
+}
+
+impl<'a> Rank<'a> {
+    fn new(attempt: &'a Attempt<'a>, engine: Engine, log: &'a Log) -> Result<Self> {
+        let state = attempt.start.state.clone();
+        let is_first_rank = engine.rank() == 0;
+
+        attempt.take_over_checkpoints(&engine)?;
+        let metrics_file = if is_first_rank {
+            Some(attempt.prepare_folder()?)
+        } else {
+            None
         };
-        run().inspect_err(|error| log.line(&format!("error: {error}")))
+
+        let is_shown = is_first_rank && !attempt.plan.options.is_quiet;
+        let progress = Progress::new("step", state.step, attempt.last_step, is_shown);
+        let last_save = LastSave {
+            step: state.step,
+            started: Instant::now(),
+        };
+
+        let run = &state.config.run;
+        let own_rows = engine.rows(run.batch);
+        let steps_left = attempt.last_step - state.step;
+        let batches = Prefetcher::start(
+            attempt.plan.data.train.clone(),
+            run.seed,
+            state.position(),
+            (run.batch, own_rows),
+            steps_left,
+        )?;
+
+        Ok(Self {
+            attempt,
+            engine,
+            state,
+            batches,
+            log,
+            progress,
+            metrics_file,
+            metrics: StepMetrics::default(),
+            wants_stop: false,
+            last_save,
+        })
     }
 
-    /// Makes this attempt the checkpoints' owner, which also shows whether all ranks see the same ones.
-    fn take_over(&self, engine: &Engine) -> Result<()> {
-        let series = &self.plan.series;
-        if engine.rank() == 0 {
-            series.take_over()?;
-        }
-        engine.exchange("taking over", ())?;
-        match engine
-            .exchange("looking for the checkpoints", series.is_owned()?)?
-            .iter()
-            .position(|&sees| !sees)
-        {
-            Some(rank) => Err(Error::Input(format!(
-                "rank {rank} does not see what rank 0 wrote to {}; use a folder that all ranks share, \
-                 or an object store with checkpoint.url",
-                series.root()
-            ))),
-            None => Ok(()),
-        }
-    }
+    fn run(mut self) -> Result<Summary> {
+        self.attempt
+            .introduce(&self.engine, self.log, |text| self.say(text));
 
-    fn prepare_folder(&self) -> Result<MetricsFile> {
-        let (Plan { folder, series, .. }, state) = (self.plan, &self.start.state);
-        series.settle()?;
-        // Oldest first, so that a kill halfway leaves the run as it was.
-        for step in series
-            .steps()?
-            .into_iter()
-            .filter(|&step| step > state.step)
-        {
-            series.set_aside(step, "superseded")?;
-        }
-        folder.write_config(&state.config)?;
-        MetricsFile::continue_after(folder.metrics(), state.step)
-    }
-}
-
-impl Rank<'_> {
-    fn run(mut self) -> Result<(RunState, bool)> {
-        self.introduce();
         loop {
             self.train_step()?;
-            self.validate()?;
-            let (step, saving) = (self.state.step, &self.state.config.checkpoint);
-            let is_overdue = saving.every_minutes > 0.0
-                && self.last_save.0.elapsed().as_secs_f64() >= 60.0 * saving.every_minutes;
-            let is_regular =
-                step.is_multiple_of(saving.every) || step.is_multiple_of(saving.keep_every);
-            // Clocks and hooks may differ between ranks, so they agree on what to do.
-            let (is_last, is_flagged) = (
-                step == self.shared.last_step,
-                self.shared.plan.trainer.stop_flag.load(Ordering::Relaxed),
-            );
-            let [mut stops, is_overdue, is_flagged] =
-                self.any_rank([self.wants_stop || is_last, is_overdue, is_flagged])?;
-            let saves = stops || is_flagged || is_overdue || is_regular;
-            if saves {
-                self.call_hooks(|hook, moment| hook.before_save(moment))?;
-                [stops] = self.any_rank([stops || is_flagged || self.wants_stop])?;
-            }
+            self.validate_if_due()?;
+            let decision = self.decide()?;
             self.report()?;
-            if saves {
+
+            if decision.save {
                 self.finish_save()?;
                 self.start_save()?;
             }
-            if stops || !self.engine.is_saving() || !self.state.config.checkpoint.background {
+
+            // A background save that has ended is collected at once, so that an error shows early.
+            let must_wait = decision.stop || !self.state.config.checkpoint.background;
+            if must_wait || !self.engine.is_saving() {
                 self.finish_save()?;
             }
-            if stops {
-                self.metrics_file
-                    .iter()
-                    .filter_map(MetricsFile::curve)
-                    .for_each(|curve| self.progress.say(&curve));
-                return Ok((self.state, is_flagged && !is_last));
+
+            if decision.stop {
+                return Ok(self.finish(decision.interrupted));
             }
         }
     }
 
+    /// Forward, backward, clip and update, on one global batch.
     fn train_step(&mut self) -> Result<()> {
-        let (
-            started,
-            Shared {
-                plan, lr_schedule, ..
-            },
-        ) = (Instant::now(), self.shared);
-        let (step, config) = (self.state.step + 1, &self.state.config);
-        let (batch, clip, (samples, position)) =
-            (config.run.batch, config.optim.clip, self.batches.next()?);
-        let first_row = self.engine.rows(batch).start;
-        let sample = |row: usize| Ok::<_, Error>(samples[row - first_row].clone());
-        let micro_batches = self.engine.micro_batches(batch, plan.micro_batch, sample)?;
-        let losses = self.engine.forward_backward(step, &micro_batches)?;
-        let (grad_norm, lr) = (self.engine.gradient_norm()?, lr_schedule.lr(step));
+        let started = Instant::now();
+        let plan = self.attempt.plan;
+        let step = self.state.step + 1;
 
+        // The prefetcher reads only this rank's rows of the global batch.
+        let batch = self.state.config.run.batch;
+        let (samples, data_position) = self.batches.next()?;
+        let first_row = self.engine.rows(batch).start;
+        let sample_at = |row: usize| Ok::<_, Error>(samples[row - first_row].clone());
+        let micro_batches = self
+            .engine
+            .micro_batches(batch, plan.micro_batch, sample_at)?;
+
+        let losses = self.engine.forward_backward(step, &micro_batches)?;
+        let grad_norm = self.engine.gradient_norm()?;
+        let lr = self.attempt.lr_schedule.lr(step);
+
+        let tokens = losses.tokens;
+        self.state.move_to(data_position);
+        self.record_step(step, losses, grad_norm, lr);
+        self.call_hooks(|hook, moment| hook.after_gradients(moment))?;
+
+        if let Some(reason) = self.metrics.skipped {
+            self.say(&format!(
+                "warning: skipped the update of step {step}: {reason}"
+            ));
+        } else {
+            let grad_scale = clip_scale(grad_norm, self.state.config.optim.clip);
+            self.engine.update(lr, grad_scale)?;
+            self.call_hooks(|hook, moment| hook.after_update(moment))?;
+        }
+
+        let tokens_per_second = tokens as f64 / started.elapsed().as_secs_f64();
+        self.metrics.tokens_per_second = tokens_per_second;
+        self.metrics.model_flops_per_second = tokens_per_second * plan.flops_per_token;
+        self.check_divergence()
+    }
+
+    /// Advances the run's state to `step`, and starts the step's metrics. The metrics also say
+    /// whether the update is to be skipped.
+    fn record_step(&mut self, step: u64, losses: Losses, grad_norm: f64, lr: f64) {
         let is_finite = grad_norm.is_finite() && losses.loss.is_finite();
-        let skipped = match losses.targets {
-            0 => Some("every target is masked"),
-            _ => (!is_finite).then_some("the gradient is not finite"),
+        let skipped = if losses.targets == 0 {
+            Some("every target is masked")
+        } else if !is_finite {
+            Some("the gradient is not finite")
+        } else {
+            None
         };
+
         let state = &mut self.state;
-        (state.step, state.tokens) = (step, state.tokens + losses.tokens);
-        state.move_to(position);
-        (state.skips, state.loss, state.val_loss) = (
-            if is_finite { 0 } else { state.skips + 1 },
-            is_finite.then_some(losses.loss),
-            None,
-        );
+        state.step = step;
+        state.tokens += losses.tokens;
+        state.skips = if is_finite { 0 } else { state.skips + 1 };
+        state.loss = is_finite.then_some(losses.loss);
+        state.val_loss = None;
+
         self.metrics = StepMetrics {
             step,
             loss: losses.loss,
@@ -227,229 +216,203 @@ impl Rank<'_> {
             named: losses.terms,
             ..Default::default()
         };
-        self.call_hooks(|hook, moment| hook.after_gradients(moment))?;
-        match skipped {
-            Some(reason) => self.say(&format!(
-                "warning: skipped the update of step {step}: {reason}"
-            )),
-            None => {
-                // The small addend is PyTorch's.
-                self.engine.update(
-                    lr,
-                    if clip > 0.0 {
-                        (clip / (grad_norm + 1e-6)).min(1.0)
-                    } else {
-                        1.0
-                    },
-                )?;
-                self.call_hooks(|hook, moment| hook.after_update(moment))?;
-            }
-        }
-        self.metrics.tokens_per_second = losses.tokens as f64 / started.elapsed().as_secs_f64();
-        self.metrics.model_flops_per_second = self.metrics.tokens_per_second * plan.flops_per_token;
-        if self.state.skips >= self.state.config.optim.max_skips {
-            self.report()?;
-            self.finish_save()?;
-            self.engine.exchange("giving up", ())?;
-            return Err(Error::Diverged(format!(
-                "training diverged at step {step}: the gradient was not finite for {} steps in a row. \
-                 Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be",
-                self.state.skips
-            )));
-        }
-        Ok(())
     }
 
-    fn validate(&mut self) -> Result<()> {
-        let (plan, step, config) = (self.shared.plan, self.state.step, &self.state.config);
-        if plan.data.validation.is_empty()
-            || !(step == config.run.steps || step.is_multiple_of(config.eval.every))
-        {
+    /// Ends the run after `optim.max_skips` steps in a row whose gradient was not finite.
+    fn check_divergence(&mut self) -> Result<()> {
+        let RunState { step, skips, .. } = self.state;
+        if skips < self.state.config.optim.max_skips {
             return Ok(());
         }
-        let most = if step == config.run.steps {
+
+        self.report()?;
+        self.finish_save()?;
+        // A barrier: the first rank to fail stops the others, which may still be writing.
+        self.engine.exchange("giving up", ())?;
+        Err(Error::Diverged(format!(
+            "training diverged at step {step}: the gradient was not finite for {skips} steps in a row. \
+             Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be"
+        )))
+    }
+
+    fn validate_if_due(&mut self) -> Result<()> {
+        let plan = self.attempt.plan;
+        let config = &self.state.config;
+        let step = self.state.step;
+
+        let is_end_of_run = step == config.run.steps;
+        let is_due = is_end_of_run || step.is_multiple_of(config.eval.every);
+        if !is_due || plan.data.validation.is_empty() {
+            return Ok(());
+        }
+
+        // Only the last validation covers all held-out data.
+        let max_samples = if is_end_of_run {
             u64::MAX
         } else {
             config.eval.batches.saturating_mul(config.run.batch as u64)
         };
-        let mut pooled = Vec::new();
+        let sizes = BatchSizes {
+            batch: config.run.batch,
+            micro_batch: plan.micro_batch,
+        };
+
+        let mut pooled_scores = Vec::new();
         for set in &plan.data.validation {
             let scores = score(
                 &self.engine,
                 &*set.data,
-                most,
+                max_samples,
                 step,
-                (config.run.batch, plan.micro_batch),
+                sizes,
                 |_, _| (),
             )?;
-            self.metrics.named.extend(
-                set.name
-                    .iter()
-                    .map(|name| (format!("val_loss/{name}"), scores.loss)),
-            );
-            pooled.extend(set.is_pooled.then_some(scores));
+            if let Some(name) = &set.name {
+                self.metrics
+                    .named
+                    .insert(format!("val_loss/{name}"), scores.loss);
+            }
+            if set.is_pooled {
+                pooled_scores.push(scores);
+            }
         }
-        let loss = Evaluation::pooled(&pooled).loss;
-        (self.metrics.val_loss, self.state.val_loss) =
-            (Some(loss), loss.is_finite().then_some(loss));
+
+        let val_loss = Evaluation::pooled(&pooled_scores).loss;
+        self.metrics.val_loss = Some(val_loss);
+        self.state.val_loss = val_loss.is_finite().then_some(val_loss);
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))
     }
 
-    fn start_save(&mut self) -> Result<()> {
-        let (source, series, step) = (
-            &self.shared.start.source,
-            self.shared.plan.series.clone(),
-            self.state.step,
-        );
+    /// Agrees with the other ranks on whether to save and stop. Calls the `before_save` hooks.
+    fn decide(&mut self) -> Result<Decision> {
+        let step = self.state.step;
         let settings = &self.state.config.checkpoint;
-        let (retention, sync_metrics) = (
-            Retention::new(settings.keep, settings.keep_every),
-            self.metrics_file
-                .as_ref()
-                .map(MetricsFile::syncer)
-                .transpose()?,
-        );
+
+        // These two depend only on the step, so they are the same on all ranks.
+        let is_last = step == self.attempt.last_step;
+        let is_scheduled =
+            step.is_multiple_of(settings.every) || step.is_multiple_of(settings.keep_every);
+
+        // Clocks, signals and hooks may differ between ranks, so the ranks vote on these.
+        let seconds_since_save = self.last_save.started.elapsed().as_secs_f64();
+        let is_overdue =
+            settings.every_minutes > 0.0 && seconds_since_save >= 60.0 * settings.every_minutes;
+        let is_flagged = self.attempt.plan.options.stop_flag.load(Ordering::Relaxed);
+        let [mut stop, is_overdue, is_flagged] = self.engine.any_rank(
+            END_OF_STEP,
+            [self.wants_stop || is_last, is_overdue, is_flagged],
+        )?;
+
+        let save = stop || is_flagged || is_overdue || is_scheduled;
+        if save {
+            // A `before_save` hook may ask to stop too, which takes a second vote.
+            self.call_hooks(|hook, moment| hook.before_save(moment))?;
+            [stop] = self
+                .engine
+                .any_rank(END_OF_STEP, [stop || is_flagged || self.wants_stop])?;
+        }
+        Ok(Decision {
+            save,
+            stop,
+            interrupted: is_flagged && !is_last,
+        })
+    }
+
+    /// Starts to write a checkpoint of the current step, in the background.
+    fn start_save(&mut self) -> Result<()> {
+        let step = self.state.step;
+        let settings = &self.state.config.checkpoint;
+        let source = &self.attempt.start.source;
+        let series = self.attempt.plan.series.clone();
+
+        let sync_metrics = match &self.metrics_file {
+            Some(file) => Some(file.syncer()?),
+            None => None,
+        };
+        let retention = Retention::new(settings.keep, settings.keep_every);
         let save = Save::new(series.staging(step))
             .budget(settings.memory_budget)
-            .metadata(
-                source
-                    .metadata(source.context_len)
-                    .into_iter()
-                    .chain([self.state.metadata()?]),
-            )
+            .metadata(source.metadata(source.context_len))
+            .metadata([self.state.metadata()?])
             .files(source.files().clone())
             .commit_with(move |manifest| {
-                sync_metrics
-                    .map_or(Ok(()), |sync| sync())
-                    .and_then(|()| series.commit(step, manifest, retention))
+                // A run resumed from this checkpoint must find the metrics of every step up to it.
+                if let Some(sync_metrics) = sync_metrics {
+                    sync_metrics()?;
+                }
+                series.commit(step, manifest, retention)
             });
-        self.last_save = (Instant::now(), step);
+
+        self.last_save = LastSave {
+            step,
+            started: Instant::now(),
+        };
         Ok(self.engine.start_save(save)?)
     }
 
+    /// Waits for the save under way, if there is one, and reports it.
     fn finish_save(&mut self) -> Result<()> {
-        if let Some(SaveReport {
-            bytes,
-            duration,
-            pause,
-            peak_memory,
-            ..
-        }) = self.engine.finish_save()?
-        {
-            let (checkpoint, [bytes, memory]) = (
-                self.shared.plan.series.at(self.last_save.1),
-                [bytes, peak_memory].map(BinaryBytes),
-            );
-            let [duration, pause] = [duration, pause].map(|time| time.as_secs_f64());
-            self.say(&format!(
-                "saved {checkpoint}: {bytes} in {duration:.2} s, paused {pause:.3} s, peak memory {memory}"
-            ));
-        }
+        let Some(report) = self.engine.finish_save()? else {
+            return Ok(());
+        };
+
+        let checkpoint = self.attempt.plan.series.at(self.last_save.step);
+        let bytes = BinaryBytes(report.bytes);
+        let duration = report.duration.as_secs_f64();
+        let pause = report.pause.as_secs_f64();
+        let memory = BinaryBytes(report.peak_memory);
+        self.say(&format!(
+            "saved {checkpoint}: {bytes} in {duration:.2} s, paused {pause:.3} s, peak memory {memory}"
+        ));
         Ok(())
     }
 
-    fn any_rank<const N: usize>(&self, own: [bool; N]) -> Result<[bool; N]> {
-        let all = self.engine.exchange("the end of a step", own.to_vec())?;
-        Ok(std::array::from_fn(|flag| {
-            all.iter().any(|flags| flags.get(flag) == Some(&true))
-        }))
+    /// Draws the loss curve, and sums up the run.
+    fn finish(&self, interrupted: bool) -> Summary {
+        if let Some(curve) = self.metrics_file.as_ref().and_then(MetricsFile::curve) {
+            self.progress.say(&curve);
+        }
+        let checkpoint = self.attempt.plan.series.at(self.state.step);
+        Summary {
+            interrupted,
+            ..Summary::new(&self.state, checkpoint)
+        }
     }
 
     fn call_hooks(
         &mut self,
         call: impl Fn(&dyn TrainHook, &mut Moment) -> Result<(), HookError>,
     ) -> Result<()> {
-        for hook in &self.shared.plan.trainer.hooks {
-            let state = self.state.hooks.entry(hook.name().to_owned()).or_default();
+        for hook in &self.attempt.plan.options.hooks {
+            let hook_state = self.state.hooks.entry(hook.name().to_owned()).or_default();
             let mut moment = Moment {
                 engine: &self.engine,
                 metrics: &mut self.metrics,
-                state,
+                state: hook_state,
                 stop: &mut self.wants_stop,
             };
-            call(&**hook, &mut moment)
-                .map_err(|source| ashloom_parallel::Error::hook(hook.name(), source))?;
+            if let Err(error) = call(hook.as_ref(), &mut moment) {
+                return Err(ashloom_parallel::Error::hook(hook.name(), error).into());
+            }
         }
         Ok(())
     }
 
-    fn introduce(&self) {
-        let (
-            Shared {
-                plan, start, notes, ..
-            },
-            layout,
-        ) = (self.shared, self.engine.layout());
-        notes.iter().for_each(|note| self.say(note));
-        self.log.line(&format!(
-            "rank {} of {}, process {}, {} thread(s)",
-            self.engine.rank(),
-            layout.ranks(),
-            std::process::id(),
-            rayon::current_num_threads()
-        ));
-        if plan.job.processes() > 1 {
-            self.say(&format!(
-                "{}; rank 0 has {} thread(s)",
-                plan.job.describe(),
-                rayon::current_num_threads()
-            ));
-        }
-        self.say(&format!(
-            "training {} parameters on {} samples; {layout}; micro-batches of {}; {} on {}",
-            plan.source.model().param_count(),
-            plan.data
-                .train
-                .sources()
-                .map(DataSource::count)
-                .sum::<u64>(),
-            plan.micro_batch,
-            plan.config.run.precision,
-            self.engine.device_name()
-        ));
-        if !plan.config.run.device.is_cpu() {
-            let names: Vec<_> = self
-                .engine
-                .fast_paths()
-                .iter()
-                .map(|path| path.name())
-                .collect();
-            self.say(&format!(
-                "fast paths: {}",
-                if names.is_empty() {
-                    "none".into()
-                } else {
-                    names.join(" ")
-                }
-            ));
-        }
-        for warning in self.engine.warnings() {
-            self.log.line(&format!("warning: {warning}"));
-        }
-        start
-            .checkpoint
-            .iter()
-            .for_each(|checkpoint| self.say(&format!("resuming from {checkpoint}")));
-        start
-            .changes
-            .iter()
-            .for_each(|change| self.say(&format!("accepted a change: {change}")));
-    }
-
+    /// Shows the current step's metrics, and appends them to `metrics.jsonl`.
     fn report(&mut self) -> Result<()> {
         let metrics = &self.metrics;
-        if let Some(line) = self.progress.advance(
-            metrics.step,
-            &metrics.to_string(),
-            metrics.val_loss.is_some(),
-        ) {
+        let status = metrics.to_string();
+        let is_notable = metrics.val_loss.is_some();
+        if let Some(line) = self.progress.advance(metrics.step, &status, is_notable) {
             self.log.line(&line);
         }
-        self.metrics_file
-            .as_mut()
-            .map_or(Ok(()), |file| file.append(metrics))
+        if let Some(file) = &mut self.metrics_file {
+            file.append(metrics)?;
+        }
+        Ok(())
     }
 
+    /// Writes a line to this rank's log, and on rank 0 also to standard error.
     fn say(&self, text: &str) {
         self.log.line(text);
         self.progress.say(text);

@@ -1,57 +1,45 @@
-//! Where a run starts: anew, at its newest checkpoint, or at one that the user names.
+//! Where a run starts: from scratch, at its newest checkpoint, or at a checkpoint the user names.
+//!
+//! A named checkpoint of another run starts a branch, and an earlier checkpoint of this run starts
+//! a rollback. The run records the name as its origin, so that a scheduler which repeats the same
+//! command resumes the run instead of taking it back again.
+//!
+//! Nothing here writes to storage.
 
 use std::path::{self, PathBuf};
 
 use ashloom_parallel::Weights;
 use ashloom_store::{Checkpoint, Location};
 
-use super::{Plan, changes};
+use super::changes;
+use super::plan::{Plan, named_checkpoint};
 use crate::run::{self, RunState};
 use crate::{Error, ModelSource, Result};
 
 pub(super) struct Start {
     pub state: RunState,
-    /// On a resume, with the tokenizer and files of the checkpoint.
+    /// The model; on a resume, with the tokenizer and files of the checkpoint.
     pub source: ModelSource,
     /// `None` for a new run.
     pub checkpoint: Option<Location>,
-    /// Whether this is a branch or a rollback, which supersedes any later checkpoints.
-    pub is_turn: bool,
-    /// The settings that differ from the checkpoint's.
+    /// A branch or a rollback supersedes any later checkpoints of the run.
+    pub is_branch_or_rollback: bool,
+    /// The settings that differ from the checkpoint's, in words.
     pub changes: Vec<String>,
 }
 
-pub(super) fn named_checkpoint(named: &Location) -> Result<Location> {
-    let missing = || {
-        Error::Input(format!(
-            "{named} is no checkpoint; give a folder such as RUN/checkpoints/step-00000100"
-        ))
-    };
-    run::checkpoint_at(named)?.ok_or_else(missing)
-}
-
-/// A name that does not depend on the working directory.
-fn absolute(location: &Location) -> PathBuf {
-    let name = location.describe();
-    if location.is_in_object_store() {
-        name
-    } else {
-        path::absolute(&name).unwrap_or(name)
-    }
-}
-
 impl Start {
-    /// Changes nothing in storage.
     pub(super) fn find(plan: &Plan) -> Result<Self> {
-        let start = match (&plan.trainer.resume_from, plan.series.newest()?) {
-            (None, None) => Self::anew(plan)?,
-            (None, Some(newest)) => Self::at(plan, newest)?,
-            (Some(named), newest) => Self::turn(plan, named, newest)?,
+        let newest = plan.series.newest()?;
+        let start = match (&plan.options.resume_from, newest) {
+            (None, None) => Self::new_run(plan)?,
+            (None, Some(newest)) => Self::resume(plan, newest)?,
+            (Some(named), newest) => Self::branch_or_roll_back(plan, named, newest)?,
         };
-        if let Some(checkpoint) = start
-            .checkpoint
-            .as_ref()
-            .filter(|_| !start.changes.is_empty() && !plan.trainer.allow_change)
+
+        if let Some(checkpoint) = &start.checkpoint
+            && !start.changes.is_empty()
+            && !plan.options.allow_change
         {
             return Err(Error::Input(format!(
                 "these settings differ from those of {checkpoint}: {}. Restore them, add --allow-change to go on with the \
@@ -62,7 +50,8 @@ impl Start {
         Ok(start)
     }
 
-    fn anew(plan: &Plan) -> Result<Self> {
+    fn new_run(plan: &Plan) -> Result<Self> {
+        // The `config.toml` in the run folder may name another storage than this call does.
         if let Some(elsewhere) = run::newest_of(&plan.folder.location())? {
             return Err(Error::Input(format!(
                 "this run has saved {elsewhere}, and would now start again in {}; restore checkpoint.url, \
@@ -70,15 +59,19 @@ impl Start {
                 plan.series.root()
             )));
         }
-        let mut config = plan.resolved()?;
+
+        let mut config = plan.resolved_config()?;
         config.optim.warmup.get_or_insert(config.run.steps / 20);
+
+        // Fresh weights learn only this run's sequence length; pretrained weights may know more.
         let mut source = plan.source.clone();
-        let known_len = if *source.weights() == Weights::Fresh {
-            0
+        let seq_len = config.seq_len(source.model());
+        source.context_len = if *source.weights() == Weights::Fresh {
+            seq_len
         } else {
-            source.context_len
+            seq_len.max(source.context_len)
         };
-        source.context_len = config.seq_len(source.model()).max(known_len);
+
         let state = RunState {
             data: plan.data.train.fingerprint(),
             config,
@@ -88,97 +81,123 @@ impl Start {
             state,
             source,
             checkpoint: None,
-            is_turn: false,
+            is_branch_or_rollback: false,
             changes: Vec::new(),
         })
     }
 
-    fn at(plan: &Plan, location: Location) -> Result<Self> {
-        let checkpoint = Checkpoint::open(
-            location.clone(),
-            plan.trainer.config.checkpoint.memory_budget,
-        )?;
-        let mut state = RunState::of(&checkpoint)?.ok_or_else(|| {
-            Error::Input(format!(
+    fn resume(plan: &Plan, location: Location) -> Result<Self> {
+        let budget = plan.config.checkpoint.memory_budget;
+        let checkpoint = Checkpoint::open(location.clone(), budget)?;
+        let Some(mut state) = RunState::of(&checkpoint)? else {
+            return Err(Error::Input(format!(
                 "{location} holds weights but no run to resume; give it as --model of a new run"
-            ))
-        })?;
+            )));
+        };
         changes::check_same_model(&plan.source, &checkpoint)?;
 
-        let (mut config, data) = (plan.resolved()?, plan.data.train.fingerprint());
+        // The default warm-up was fixed when the run began, and does not follow a new `run.steps`.
+        let mut config = plan.resolved_config()?;
         config.optim.warmup = config.optim.warmup.or(state.config.optim.warmup);
+
         let mut changes = changes::between(&state.config, &config);
-        let (old_len, new_len) = (
-            state.config.seq_len(plan.source.model()),
-            config.seq_len(plan.source.model()),
-        );
-        // Samples of another length are numbered anew; this keeps the place in the epoch.
-        let mut position = state.position();
-        position
-            .by_source
-            .values_mut()
-            .for_each(|count| *count = count.saturating_mul(old_len as u64) / new_len as u64);
-        state.move_to(position);
-        let mut source = plan.source.clone().saved_in(&checkpoint)?;
-        source.context_len = source.context_len.max(new_len);
-        if data != state.data {
+        let fingerprint = plan.data.train.fingerprint();
+        if fingerprint != state.data {
             changes.push(format!(
-                "the training data was {} and is {data}",
+                "the training data was {} and is {fingerprint}",
                 state.data
             ));
         }
-        if config.data.tokenizer.is_some() {
-            source = plan
-                .source
-                .tokenizer()
-                .into_iter()
-                .try_fold(source, ModelSource::with_tokenizer)?;
+
+        let old_seq_len = state.config.seq_len(plan.source.model());
+        let new_seq_len = config.seq_len(plan.source.model());
+        rescale_data_position(&mut state, old_seq_len, new_seq_len);
+
+        let mut source = plan.source.clone().saved_in(&checkpoint)?;
+        source.context_len = source.context_len.max(new_seq_len);
+        // A tokenizer that the configuration names replaces the checkpoint's.
+        if config.data.tokenizer.is_some()
+            && let Some(tokenizer) = plan.source.tokenizer()
+        {
+            source = source.with_tokenizer(tokenizer)?;
         }
-        state
-            .changes
-            .extend(changes.iter().map(|change| (state.step, change.clone())));
+
+        for change in &changes {
+            state.changes.push((state.step, change.clone()));
+        }
+        state.config = config;
+        state.data = fingerprint;
         Ok(Self {
-            state: RunState {
-                config,
-                data,
-                ..state
-            },
+            state,
             source,
             checkpoint: Some(location),
-            is_turn: false,
+            is_branch_or_rollback: false,
             changes,
         })
     }
 
-    fn turn(plan: &Plan, named: &Location, newest: Option<Location>) -> Result<Self> {
-        let origin = Some(absolute(named));
-        // The same command again goes on from where it got to, instead of turning back once more.
-        match newest.clone().map(|newest| Self::at(plan, newest)) {
-            Some(Ok(start)) if start.state.origin == origin && start.changes.is_empty() => {
-                return Ok(start);
+    fn branch_or_roll_back(
+        plan: &Plan,
+        named: &Location,
+        newest: Option<Location>,
+    ) -> Result<Self> {
+        let origin = Some(absolute_name(named));
+
+        if let Some(newest) = &newest {
+            match Self::resume(plan, newest.clone()) {
+                // The same command again goes on from where it got to.
+                Ok(start) if start.state.origin == origin && start.changes.is_empty() => {
+                    return Ok(start);
+                }
+                // The caller falls back to the checkpoint before, which may have this origin.
+                Err(error) if error.damaged_file().is_some() && plan.series.steps()?.len() > 1 => {
+                    return Err(error);
+                }
+                _ => {}
             }
-            Some(Err(error))
-                if error.damaged_file().is_some() && plan.series.steps()?.len() > 1 =>
-            {
-                return Err(error);
-            }
-            _ => {}
         }
+
         let checkpoint = named_checkpoint(named)?;
-        let real = |location: &Location| {
-            location
-                .describe()
-                .canonicalize()
-                .unwrap_or_else(|_| location.describe())
-        };
-        if newest.is_some() && real(&checkpoint).parent() != Some(&real(plan.series.root())) {
+        if newest.is_some() && !is_directly_in(&checkpoint, plan.series.root()) {
             return Err(Error::Input(format!(
                 "the run already has checkpoints, and {checkpoint} is not one of them; choose a new --out for a branch, \
                  or leave out --resume-from to resume"
             )));
         }
-        let mut start = Self::at(plan, checkpoint)?;
-        (start.state.origin, start.is_turn) = (origin, true);
+
+        let mut start = Self::resume(plan, checkpoint)?;
+        start.state.origin = origin;
+        start.is_branch_or_rollback = true;
         Ok(start)
     }
+}
+
+/// Samples of another length are numbered anew, so the counts are scaled to keep each source's
+/// place in its epoch.
+fn rescale_data_position(state: &mut RunState, old_seq_len: usize, new_seq_len: usize) {
+    let mut position = state.position();
+    for samples in position.by_source.values_mut() {
+        let tokens = samples.saturating_mul(old_seq_len as u64);
+        *samples = tokens / new_seq_len as u64;
+    }
+    state.move_to(position);
+}
+
+/// A name for `location` that does not depend on the working directory.
+fn absolute_name(location: &Location) -> PathBuf {
+    let name = location.describe();
+    if location.is_in_object_store() {
+        name
+    } else {
+        path::absolute(&name).unwrap_or(name)
+    }
+}
+
+/// Whether `folder` is the parent of `location`, once symbolic links are followed.
+fn is_directly_in(location: &Location, folder: &Location) -> bool {
+    let real_path = |location: &Location| {
+        let name = location.describe();
+        name.canonicalize().unwrap_or(name)
+    };
+    real_path(location).parent() == Some(&real_path(folder))
 }

@@ -1,0 +1,158 @@
+//! The configuration as a whole, and its sections on the run, on loading and on saving.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use ashloom_core::Pattern;
+use ashloom_parallel::{DeviceChoice, FastPath, Job, Layout, LoadRules, Precision};
+use ashloom_store::Budget;
+use serde::{Deserialize, Serialize};
+
+use super::data::{DataSection, EvalSection};
+use super::lenient::one_or_many;
+use super::optim::OptimSection;
+
+/// Everything that defines a run, one field per section of its TOML file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunConfig {
+    /// What is trained, where and for how long.
+    pub run: RunSection,
+    /// Settings that replace those in the model's own configuration.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub model: BTreeMap<String, serde_json::Value>,
+    /// How the model's first weights are read.
+    pub load: LoadSection,
+    /// What it is trained on.
+    pub data: DataSection,
+    /// How it is spread over ranks.
+    pub parallel: Layout,
+    /// The optimizer and the learning rate.
+    pub optim: OptimSection,
+    /// Validation.
+    pub eval: EvalSection,
+    /// Saving.
+    pub checkpoint: CheckpointSection,
+}
+
+impl RunConfig {
+    pub(crate) fn load_rules(&self) -> LoadRules {
+        let mut rules = LoadRules::default();
+        rules.initialize = self.load.initialize.clone();
+        rules.ignore = self.load.ignore.clone();
+        rules.budget = self.checkpoint.memory_budget;
+        rules
+    }
+}
+
+/// `[run]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunSection {
+    /// The model's name or path, for the command line to resolve.
+    pub model: Option<String>,
+    /// The run folder.
+    pub out: Option<PathBuf>,
+    /// The number of steps.
+    pub steps: u64,
+    /// Sequences per step, over all ranks.
+    pub batch: usize,
+    /// Tokens per sequence; by default 256, or the model's positions if they are fewer.
+    pub seq_len: Option<usize>,
+    /// Sequences per forward pass on a rank; by default about 1,024 tokens' worth.
+    pub micro_batch: Option<usize>,
+    /// Fixes fresh weights, the order of samples and dropout.
+    pub seed: u64,
+    /// Threads per rank; by default an equal share of the cores.
+    pub threads: Option<usize>,
+    /// Where to compute.
+    pub device: DeviceChoice,
+    /// Whether several ranks may use one GPU.
+    pub share_devices: bool,
+    /// Whether each chunk's work on a GPU is captured once and then replayed.
+    pub graphs: bool,
+    /// Whether to refuse a run that is not expected to fit into memory.
+    pub check_memory: bool,
+    /// How long another rank may go without answering or making progress.
+    pub deadline_seconds: f64,
+    /// The type of products and kept activations.
+    pub precision: Precision,
+    /// The fast GPU paths not to use.
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub disabled_fast_paths: Vec<FastPath>,
+}
+
+impl Default for RunSection {
+    fn default() -> Self {
+        Self {
+            model: None,
+            out: None,
+            steps: 1000,
+            batch: 12,
+            seq_len: None,
+            micro_batch: None,
+            seed: 0,
+            threads: None,
+            device: DeviceChoice::default(),
+            share_devices: false,
+            graphs: false,
+            check_memory: true,
+            deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
+            precision: Precision::default(),
+            disabled_fast_paths: Vec::new(),
+        }
+    }
+}
+
+/// `[load]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LoadSection {
+    /// Parameters that get fresh values instead of stored ones.
+    #[serde(deserialize_with = "one_or_many")]
+    pub initialize: Vec<Pattern>,
+    /// Stored tensors that the model need not have.
+    #[serde(deserialize_with = "one_or_many")]
+    pub ignore: Vec<Pattern>,
+}
+
+/// `[checkpoint]`. The last step is always saved.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CheckpointSection {
+    /// Steps between saves; 0 is none.
+    pub every: u64,
+    /// Minutes between saves; 0 is none.
+    pub every_minutes: f64,
+    /// How many of the newest checkpoints are kept.
+    pub keep: usize,
+    /// Checkpoints at multiples of this step are kept as well; 0 is none.
+    pub keep_every: u64,
+    /// Whether training goes on while one is written.
+    pub background: bool,
+    /// The memory that each rank may use to read or write one.
+    pub memory_budget: Budget,
+    /// An object store such as `s3://bucket/run`, which then holds them in place of the run folder.
+    pub url: Option<String>,
+}
+
+impl Default for CheckpointSection {
+    fn default() -> Self {
+        Self {
+            every: 0,
+            every_minutes: 30.0,
+            keep: 3,
+            keep_every: 0,
+            background: true,
+            memory_budget: Budget::default(),
+            url: None,
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Text from a model, one token at a time.
+
+mod sampling;
+mod text_stream;
+
+use std::ops::ControlFlow;
+use std::sync::{Mutex, PoisonError};
+
+use ashloom_core::Key;
+use ashloom_parallel::{Generation, launch_threads};
+pub use sampling::Sampling;
+use text_stream::TextStream;
+
+use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, memory};
+
+/// The continuation of `prompt`, up to one of the model's stop tokens.
+pub fn generate(source: &ModelSource, prompt: &str, sampling: &Sampling) -> Result<String> {
+    generate_with(source, &RunConfig::default(), prompt, sampling, |_| {
+        ControlFlow::Continue(())
+    })
+}
+
+/// [`generate`] with the model, tokenizer and machine settings of `config`, on one rank.
+///
+/// Each new piece of text goes to `on_text`, which may break off. No piece splits a character.
+pub fn generate_with(
+    source: &ModelSource,
+    config: &RunConfig,
+    prompt: &str,
+    sampling: &Sampling,
+    on_text: impl FnMut(&str) -> ControlFlow<()> + Send,
+) -> Result<String> {
+    sampling.check()?;
+    config.check_machine()?;
+    let source = source.configured(config)?;
+    let Some(tokenizer) = source.tokenizer() else {
+        return Err(Error::Input(
+            "the model has no tokenizer of its own; add --tokenizer bytes, or name a tokenizer.json".into(),
+        ));
+    };
+    tokenizer.check_fits(source.model())?;
+
+    let mut stop_tokens = source.stop_tokens()?;
+    stop_tokens.extend(tokenizer.end_of_text(config.data.end_of_text.as_deref())?);
+    let decoder = Decoder {
+        tokenizer: &tokenizer,
+        sampling,
+        stop_tokens,
+    };
+    let prompt = decoder.encode_prompt(prompt)?;
+    memory::check_weights(source.model(), config, 1.0)?;
+
+    let builder = source.engine(config);
+    // A launch takes a function that many ranks could call, though there is only one here.
+    let on_text = Mutex::new(on_text);
+    let mut texts = launch_threads(1, config.run.threads, |world| {
+        let engine = builder.build(world)?;
+        let mut on_text = on_text.lock().unwrap_or_else(PoisonError::into_inner);
+        decoder.continue_text(
+            engine.generation(source.context_len),
+            &prompt,
+            &mut *on_text,
+        )
+    })?;
+    Ok(texts.swap_remove(0))
+}
+
+struct Decoder<'a> {
+    tokenizer: &'a Tokenizer,
+    sampling: &'a Sampling,
+    stop_tokens: Vec<u32>,
+}
+
+impl Decoder<'_> {
+    /// At least one token.
+    fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer;
+        let tokens = if self.sampling.chat {
+            tokenizer.encode(&tokenizer.chat_template()?.prompt(prompt)?)?
+        } else {
+            let (before_text, _) = tokenizer.frame()?;
+            [before_text, tokenizer.encode(prompt)?].concat()
+        };
+        if !tokens.is_empty() {
+            return Ok(tokens);
+        }
+        // Start as after the end of a document, or else of a line.
+        match self.stop_tokens.first() {
+            Some(&token) => Ok(vec![token]),
+            None => tokenizer.encode("\n"),
+        }
+    }
+
+    fn continue_text(
+        &self,
+        mut generation: Generation,
+        prompt: &[u32],
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<String> {
+        // A model's vocabulary may be padded with ids that have no text.
+        let ids_with_text = self.tokenizer.vocab_size()?.max(1);
+        let key = Key::new(self.sampling.seed).named("sample");
+        let mut stream = TextStream::after(self.tokenizer, prompt);
+
+        let mut unread = prompt.to_vec();
+        let mut text = String::new();
+        for index in 0..self.sampling.max_tokens as u64 {
+            let logits = generation.extend(&unread)?;
+            if logits.iter().any(|logit| logit.is_nan()) {
+                return Err(Error::Diverged(
+                    "the model's logits are not finite; use an earlier checkpoint".into(),
+                ));
+            }
+            let token = self
+                .sampling
+                .choose(&logits[..ids_with_text], key.at(index).uniform());
+            if self.stop_tokens.contains(&token) {
+                break;
+            }
+
+            let piece = stream.push(token)?;
+            text += &piece;
+            if !piece.is_empty() && on_text(&piece).is_break() {
+                break;
+            }
+            unread = vec![token];
+        }
+        Ok(text)
+    }
+}

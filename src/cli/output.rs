@@ -1,0 +1,54 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use crate::parallel::Job;
+use crate::train::Result;
+
+/// Whether standard output is still being read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reader {
+    Listening,
+    /// It has closed the pipe, as `head` does, which is no failure.
+    Gone,
+}
+
+/// A line on standard error.
+pub(super) fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// `value` as one line of JSON.
+pub(super) fn json_line(value: &impl Serialize) -> String {
+    format!("{}\n", serde_json::json!(value))
+}
+
+pub(super) fn print(text: &str) -> Result<()> {
+    print_piece(text)?;
+    Ok(())
+}
+
+/// [`print`], on the first of a job's processes alone.
+pub(super) fn print_once(text: &str) -> Result<()> {
+    if Job::current()?.index() == 0 {
+        print(text)?;
+    }
+    Ok(())
+}
+
+/// [`print`], for output that should end when nothing reads it.
+pub(super) fn print_piece(text: &str) -> Result<Reader> {
+    let mut output = io::stdout().lock();
+    match output
+        .write_all(text.as_bytes())
+        .and_then(|()| output.flush())
+    {
+        Ok(()) => Ok(Reader::Listening),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Reader::Gone),
+        Err(error) => {
+            Err(crate::store::Error::io("write to", "standard output".as_ref())(error).into())
+        }
+    }
+}
