@@ -4,11 +4,10 @@
 
 mod common;
 
-use std::fs;
 use std::process::Command;
 use std::time::Instant;
 
-use common::{Result, peak_mib_of};
+use common::{Result, peak_mib_of, planned_mib, program, write_random_tokens};
 
 /// A shape, its batch and sequence length, and further flags.
 const RUNS: [(&str, usize, usize, &str); 12] = [
@@ -37,7 +36,7 @@ const RUNS: [(&str, usize, usize, &str); 12] = [
 ];
 
 fn ashloom(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ashloom"));
+    let mut command = Command::new(program());
     command.args(arguments.split_whitespace());
     command
 }
@@ -45,12 +44,7 @@ fn ashloom(arguments: &str) -> Command {
 fn main() -> Result<()> {
     for (shape, batch, seq_len, flags) in RUNS {
         let folder = tempfile::tempdir()?;
-        fs::write(
-            folder.path().join("tokens.bin"),
-            (0..50_000u16)
-                .flat_map(|at| (at % 251).to_le_bytes())
-                .collect::<Vec<_>>(),
-        )?;
+        write_random_tokens(folder.path(), 256)?;
         let mut train = ashloom(&format!(
             "train --data tokens.bin --out run --steps 3 --save-every 2 --batch {batch} --seq-len {seq_len} {flags}"
         ));
@@ -59,11 +53,7 @@ fn main() -> Result<()> {
             env!("CARGO_MANIFEST_DIR")
         ));
         let measured = peak_mib_of(train.current_dir(&folder))?;
-        let log = fs::read_to_string(folder.path().join("run/logs/workerlog.0"))?;
-        let stated = log
-            .split_once("expected peak memory on this machine: ")
-            .and_then(|(_, rest)| rest.split(' ').next());
-        let planned: f64 = stated.ok_or("the log has no estimate")?.parse()?;
+        let planned = planned_mib(&folder.path().join("run"))?;
         let error = 100.0 * (planned / measured - 1.0);
         println!(
             "{shape}, {batch} x {seq_len} {flags}: planned {planned:.0} MiB, measured {measured:.0} MiB ({error:+.0}%)"

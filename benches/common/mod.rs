@@ -1,7 +1,7 @@
 //! What the benchmarks share.
 #![allow(dead_code, reason = "each uses only some of it")]
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde::de::DeserializeOwned;
@@ -56,14 +56,12 @@ pub fn measure<T: DeserializeOwned>(command: &mut Command) -> Result<T> {
 /// Runs `command`, and returns the peak resident size of the largest of its processes, as the peer's script does.
 #[expect(unsafe_code)]
 pub fn peak_mib_of(command: &mut Command) -> Result<f64> {
-    let (id, mut status) = (
-        command
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?
-            .id(),
-        -1,
-    );
+    let id = command
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?
+        .id();
+    let mut status = -1;
     // SAFETY: the struct is plain numbers, and `wait4` writes only to it and to the status.
     let usage = unsafe {
         let mut usage = std::mem::zeroed();
@@ -75,4 +73,43 @@ pub fn peak_mib_of(command: &mut Command) -> Result<f64> {
     } else {
         Err(format!("{command:?} failed").into())
     }
+}
+
+/// The peak memory that the trainer expected, from the log in the folder `run`.
+pub fn planned_mib(run: &Path) -> Result<f64> {
+    let log = std::fs::read_to_string(run.join("logs/workerlog.0"))?;
+    let (_, rest) = log
+        .split_once("expected peak memory on this machine: ")
+        .ok_or("the log has no estimate")?;
+    let (mib, _) = rest.split_once(' ').ok_or("the estimate has no unit")?;
+    Ok(mib.parse()?)
+}
+
+/// The median speed of the steps in the folder `run`, without the first `warm_up_steps`.
+pub fn median_tokens_per_second(run: &Path, warm_up_steps: usize) -> Result<f64> {
+    #[derive(serde::Deserialize)]
+    struct Step {
+        tokens_per_second: f64,
+    }
+
+    let metrics = std::fs::read_to_string(run.join("metrics.jsonl"))?;
+    let mut speeds = Vec::new();
+    for line in metrics.lines().skip(warm_up_steps) {
+        speeds.push(serde_json::from_str::<Step>(line)?.tokens_per_second);
+    }
+    Ok(median(speeds))
+}
+
+/// Writes `tokens.bin` into `folder`: random 16-bit ids below `vocab`.
+pub fn write_random_tokens(folder: &Path, vocab: usize) -> Result<()> {
+    let token = |at| (ashloom::Key::new(at).bits() % vocab as u64) as u16;
+    let bytes: Vec<_> = (0..100_000)
+        .flat_map(|at| token(at).to_le_bytes())
+        .collect();
+    Ok(std::fs::write(folder.join("tokens.bin"), bytes)?)
+}
+
+/// The `ashloom` program to measure: this build's, unless `ASHLOOM` names another, such as an earlier release.
+pub fn program() -> PathBuf {
+    std::env::var_os("ASHLOOM").map_or(env!("CARGO_BIN_EXE_ashloom").into(), PathBuf::from)
 }

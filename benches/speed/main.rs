@@ -7,10 +7,10 @@ mod common;
 mod own;
 mod peers;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, ValueEnum};
-use common::{Result, median};
+use common::{Result, median, program};
 use own::{Measurement, Shape};
 use peers::{PyTorch, processor_limit};
 
@@ -37,12 +37,28 @@ struct Options {
     /// The folder of torch_train.py and its shapes
     #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers"))]
     peers: PathBuf,
+    /// Compare with this `ashloom` program, such as an earlier release, in place of the usual yardsticks
+    #[arg(long)]
+    against: Option<PathBuf>,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
 }
 
-/// Prints each round, and then the medians.
+const THREAD_LAYOUTS: [&str; 4] = [
+    "--dp 2",
+    "--dp 2 --zero 3",
+    "--tp 2",
+    "--pp 2 --micro-batch 1",
+];
+/// Each with the name of PyTorch's counterpart.
+const MPI_LAYOUTS: [(&str, &str); 3] = [
+    ("--dp 2", "ddp"),
+    ("--dp 2 --zero 3", "fsdp"),
+    ("--tp 2", "tp"),
+];
+
+/// Prints each round, and then the medians. A round measures Ashloom and then its yardstick.
 fn alternate(
     title: &str,
     rounds: usize,
@@ -52,131 +68,116 @@ fn alternate(
     for _ in 0..rounds {
         let [own, other] = round()?;
         eprintln!("  {title}: {own} against {other}");
-        all.push((own, other));
+        all.push([own, other]);
     }
-    let of = |figure: fn(&(Measurement, Measurement)) -> f64| median(all.iter().map(figure));
-    let [own, other] = [
-        of(|pair| pair.0.tokens_per_second),
-        of(|pair| pair.1.tokens_per_second),
-    ];
-    print!(
-        "{title}: {:.2}x ({own:.1} against {other:.1} tokens/s)",
-        of(|(own, other)| own.tokens_per_second / other.tokens_per_second)
-    );
-    if all[0].0.peak_rss_mib > 0.0 {
-        let [own, other] = [
-            of(|pair| pair.0.peak_rss_mib),
-            of(|pair| pair.1.peak_rss_mib),
-        ];
-        print!(
-            ", memory {:.2}x ({own:.0} against {other:.0} MiB)",
-            of(|(own, other)| own.peak_rss_mib / other.peak_rss_mib)
-        );
+    let medians = |figure: fn(&Measurement) -> f64| {
+        let ratio = median(all.iter().map(|[own, other]| figure(own) / figure(other)));
+        let own = median(all.iter().map(|[own, _]| figure(own)));
+        let other = median(all.iter().map(|[_, other]| figure(other)));
+        [ratio, own, other]
+    };
+
+    let [ratio, own, other] = medians(|measured| measured.tokens_per_second);
+    print!("{title}: {ratio:.3}x ({own:.1} against {other:.1} tokens/s)");
+    let [ratio, own, other] = medians(|measured| measured.peak_rss_mib);
+    if own > 0.0 {
+        print!(", memory {ratio:.3}x ({own:.0} against {other:.0} MiB)");
     }
     println!();
     Ok(())
 }
 
 fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> {
-    let (mut pytorch, mut shares, title) = (
-        PyTorch::new(&options.peers),
-        Vec::new(),
-        format!("{} {precision}", shape.name),
-    );
+    let title = format!("{} {precision}", shape.name);
+    let flags = format!("--precision {precision}");
     // A few steps of `tiny` take a fraction of a second, and so one hiccup of the machine would decide.
     let steps = options.steps * if shape.name == "tiny" { 20 } else { 1 };
+
+    let mut pytorch = PyTorch::new(&options.peers);
+    let mut shares_of_limit = Vec::new();
     alternate(&title, options.rounds, || {
-        let own = shape.train(1, &format!("--precision {precision}"), steps)?;
+        let own = shape.train(&program(), 1, &flags, steps)?;
+        if let Some(other) = &options.against {
+            return Ok([own, shape.train(other, 1, &flags, steps)?]);
+        }
         if precision == "f32" {
-            shares.push(own.tokens_per_second * shape.flops_per_token() / 1e9 / processor_limit()?);
+            let gigaflops = own.tokens_per_second * shape.flops_per_token() / 1e9;
+            shares_of_limit.push(gigaflops / processor_limit()?);
         }
         Ok([own, pytorch.train(shape.name, precision, None, steps)?])
     })?;
-    if !shares.is_empty() {
+    if !shares_of_limit.is_empty() {
         println!(
             "{title}: {:.0}% of the processor's limit",
-            100.0 * median(shares)
+            100.0 * median(shares_of_limit)
         );
     }
     Ok(())
 }
 
+/// Two ranks of one thread each, against one such rank.
 fn layouts(options: &Options, small: &Shape) -> Result<()> {
-    const LAYOUTS: [&str; 4] = [
-        "--dp 2",
-        "--dp 2 --zero 3",
-        "--tp 2",
-        "--pp 2 --micro-batch 1",
-    ];
-    let train = |flags: &str| small.train(1, &format!("--threads 1 {flags}"), options.steps);
-    // One rank runs in the middle of each round, and serves all four.
-    let round = |_| {
-        Ok([
-            train(LAYOUTS[0])?,
-            train(LAYOUTS[1])?,
-            train("")?,
-            train(LAYOUTS[2])?,
-            train(LAYOUTS[3])?,
-        ])
+    let train = |program: &Path, flags: &str| {
+        small.train(program, 1, &format!("--threads 1 {flags}"), options.steps)
     };
-    let rounds: Vec<_> = (0..options.rounds).map(round).collect::<Result<_>>()?;
-    LAYOUTS
-        .iter()
-        .zip([0, 1, 3, 4])
-        .try_for_each(|(flags, at)| {
-            let mut rounds = rounds.iter();
-            alternate(&format!("{flags} against one rank"), options.rounds, || {
-                Ok(rounds
-                    .next()
-                    .map(|round| [round[at], round[2]])
-                    .ok_or("no round")?)
-            })
-        })
+    for flags in THREAD_LAYOUTS {
+        alternate(&format!("threads {flags}"), options.rounds, || {
+            let own = train(&program(), flags)?;
+            let other = match &options.against {
+                Some(other) => train(other, flags)?,
+                None => train(&program(), "")?,
+            };
+            Ok([own, other])
+        })?;
+    }
+    Ok(())
 }
 
 fn mpi(options: &Options, small: &Shape) -> Result<()> {
     if !cfg!(feature = "mpi") {
         return Err("this part needs --features mpi".into());
     }
-    [
-        ("--dp 2", "ddp"),
-        ("--dp 2 --zero 3", "fsdp"),
-        ("--tp 2", "tp"),
-    ]
-    .into_iter()
-    .try_for_each(|(flags, layout)| {
+    for (flags, pytorch_layout) in MPI_LAYOUTS {
         let mut pytorch = PyTorch::new(&options.peers);
-        alternate(
-            &format!("MPI {flags} against {layout}"),
-            options.rounds,
-            || {
-                Ok([
-                    small.train(2, flags, options.steps)?,
-                    pytorch.train("small", "f32", Some(layout), options.steps)?,
-                ])
-            },
-        )
+        alternate(&format!("MPI {flags}"), options.rounds, || {
+            let own = small.train(&program(), 2, flags, options.steps)?;
+            let other = match &options.against {
+                Some(other) => small.train(other, 2, flags, options.steps)?,
+                None => pytorch.train("small", "f32", Some(pytorch_layout), options.steps)?,
+            };
+            Ok([own, other])
+        })?;
+    }
+    Ok(())
+}
+
+fn generate(options: &Options) -> Result<()> {
+    let mut pytorch = PyTorch::new(&options.peers);
+    alternate("generate", options.rounds, || {
+        let own = own::generate(&program())?;
+        let other = match &options.against {
+            Some(other) => own::generate(other)?,
+            None => pytorch.generate()?,
+        };
+        Ok([own, other])
     })
 }
 
 fn main() -> Result<()> {
     let options = &Options::parse();
     let shape = |name: &str| Shape::named(name, &options.peers);
-    options.parts.iter().try_for_each(|part| match part {
-        Part::F32 | Part::Bf16 => {
-            let precision = if *part == Part::F32 { "f32" } else { "bf16" };
-            options
-                .shapes
-                .iter()
-                .try_for_each(|name| one_process(options, &shape(name)?, precision))
+    for part in &options.parts {
+        match part {
+            Part::F32 | Part::Bf16 => {
+                let precision = if *part == Part::F32 { "f32" } else { "bf16" };
+                for name in &options.shapes {
+                    one_process(options, &shape(name)?, precision)?;
+                }
+            }
+            Part::Layouts => layouts(options, &shape("small")?)?,
+            Part::Mpi => mpi(options, &shape("small")?)?,
+            Part::Generate => generate(options)?,
         }
-        Part::Layouts => layouts(options, &shape("small")?),
-        Part::Mpi => mpi(options, &shape("small")?),
-        Part::Generate => {
-            let mut pytorch = PyTorch::new(&options.peers);
-            alternate("generate", options.rounds, || {
-                Ok([own::generate()?, pytorch.generate()?])
-            })
-        }
-    })
+    }
+    Ok(())
 }

@@ -7,13 +7,14 @@ use std::time::Instant;
 use std::{fmt, fs};
 
 use ashloom::prelude::*;
-use serde_json::Value;
 
-use crate::common::{Result, median, peak_mib_of};
+use crate::common::{Result, median_tokens_per_second, peak_mib_of, write_random_tokens};
 
 /// Each with its batch and sequence length, as in the peer's script.
 const SHAPES: [(&str, usize, usize); 3] = [("tiny", 12, 64), ("small", 8, 256), ("wide", 1, 1024)];
 const WARM_UP_STEPS: usize = 2;
+const MPIRUN_FLAGS: &str =
+    "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader";
 pub const GENERATION: (&str, &str, usize) = (
     "HuggingFaceTB/SmolLM2-135M",
     "The history of weaving begins",
@@ -75,45 +76,49 @@ impl Shape {
         6.0 * (self.config.num_hidden_layers * block + width * self.config.vocab_size) as f64
     }
 
-    /// The median step of a run on random tokens.
-    pub fn train(&self, processes: usize, flags: &str, steps: usize) -> Result<Measurement> {
-        let (folder, ashloom) = (tempfile::tempdir()?, env!("CARGO_BIN_EXE_ashloom"));
-        let tokens = (0..100_000).flat_map(|at| {
-            ((ashloom::Key::new(at).bits() % self.config.vocab_size as u64) as u16).to_le_bytes()
-        });
-        fs::write(folder.path().join("tokens.bin"), tokens.collect::<Vec<_>>())?;
-        let mut command = Command::new(if processes > 1 { "mpirun" } else { ashloom });
+    /// The median step of a run of `program` on random tokens.
+    pub fn train(
+        &self,
+        program: &Path,
+        processes: usize,
+        flags: &str,
+        steps: usize,
+    ) -> Result<Measurement> {
+        let folder = tempfile::tempdir()?;
+        write_random_tokens(folder.path(), self.config.vocab_size)?;
+
+        let mut command = Command::new(program);
         if processes > 1 {
-            let launch = format!(
-                "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader -n {processes}"
-            );
-            command.args(launch.split(' ')).arg(ashloom);
+            command = Command::new("mpirun");
+            command
+                .args(MPIRUN_FLAGS.split(' '))
+                .args(["-n", &processes.to_string()])
+                .arg(program);
         }
-        let (batch, seq_len, steps) = (self.batch, self.seq_len, WARM_UP_STEPS + steps);
+        let Self { batch, seq_len, .. } = self;
+        let steps = WARM_UP_STEPS + steps;
         let arguments = format!(
             "train --data tokens.bin --out run --steps {steps} --batch {batch} --seq-len {seq_len} {flags}"
         );
         command
             .args(arguments.split_whitespace())
             .arg("--model")
-            .arg(self.path.canonicalize()?)
-            .current_dir(&folder);
-        let peak_rss_mib = peak_mib_of(&mut command)?;
-        let metrics = fs::read_to_string(folder.path().join("run/metrics.jsonl"))?;
-        let speeds = metrics.lines().skip(WARM_UP_STEPS).filter_map(|line| {
-            serde_json::from_str::<Value>(line).ok()?["tokens_per_second"].as_f64()
-        });
+            .arg(self.path.canonicalize()?);
+
+        let peak_rss_mib = peak_mib_of(command.current_dir(&folder))?;
+        let tokens_per_second =
+            median_tokens_per_second(&folder.path().join("run"), WARM_UP_STEPS)?;
         Ok(Measurement {
-            tokens_per_second: median(speeds),
+            tokens_per_second,
             peak_rss_mib,
         })
     }
 }
 
 /// Greedy tokens per second after the first, which reads the prompt. The command prints each as it comes.
-pub fn generate() -> Result<Measurement> {
+pub fn generate(program: &Path) -> Result<Measurement> {
     let (model, prompt, tokens) = GENERATION;
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ashloom"));
+    let mut command = Command::new(program);
     command.args([
         "generate",
         model,
@@ -124,7 +129,8 @@ pub fn generate() -> Result<Measurement> {
         "--temperature",
         "0",
     ]);
-    let (mut child, mut times) = (command.stdout(Stdio::piped()).spawn()?, Vec::new());
+    let mut child = command.stdout(Stdio::piped()).spawn()?;
+    let mut times = Vec::new();
     let mut output = child.stdout.take().ok_or("no output")?;
     while output.read(&mut [0; 4096])? > 0 {
         times.push(Instant::now());

@@ -12,6 +12,7 @@ mod cuda;
 #[path = "../../examples/custom_model.rs"]
 mod custom_model;
 mod embedding_ids;
+mod engine;
 mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]

@@ -4,8 +4,9 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use ashloom::burn::tensor::{Device, TensorData};
-use ashloom::parallel::comm::{Communicator, Message, self_test};
+use ashloom::Key;
+use ashloom::burn::tensor::{DType, Device, TensorData};
+use ashloom::parallel::comm::{Collective, Communicator, Message, self_test};
 use ashloom::parallel::{Error, Job};
 use ashloom::prelude::*;
 
@@ -45,6 +46,74 @@ fn expect(workspace: &Workspace, status: i32, ranks: usize, arguments: &str) -> 
     )
 }
 
+fn all_reduce(world: &dyn Communicator, lens: &[usize]) -> Result<(), Error> {
+    let tensors = lens.iter().map(|&len| Tensor::ones([len], &Device::flex()));
+    world
+        .start(Collective::AllReduce, tensors.collect())?
+        .finish()?;
+    Ok(())
+}
+
+/// Checks the bits of sums in a bucket of small and large tensors of both types, in a ring of pairs
+/// whose communicators each rank needs in another order than its neighbour.
+fn check_sums(world: &dyn Communicator) -> Result<(), Error> {
+    let rank = world.rank();
+    let size = world.size();
+    let pair_from = |first: usize| world.subgroup("pair", &[first, (first + 1) % size]);
+    let mut pending = Vec::new();
+    for pair in [pair_from(rank)?, pair_from((rank + size - 1) % size)?] {
+        pending.push(pair.start(
+            Collective::AllReduce,
+            vec![Tensor::ones([3], &Device::flex())],
+        )?);
+    }
+    for pending in pending {
+        assert_eq!(
+            pending.finish()?[0].to_data().as_slice::<f32>().unwrap(),
+            [2.0; 3]
+        );
+    }
+
+    let kinds = [
+        (5, DType::F32),
+        (400_001, DType::F32),
+        (0, DType::F32),
+        (77, DType::BF16),
+        (2, DType::F32),
+        (300_000, DType::BF16),
+    ];
+    let of_rank = |rank: usize| {
+        kinds.map(|(len, dtype)| {
+            let values =
+                (0..len as u64).map(|at| Key::new(at).at(rank as u64).uniform() as f32 - 0.5);
+            Tensor::<1>::from_data(TensorData::new(values.collect(), [len]), &Device::flex())
+                .cast(dtype)
+        })
+    };
+    let mut sums = of_rank(0).map(|tensor| tensor.cast(DType::F32));
+    for other in 1..size {
+        for (sum, tensor) in sums.iter_mut().zip(of_rank(other)) {
+            *sum = sum.clone() + tensor.cast(DType::F32);
+        }
+    }
+
+    let run = |collective, tensors| world.start(collective, tensors)?.finish();
+    let own = of_rank(rank).to_vec();
+    let all_reduced = run(Collective::AllReduce, own.clone())?;
+    let shares = run(Collective::ReduceScatter, own.clone())?;
+    let gathered = run(
+        Collective::AllGather(kinds.map(|(len, _)| len).into()),
+        shares,
+    )?;
+    for (index, (sum, (_, dtype))) in sums.into_iter().zip(kinds).enumerate() {
+        let expected = sum.cast(dtype).into_data();
+        assert!(all_reduced[index].to_data() == expected && gathered[index].to_data() == expected);
+        // An all-reduce may work in place, but never on a tensor that has another owner.
+        assert!(own[index].to_data() == of_rank(rank)[index].to_data());
+    }
+    Ok(())
+}
+
 /// One rank of a scenario, in a process of its own.
 #[test]
 #[ignore = "started by the tests below, under mpirun"]
@@ -55,7 +124,15 @@ fn rank_of_a_scenario() {
     } else {
         2
     }));
-    let train = |world: &dyn Communicator| world.exchange("training", Vec::new()).map(drop);
+    // A scenario is played once with the ranks at an exchange, and once at one of MPI's collectives.
+    let at_all_reduce = env::var_os("AT_ALL_REDUCE").is_some();
+    let train = |world: &dyn Communicator| {
+        if at_all_reduce {
+            all_reduce(world, &[10])
+        } else {
+            world.exchange("training", Vec::new()).map(drop)
+        }
+    };
     let result = launch(job.processes(), Some(1), |world| {
         match (&*scenario, world.rank()) {
             ("conformance", rank) => {
@@ -67,6 +144,9 @@ fn rank_of_a_scenario() {
                 );
                 Ok(())
             }
+            ("sums", _) => check_sums(&*world),
+            ("longer", 2) => all_reduce(&*world, &[11]),
+            ("cut otherwise", 2) => all_reduce(&*world, &[4, 6]),
             ("large", rank) => {
                 const LEN: usize = (1 << 29) + 3;
                 let value = |at: usize| (at % 1_000_003) as f32;
@@ -99,7 +179,7 @@ fn rank_of_a_scenario() {
             ("saving", 2) => world.exchange("saving", Vec::new()).map(drop),
             ("cycle", 2) => world.receive(0, 9).map(drop),
             ("early", 2) => Ok(()),
-            ("hang", 2) => loop {
+            ("hang" | "absent", 2) => loop {
                 thread::park();
             },
             // Each waits for the next, so only rank 1 waits for the one that hangs.
@@ -116,6 +196,10 @@ fn rank_of_a_scenario() {
 }
 
 fn scenario(name: &str, ranks: usize, status: i32) -> String {
+    scenario_with(name, ranks, status, &[])
+}
+
+fn scenario_with(name: &str, ranks: usize, status: i32, variables: &[(&str, &str)]) -> String {
     let workspace = Workspace::new();
     let mut command = workspace.program(ISOLATED, &format!("{MPIRUN} -n {ranks}"));
     command.arg(env::current_exe().unwrap()).args([
@@ -124,6 +208,7 @@ fn scenario(name: &str, ranks: usize, status: i32) -> String {
         "--ignored",
         "--nocapture",
     ]);
+    command.envs(variables.iter().copied());
     let (stdout, stderr) = outputs(command.env("SCENARIO", name).output().unwrap(), status);
     assert_eq!(stdout.matches("running 1 test").count(), ranks);
     assert_eq!(
@@ -140,6 +225,34 @@ fn the_mpi_transport_conforms() {
         .into_iter()
         .for_each(|ranks| drop(scenario("conformance", ranks, 0)));
     scenario("large", 2, 0);
+    scenario("sums", 3, 0);
+}
+
+#[test]
+fn a_rank_that_is_missing_from_a_collective_or_makes_another_call_is_named() {
+    let at_all_reduce = [("AT_ALL_REDUCE", "1")];
+    scenario_with("slow", 4, 0, &at_all_reduce);
+    let all_reduce = "`all-reduce of 10 values in world`";
+    for (name, expected) in [
+        ("error", ["error: rank 2: no disk"; 2]),
+        ("saving", ["`saving`", all_reduce]),
+        ("longer", ["`all-reduce of 11 values in world`", all_reduce]),
+        ("cut otherwise", ["different lengths", all_reduce]),
+        (
+            "cycle",
+            [
+                "rank 2 waits for rank 0 at `message`",
+                "rank 0 waits for rank 2 at `all-reduce",
+            ],
+        ),
+        ("absent", ["rank 2 (process", "has made no progress for 2s"]),
+    ] {
+        let stderr = scenario_with(name, 4, 1, &at_all_reduce);
+        assert!(
+            expected.iter().all(|part| stderr.contains(part)),
+            "{name}: {stderr}"
+        );
+    }
 }
 
 #[test]
@@ -183,6 +296,11 @@ fn processes_give_the_same_bits_as_threads_and_share_their_checkpoints() {
         (2, 1, "--pp 2 --schedule gpipe"),
         (2, 1, "--pp 2 --schedule interleaved --set model.n_layer=4"),
         (4, 2, "--pp 2 --schedule zero-bubble --zero 2"),
+        (
+            4,
+            4,
+            "--zero 2 --set parallel.shard_group=2 --set optim.name=muon",
+        ),
     ];
     for (index, (ranks, dp, layout)) in layouts.into_iter().enumerate() {
         let (threads, mixed) = (format!("threads-{index}"), format!("mixed-{index}"));
