@@ -14,6 +14,7 @@ Module = tuple[str, ...]
 COMMENT_OR_TEXT = re.compile(r"""//[^\n]*|'"'|r#".*?"#|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 FIRST_TEST = re.compile(r"^#\[(?:test\]|cfg\(test\)\]\s*mod \w+ \{)", re.MULTILINE)
 USE = re.compile(r"(pub(?:\([^)]*\))? )?\buse ([^;]+);")
+VISIBILITY = re.compile(r"pub\([^)]*\)")
 INLINE_PATH = re.compile(r"\b(?:crate|super)(?:::\w+)+")
 
 
@@ -74,7 +75,7 @@ class Crate:
     def imports(self, module: Module) -> set[Module]:
         """The other files that `module` uses. What it only re-exports does not count."""
         code = self.code[module]
-        body = USE.sub("", code)
+        body = VISIBILITY.sub("", USE.sub("", code))
         paths = [tuple(path.split("::")) for path in INLINE_PATH.findall(body)]
         # A parent names its children without importing them.
         paths += [tuple(path.split("::")) for path in re.findall(r"(?<![:\w])\w+(?:::\w+)+", body)]

@@ -44,11 +44,9 @@ struct Measurement {
 }
 
 fn write_corpus(path: &Path, text: &str, megabytes: usize) -> Result<()> {
-    let (characters, mut file, mut bytes) = (
-        text.chars().collect::<Vec<_>>(),
-        BufWriter::new(File::create(path)?),
-        0,
-    );
+    let characters = text.chars().collect::<Vec<_>>();
+    let mut file = BufWriter::new(File::create(path)?);
+    let mut bytes = 0;
     for document in characters
         .chunks(DOCUMENT_CHARS)
         .cycle()
@@ -64,9 +62,11 @@ fn write_corpus(path: &Path, text: &str, megabytes: usize) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let (options, folder) = (Options::parse(), tempfile::tempdir()?);
+    let options = Options::parse();
+    let folder = tempfile::tempdir()?;
     if options.alone {
-        let (start, tokenizer) = (Instant::now(), Tokenizer::from_file(&options.tokenizer)?);
+        let start = Instant::now();
+        let tokenizer = Tokenizer::from_file(&options.tokenizer)?;
         let tokens = prepare(
             &[options.text],
             &tokenizer,
@@ -82,10 +82,8 @@ fn main() -> Result<()> {
         println!("{}", serde_json::to_string(&measured)?);
         return Ok(());
     }
-    let (text, corpus) = (
-        fs::read_to_string(&options.text)?,
-        folder.path().join("corpus.jsonl"),
-    );
+    let text = fs::read_to_string(&options.text)?;
+    let corpus = folder.path().join("corpus.jsonl");
     let own = || -> Result<Measurement> {
         measure(
             Command::new(std::env::current_exe()?)

@@ -55,11 +55,9 @@ impl Optimizer for SignDescent {
 }
 
 fn model() -> ashloom::Result<Model> {
-    let (vocab, embed, mlp) = (
-        Axis::new("vocab", 256),
-        Axis::new("embed", 64),
-        Axis::new("mlp", 128),
-    );
+    let vocab = Axis::new("vocab", 256);
+    let embed = Axis::new("embed", 64);
+    let mlp = Axis::new("mlp", 128);
     let table =
         |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, Init::Normal(0.02));
     let linear =

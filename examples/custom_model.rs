@@ -64,10 +64,8 @@ impl Architecture for Weave {
                 "give at most 4,096 `layers`, and an even `head_dim` up to 1,024".into(),
             ));
         }
-        let (vocab, embed) = (
-            Axis::new("vocab", self.vocab_size),
-            Axis::new("embed", self.width),
-        );
+        let vocab = Axis::new("vocab", self.vocab_size);
+        let embed = Axis::new("embed", self.width);
         let rotary = Rotary::new(Rotary::frequencies(self.head_dim, 10_000.0));
 
         let mut model = Model::builder(self.vocab_size, 4096, |scope| {
@@ -120,10 +118,8 @@ struct AttentionBlock {
 impl AttentionBlock {
     fn new(scope: &Scope, config: &Weave, embed: Axis, rotary: &Rotary, is_first: bool) -> Self {
         let heads = Axis::new("heads", config.heads).of_width(config.head_dim);
-        let (head_dim, linear) = (
-            Axis::new("head_dim", config.head_dim),
-            LinearConfig::new(INIT),
-        );
+        let head_dim = Axis::new("head_dim", config.head_dim);
+        let linear = LinearConfig::new(INIT);
         Self {
             norm: RmsNorm::new(&scope.at("norm"), embed, EPS),
             qkv: ["q", "k", "v"].map(|name| linear.init(&scope.at(name), embed, heads)),
@@ -178,10 +174,8 @@ struct ShiftBlock {
 
 impl ShiftBlock {
     fn new(root: &Scope, index: usize, config: &Weave, embed: Axis) -> Self {
-        let (scope, mlp) = (
-            root.at("blocks").at(index),
-            Axis::new("mlp", config.width.saturating_mul(3)),
-        );
+        let scope = root.at("blocks").at(index);
+        let mlp = Axis::new("mlp", config.width.saturating_mul(3));
         Self {
             norm: RmsNorm::new(&scope.at("norm"), embed, EPS),
             gate: Stock::new(&scope.at("gate"), |device| {

@@ -73,7 +73,8 @@ impl Optimizer for Lion {
             weight_decay,
             ..
         } = update;
-        let (gradient, mean) = (gradient.into_tensor(), state.remove(0));
+        let gradient = gradient.into_tensor();
+        let mean = state.remove(0);
         let direction = (mean.clone() * 0.9 + gradient.clone() * 0.1).sign();
         Ok((
             weight * (1.0 - lr * weight_decay) - direction * lr,
@@ -117,11 +118,9 @@ impl MicroStepHook for CountMicroSteps {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (source, layout, out) = (
-        ModelSource::fresh(&LlamaConfig::tiny())?,
-        Layout::new(1, 2, 2),
-        tempfile::tempdir()?,
-    );
+    let source = ModelSource::fresh(&LlamaConfig::tiny())?;
+    let layout = Layout::new(1, 2, 2);
+    let out = tempfile::tempdir()?;
     check_layouts(source.model().clone(), std::slice::from_ref(&layout))?;
 
     let mut config = RunConfig::default();
@@ -130,10 +129,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .nth(1)
         .map_or(Ok(600), |steps| steps.parse())?;
     config.run.seq_len = Some(SUMS_PER_SAMPLE * INPUTS_PER_SUM);
-    (config.parallel, config.eval.every, config.eval.batches) = (layout, 25, 2);
-    (config.optim.name, config.optim.schedule) = ("muon".into(), "inverse root".into());
+    config.parallel = layout;
+    config.eval.every = 25;
+    config.eval.batches = 2;
+    config.optim.name = "muon".into();
+    config.optim.schedule = "inverse root".into();
     let mut head = ParamGroup::new("lm_head.*");
-    (head.optimizer, head.lr_scale) = (Some("lion".into()), Some(0.3));
+    head.optimizer = Some("lion".into());
+    head.lr_scale = Some(0.3);
     config.optim.group = vec![head, ParamGroup::frozen("*layernorm*")];
 
     let counter = Arc::new(CountMicroSteps::default());

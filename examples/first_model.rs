@@ -52,7 +52,8 @@ impl Block for Layer {
             self.norm.forward(x.clone(), ctx)?,
             ctx,
         )?;
-        let (q, k) = (self.rotary.forward(q, ctx)?, self.rotary.forward(k, ctx)?);
+        let q = self.rotary.forward(q, ctx)?;
+        let k = self.rotary.forward(k, ctx)?;
         let [out, down] = &self.outputs;
         Ok(
             x + out.contract(Attention::new().forward(q, k, v, ctx)?, ctx)?

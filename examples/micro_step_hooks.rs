@@ -61,15 +61,16 @@ fn last_in_first_out() -> ashloom::parallel::Result<Schedule> {
 // ANCHOR_END: schedule
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (out, watcher, mut config) = (
-        tempfile::tempdir()?,
-        Arc::<Watcher>::default(),
-        RunConfig::default(),
-    );
+    let out = tempfile::tempdir()?;
+    let watcher = Arc::<Watcher>::default();
+    let mut config = RunConfig::default();
     config.data.paths = vec![concat!(env!("CARGO_MANIFEST_DIR"), "/README.md").into()];
-    (config.run.out, config.run.steps, config.run.seq_len) = (Some(out.path().into()), 2, Some(32));
-    (config.run.batch, config.run.micro_batch, config.parallel) =
-        (4, Some(2), Layout::new(1, 1, 2));
+    config.run.out = Some(out.path().into());
+    config.run.steps = 2;
+    config.run.seq_len = Some(32);
+    config.run.batch = 4;
+    config.run.micro_batch = Some(2);
+    config.parallel = Layout::new(1, 1, 2);
     let trainer = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config);
     trainer
         .pipeline_schedule(last_in_first_out()?)

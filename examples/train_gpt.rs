@@ -16,7 +16,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     let mut gpt = Gpt2Config::tiny();
-    (gpt.n_layer, gpt.n_positions, gpt.resid_pdrop) = (6, 128, 0.1);
+    gpt.n_layer = 6;
+    gpt.n_positions = 128;
+    gpt.resid_pdrop = 0.1;
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.clone().into());

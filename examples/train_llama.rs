@@ -11,7 +11,8 @@ use ashloom::prelude::*;
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (repository, out) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir()?);
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let out = tempfile::tempdir()?;
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.path().into());
@@ -29,8 +30,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let summary = Trainer::new(ModelSource::fresh(&LlamaConfig::tiny())?, config).run()?;
 
     let trained = ashloom::registry().open_checkpoint(summary.checkpoint)?;
-    let (prompt, mut sampling) = ("/// The ", Sampling::default());
-    (sampling.max_tokens, sampling.temperature) = (400, 0.7);
+    let prompt = "/// The ";
+    let mut sampling = Sampling::default();
+    sampling.max_tokens = 400;
+    sampling.temperature = 0.7;
     println!("\n{prompt}{}", generate(&trained, prompt, &sampling)?);
     Ok(())
 }

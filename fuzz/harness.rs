@@ -99,10 +99,8 @@ pub fn exercise(manifest: &[u8], shard: &[u8]) -> bool {
     let checksum = xxh3_64(&manifest);
     stamp(&mut manifest, b"\"checksum\":\"", checksum);
 
-    let (folder, budget) = (
-        Location::new(Arc::new(Files([manifest, shard.to_vec()])), "folder"),
-        Budget::default(),
-    );
+    let folder = Location::new(Arc::new(Files([manifest, shard.to_vec()])), "folder");
+    let budget = Budget::default();
     let ends = |shape: &[usize]| {
         let whole = Region::whole(shape);
         [

@@ -59,7 +59,8 @@ fn training_peak(
 ) -> f64 {
     peak_of(|| {
         let mut llama = LlamaConfig::tiny();
-        (llama.num_hidden_layers, llama.max_position_embeddings) = (blocks, 8192);
+        llama.num_hidden_layers = blocks;
+        llama.max_position_embeddings = 8192;
         let builder = Engine::builder(llama.build().unwrap(), layout.clone())
             .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
         let sample =
@@ -126,22 +127,16 @@ fn one_f_one_b_keeps_its_memory_as_micro_batches_grow() {
 #[test]
 fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
     let _alone = alone();
-    let (folder, mut llama, budget) = (
-        tempfile::tempdir().unwrap(),
-        LlamaConfig::tiny(),
-        "4MiB".parse::<Budget>().unwrap(),
-    );
-    (
-        llama.vocab_size,
-        llama.num_hidden_layers,
-        llama.tie_word_embeddings,
-        llama.intermediate_size,
-    ) = (1 << 19, 1, true, 4);
+    let folder = tempfile::tempdir().unwrap();
+    let mut llama = LlamaConfig::tiny();
+    let budget = "4MiB".parse::<Budget>().unwrap();
+    llama.vocab_size = 1 << 19;
+    llama.num_hidden_layers = 1;
+    llama.tie_word_embeddings = true;
+    llama.intermediate_size = 4;
     let source = ModelSource::fresh(&llama).unwrap();
-    let (path, builder) = (
-        |name: &str| folder.path().join(name),
-        Engine::builder(source.model().clone(), Layout::default()),
-    );
+    let path = |name: &str| folder.path().join(name);
+    let builder = Engine::builder(source.model().clone(), Layout::default());
 
     let save = Save::new(path("saved"))
         .budget(budget)
@@ -195,10 +190,8 @@ fn one_tensor_of_256_mib_is_saved_loaded_and_converted_within_4_mib() {
 #[test]
 fn background_saves_stay_within_the_budget_and_leave_nothing_behind() {
     let _alone = alone();
-    let (folder, budget) = (
-        tempfile::tempdir().unwrap(),
-        "4MiB".parse::<Budget>().unwrap(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let budget = "4MiB".parse::<Budget>().unwrap();
     let builder = Engine::builder(LlamaConfig::tiny().build().unwrap(), Layout::default());
     let builder = builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
     let mut engine = launch(1, None, |world| builder.build(world))
@@ -214,7 +207,8 @@ fn background_saves_stay_within_the_budget_and_leave_nothing_behind() {
             .unwrap()
     };
     step(&mut engine);
-    let (without_saving, mut live) = (peak_of(|| step(&mut engine)), Vec::with_capacity(50));
+    let without_saving = peak_of(|| step(&mut engine));
+    let mut live = Vec::with_capacity(50);
     for _ in 0..50 {
         let path = folder.path().join("saved");
         // The state has 10 MiB, so a copy of it would show.

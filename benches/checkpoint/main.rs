@@ -57,12 +57,11 @@ fn alone(part: &str, operation: &str, folder: &Path, gib: f64) -> Result<Command
 
 /// A Llama whose weights and AdamW state have about `gib` GiB, a third of that in two tensors and their state.
 fn llama_of(gib: f64) -> Result<(ModelSource, EngineBuilder)> {
-    let (values, mut llama) = (gib * f64::from(1 << 30) / 12.0, LlamaConfig::tiny());
-    (
-        llama.hidden_size,
-        llama.intermediate_size,
-        llama.num_attention_heads,
-    ) = (1024, 2560, 8);
+    let values = gib * f64::from(1 << 30) / 12.0;
+    let mut llama = LlamaConfig::tiny();
+    llama.hidden_size = 1024;
+    llama.intermediate_size = 2560;
+    llama.num_attention_heads = 8;
     let per_layer = f64::from(1024 * (4 * 1024 + 3 * 2560));
     llama.num_hidden_layers = (values / 1.5 / per_layer).round() as usize;
     llama.vocab_size = ((values - per_layer * llama.num_hidden_layers as f64) / 2048.0) as usize;

@@ -33,13 +33,15 @@ pub fn report(scratch: &Path, gib: f64) -> Result<()> {
     fs::create_dir(folder)?;
     measure::<Value>(&mut alone("memory", "create", folder, gib)?)?;
     for (operation, finished) in OPERATIONS {
-        let (mut command, mut cached, mut samples) =
-            (alone("memory", operation, folder, gib)?, 0.0f64, 0);
+        let mut command = alone("memory", operation, folder, gib)?;
+        let mut cached = 0.0f64;
+        let mut samples = 0;
         command.envs((operation == LOAD_IN_SMALL_PAGES).then_some(("MIMALLOC_ALLOW_THP", "0")));
         let result: Value = std::thread::scope(|scope| {
             let child = scope.spawn(|| measure(&mut command));
             while !child.is_finished() {
-                (cached, samples) = (cached.max(page_cache::resident(folder)), samples + 1);
+                cached = cached.max(page_cache::resident(folder));
+                samples += 1;
                 std::thread::sleep(Duration::from_millis(10));
             }
             child.join().map_err(|_| "the measurement panicked")?
@@ -59,7 +61,8 @@ pub fn report(scratch: &Path, gib: f64) -> Result<()> {
 /// Resets the peak, runs `operation`, and reports the rise beyond the `kept` MiB that it is meant to allocate.
 fn rise_of(kept: f64, operation: impl FnOnce() -> Result<()>) -> Result<Value> {
     fs::write("/proc/self/clear_refs", "5")?;
-    let (before, started) = (status_mib("VmRSS")?, Instant::now());
+    let before = status_mib("VmRSS")?;
+    let started = Instant::now();
     operation()?;
     Ok(
         json!({"resident_mib": status_mib("VmHWM")? - before - kept, "seconds": started.elapsed().as_secs_f64()}),

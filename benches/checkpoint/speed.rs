@@ -21,11 +21,9 @@ const GIB: f64 = 4.0;
 
 /// Saves or loads resident tensors, as the peer does. Checksums and syncs are included.
 pub fn measure_alone(operation: &str, folder: &Path, gib: f64) -> Result<Value> {
-    let (location, budget, mut manifest) = (
-        Location::from(folder),
-        Budget::default(),
-        Manifest::default(),
-    );
+    let location = Location::from(folder);
+    let budget = Budget::default();
+    let mut manifest = Manifest::default();
     let random = |tensor: usize| {
         (0..SHAPE[0] * SHAPE[1])
             .map(|at| ashloom::Key::new(tensor as u64).at(at as u64).uniform() as f32)
@@ -82,9 +80,11 @@ pub fn compare(scratch: &Path, options: &Options) -> Result<()> {
     };
     let mut ratios = Vec::new();
     for round in 1..=options.rounds {
-        let (save, load) = (own("save")?, own("load")?);
+        let save = own("save")?;
+        let load = own("load")?;
         fs::remove_dir_all(folder)?;
-        let (peer_save, peer_load) = (peer("dcp")?, peer("dcp-load")?);
+        let peer_save = peer("dcp")?;
+        let peer_load = peer("dcp-load")?;
         fs::remove_dir_all(folder)?;
         let plain = peer("raw")?;
         fs::remove_dir_all(folder)?;
@@ -102,9 +102,11 @@ pub fn compare(scratch: &Path, options: &Options) -> Result<()> {
 }
 
 pub fn compare_pauses(scratch: &Path, rounds: usize) -> Result<()> {
-    let (builder, folder) = (llama_of(0.8)?.1, &scratch.join("saved"));
+    let builder = llama_of(0.8)?.1;
+    let folder = &scratch.join("saved");
     let on_one_rank = |world| -> Result<f64> {
-        let (mut engine, mut ratios) = (builder.build(world)?, Vec::new());
+        let mut engine = builder.build(world)?;
+        let mut ratios = Vec::new();
         train_step(&mut engine, 1, 1)?;
         for round in 1..=rounds {
             let blocking = engine.save(Save::new(folder))?.pause.as_secs_f64();
@@ -112,11 +114,10 @@ pub fn compare_pauses(scratch: &Path, rounds: usize) -> Result<()> {
             engine.start_save(Save::new(folder))?;
             let started = Instant::now();
             train_step(&mut engine, 8, 256)?;
-            let (step, report) = (
-                started.elapsed().as_secs_f64(),
-                engine.finish_save()?.ok_or("no save")?,
-            );
-            let (pause, write) = (report.pause.as_secs_f64(), report.duration.as_secs_f64());
+            let step = started.elapsed().as_secs_f64();
+            let report = engine.finish_save()?.ok_or("no save")?;
+            let pause = report.pause.as_secs_f64();
+            let write = report.duration.as_secs_f64();
             fs::remove_dir_all(folder)?;
             println!(
                 "round {round}: blocking {blocking:.3} s; in the background {pause:.4} s, writing {write:.2} s of a {step:.2} s step"

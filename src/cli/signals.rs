@@ -10,7 +10,8 @@ use signal_hook::flag;
 ///
 /// A second SIGINT ends the process at once, for someone who will not wait. Schedulers repeat the other two.
 pub(super) fn stop_flag() -> Arc<AtomicBool> {
-    let (stop, interrupted) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+    let stop = Arc::<AtomicBool>::default();
+    let interrupted = Arc::<AtomicBool>::default();
     // Registering fails only for signals that cannot be caught, which these are not.
     let _ = flag::register_conditional_default(SIGINT, interrupted.clone());
     let _ = flag::register(SIGINT, interrupted);

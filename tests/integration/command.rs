@@ -346,13 +346,11 @@ fn a_trace_shows_compute_communication_and_waiting_for_each_rank() {
 #[test]
 fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
     let workspace = Workspace::new();
-    let (page, completions) = (
-        concat!(
-            include_str!("../../book/src/commands.md"),
-            include_str!("../../book/src/configuration.md")
-        ),
-        workspace.expect(0, "completions bash").0,
+    let page = concat!(
+        include_str!("../../book/src/commands.md"),
+        include_str!("../../book/src/configuration.md")
     );
+    let completions = workspace.expect(0, "completions bash").0;
     let commands = [
         "train",
         "eval",

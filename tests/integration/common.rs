@@ -23,30 +23,25 @@ pub fn fixture(name: &str) -> PathBuf {
 /// Weights are large, so that attention is far from uniform.
 pub fn llama(layers: usize, edit: impl FnOnce(&mut LlamaConfig)) -> LlamaConfig {
     let mut config = LlamaConfig::tiny();
-    (
-        config.vocab_size,
-        config.hidden_size,
-        config.intermediate_size,
-        config.num_hidden_layers,
-    ) = (VOCAB, 16, 22, layers);
-    (
-        config.num_key_value_heads,
-        config.initializer_range,
-        config.tie_word_embeddings,
-    ) = (Some(2), 0.2, true);
+    config.vocab_size = VOCAB;
+    config.hidden_size = 16;
+    config.intermediate_size = 22;
+    config.num_hidden_layers = layers;
+    config.num_key_value_heads = Some(2);
+    config.initializer_range = 0.2;
+    config.tie_word_embeddings = true;
     edit(&mut config);
     config
 }
 
 pub fn gpt(layers: usize, edit: impl FnOnce(&mut Gpt2Config)) -> Gpt2Config {
     let mut config = Gpt2Config::tiny();
-    (
-        config.vocab_size,
-        config.n_embd,
-        config.n_inner,
-        config.n_layer,
-    ) = (VOCAB, 16, Some(22), layers);
-    (config.n_positions, config.initializer_range) = (128, 0.2);
+    config.vocab_size = VOCAB;
+    config.n_embd = 16;
+    config.n_inner = Some(22);
+    config.n_layer = layers;
+    config.n_positions = 128;
+    config.initializer_range = 0.2;
     edit(&mut config);
     config
 }
@@ -130,15 +125,15 @@ pub fn try_steps(
     wrap: impl Fn(Arc<dyn Communicator>) -> Arc<dyn Communicator> + Sync,
 ) -> Result<Steps> {
     let results = launch(ranks, Some(1), |world| {
-        let (mut engine, mut scalars, mut first) = (builder.build(wrap(world))?, Vec::new(), None);
+        let mut engine = builder.build(wrap(world))?;
+        let mut scalars = Vec::new();
+        let mut first = None;
         for (step, batch) in (1..).zip(batches) {
             let micro_batches = engine.micro_batches(batch.len(), micro_batch, |row| {
                 Ok::<_, Error>(batch[row].clone())
             })?;
-            let (losses, norm) = (
-                engine.forward_backward(step, &micro_batches)?,
-                engine.gradient_norm()?,
-            );
+            let losses = engine.forward_backward(step, &micro_batches)?;
+            let norm = engine.gradient_norm()?;
             first.get_or_insert_with(|| Snapshot::of(&engine));
             engine.update(0.01, (1.0 / (norm + 1e-6)).min(1.0))?;
             scalars.push((losses, norm));

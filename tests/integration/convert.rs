@@ -118,10 +118,8 @@ fn half_precision_is_rounded_once_and_remembered_through_training() {
         ] {
             workspace.expect(0, &format!("checkpoint {command}"));
         }
-        let (rounded, exact) = (
-            tensors_at(workspace.path("rounded")),
-            tensors_at(workspace.path("exact")),
-        );
+        let rounded = tensors_at(workspace.path("rounded"));
+        let exact = tensors_at(workspace.path("exact"));
         let pairs = || rounded.values().flatten().zip(exact.values().flatten());
         assert!(
             pairs()
@@ -278,7 +276,8 @@ fn inspect_reads_the_manifest_alone_and_verify_everything() {
 /// Written by format version 1, at dp 2 x tp 2 x pp 2 with ZeRO 1. Never regenerate it: every release must read it.
 #[test]
 fn a_version_1_run_opens_whole_and_resumes() {
-    let (workspace, old) = (Workspace::new(), fixture("run-v1"));
+    let workspace = Workspace::new();
+    let old = fixture("run-v1");
     let checkpoint = "old/checkpoints/step-00000003";
     for file in fs::read_dir(old.join("step-00000003"))
         .unwrap()

@@ -47,7 +47,8 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 #[test]
 fn a_text_cut_into_pieces_gives_the_python_packages_ids_for_the_whole() {
-    let (workspace, corpus) = (Workspace::new(), text_fixture("corpus.txt"));
+    let workspace = Workspace::new();
+    let corpus = text_fixture("corpus.txt");
     workspace.write(
         "one.jsonl",
         serde_json::json!({"text": fs::read_to_string(&corpus).unwrap()}).to_string(),
@@ -71,10 +72,8 @@ fn a_text_cut_into_pieces_gives_the_python_packages_ids_for_the_whole() {
 
 #[test]
 fn every_format_and_way_of_saving_gives_the_same_documents() {
-    let (workspace, tokenizer) = (
-        Workspace::new(),
-        Tokenizer::from_file(text_fixture(KINDS[0])).unwrap(),
-    );
+    let workspace = Workspace::new();
+    let tokenizer = Tokenizer::from_file(text_fixture(KINDS[0])).unwrap();
     let framed = |text| [vec![0], tokenizer.encode(text).unwrap(), vec![END.into()]].concat();
     let expected: Vec<u16> = DOCUMENTS
         .into_iter()
@@ -305,15 +304,11 @@ fn token_files_of_each_kind_join_into_samples() {
         "tokens/c.idx",
         [index.concat(), [0u64, 0, 1].map(u64::to_le_bytes).concat()].concat(),
     );
-    let (source, mut config) = (
-        ModelSource::fresh(&llama(1, |model| model.vocab_size = 70_000)).unwrap(),
-        RunConfig::default(),
-    );
-    (
-        config.data.paths,
-        config.run.seq_len,
-        config.data.document_end,
-    ) = (vec![workspace.path("tokens")], Some(3), Some(9));
+    let source = ModelSource::fresh(&llama(1, |model| model.vocab_size = 70_000)).unwrap();
+    let mut config = RunConfig::default();
+    config.data.paths = vec![workspace.path("tokens")];
+    config.run.seq_len = Some(3);
+    config.data.document_end = Some(9);
 
     let samples = data::open(&source, &config).unwrap();
     let mut expected = Sample::next_token(&[65_540, 9, 6, 7]);

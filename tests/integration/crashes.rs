@@ -22,19 +22,19 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
     let model = llama(1, |config| config.intermediate_size = 1100);
     let run = |workspace: &Workspace, disk: &SimulatedDisk| {
         let trainer = trainer(workspace, "run", &model, |config| {
-            (
-                config.parallel,
-                config.run.steps,
-                config.checkpoint.every,
-                config.checkpoint.keep,
-            ) = (Layout::new(1, 2, 1), 3, 1, 1);
+            config.parallel = Layout::new(1, 2, 1);
+            config.run.steps = 3;
+            config.checkpoint.every = 1;
+            config.checkpoint.keep = 1;
             config.checkpoint.memory_budget = "4MiB".parse().unwrap();
         });
         trainer.checkpoints_in(disk.at("jobs/run")).run()
     };
-    let (unbroken, sound_disk) = (Workspace::new(), SimulatedDisk::new(None));
+    let unbroken = Workspace::new();
+    let sound_disk = SimulatedDisk::new(None);
     let last = run(&unbroken, &sound_disk).unwrap().checkpoint;
-    let (operations, expected) = (sound_disk.operations(), tensors_at(last));
+    let operations = sound_disk.operations();
+    let expected = tensors_at(last);
     println!("a run has {operations} storage operations");
     assert!(operations > 100);
 
@@ -45,7 +45,8 @@ fn a_fault_at_any_storage_operation_loses_nothing() {
         Fault::PowerCutKeepingNames,
     ] {
         for at in 1..=operations {
-            let (workspace, disk) = (Workspace::new(), SimulatedDisk::new(Some((fault, at))));
+            let workspace = Workspace::new();
+            let disk = SimulatedDisk::new(Some((fault, at)));
             let result = run(&workspace, &disk);
             // Two ranks race to create a folder, so a run may have a few operations fewer.
             let is_reached = disk.operations() >= at;
@@ -169,10 +170,8 @@ fn a_background_save_holds_the_state_of_its_start_while_training_goes_on() {
         );
         Ok(())
     });
-    let (builder, batch) = (
-        adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 1)),
-        random_batches(1, 2).remove(0),
-    );
+    let builder = adamw_engine(&built(&llama(2, |_| ())), &Layout::new(1, 2, 1));
+    let batch = random_batches(1, 2).remove(0);
     let snapshots = launch(2, Some(1), |world| {
         let mut engine = builder.build(world)?;
         let batch = engine.micro_batches(2, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
@@ -291,16 +290,12 @@ mod processes {
 
     #[test]
     fn a_hundred_kills_change_no_bit() {
-        let (workspace, flags) = (
-            Workspace::new(),
-            "--out run --steps 2000 --save-every 1 --set checkpoint.keep=1",
-        );
+        let workspace = Workspace::new();
+        let flags = "--out run --steps 2000 --save-every 1 --set checkpoint.keep=1";
         let mut inside_saves = 0;
         for kill in 0..100 {
-            let (draw, before) = (
-                |name, below| Key::new(kill).named(name).bits() % below,
-                progress(&workspace).0,
-            );
+            let draw = |name, below| Key::new(kill).named(name).bits() % below;
+            let before = progress(&workspace).0;
             let mut running = Running::start(&workspace, flags);
             if kill % 4 == 0 {
                 // At any moment of starting, cleaning up or loading.
@@ -344,7 +339,8 @@ mod processes {
 
     #[test]
     fn a_signal_saves_and_stops_and_a_second_run_is_kept_out() {
-        let (workspace, flags) = (Workspace::new(), "--out run --steps 1000000");
+        let workspace = Workspace::new();
+        let flags = "--out run --steps 1000000";
         let lines = || {
             std::fs::read_to_string(workspace.path("run/metrics.jsonl"))
                 .unwrap_or_default()
@@ -352,7 +348,8 @@ mod processes {
                 .count() as u64
         };
         for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGUSR1] {
-            let (before, mut running) = (lines(), Running::start(&workspace, flags));
+            let before = lines();
+            let mut running = Running::start(&workspace, flags);
             running.wait_until(|_| lines() > before);
             workspace.assert_refused(&format!("{RUN} {flags}"), "another run is using it");
             running.signal(signal);

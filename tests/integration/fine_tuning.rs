@@ -17,10 +17,12 @@ type Example = (Vec<u32>, Vec<Option<u32>>);
 /// The inputs and targets of each packed example, without the padding.
 fn unpacked(path: PathBuf, tokenizer: &str, seq_len: usize) -> BTreeSet<Example> {
     let mut config = RunConfig::default();
-    (config.data.paths, config.data.tokenizer, config.run.seq_len) =
-        (vec![path], Some(tokenizer.into()), Some(seq_len));
+    config.data.paths = vec![path];
+    config.data.tokenizer = Some(tokenizer.into());
+    config.run.seq_len = Some(seq_len);
     let source = ModelSource::fresh(&llama(1, |model| model.vocab_size = 400)).unwrap();
-    let (samples, mut examples) = (data::open(&source, &config).unwrap(), BTreeSet::new());
+    let samples = data::open(&source, &config).unwrap();
+    let mut examples = BTreeSet::new();
     for sample in (0..samples.count()).map(|index| samples.sample(index).unwrap()) {
         let positions: Vec<_> = sample
             .documents
@@ -96,7 +98,8 @@ fn the_loss_covers_a_completion_and_its_end_token_only() {
             .encode(text)
             .unwrap()
     };
-    let (prompt, completion) = (encode("the lo"), encode("om weaves"));
+    let prompt = encode("the lo");
+    let completion = encode("om weaves");
     let targets = prompt
         .iter()
         .map(|_| None)

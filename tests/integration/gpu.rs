@@ -51,7 +51,8 @@ fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
 
 #[test]
 fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
-    let (llama, batches) = (built(&llama(2, |_| ())), uneven_batches(2));
+    let llama = built(&llama(2, |_| ()));
+    let batches = uneven_batches(2);
     let cases = [
         (&llama, Layout::default()),
         (&with_dropout(), Layout::default()),
@@ -83,14 +84,10 @@ fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
 /// The model's gate is a stock Burn module, whose product CUDA rounds to TF32. That keeps 11 bits, for 0.05% a value.
 #[test]
 fn a_gpu_gives_the_cpus_gradients_for_a_model_with_plain_burn_operations() {
-    let (builder, batches) = (
-        sgd_engine(&built(&weave()), &Layout::default()),
-        uneven_batches(2),
-    );
-    let (on_cpu, steps) = (
-        run_steps(&builder, 1, 8, &batches),
-        run_steps(&on_gpu(builder), 1, 2, &batches),
-    );
+    let builder = sgd_engine(&built(&weave()), &Layout::default());
+    let batches = uneven_batches(2);
+    let on_cpu = run_steps(&builder, 1, 8, &batches);
+    let steps = run_steps(&on_gpu(builder), 1, 2, &batches);
     if gpu() == "cuda" {
         let off = crate::precision::distance(&steps.first.gradients, &on_cpu.first.gradients);
         assert!(off < 5e-4, "off by {off}");
@@ -107,7 +104,8 @@ fn a_gpu_gives_the_cpus_gradients_for_a_model_with_plain_burn_operations() {
 
 #[test]
 fn a_run_moves_between_the_cpu_and_a_gpu() {
-    let (workspace, gpu) = (Workspace::new(), gpu());
+    let workspace = Workspace::new();
+    let gpu = gpu();
     let flags = "--set optim.name=muon --micro-batch 6";
     workspace.train(&format!("--out cpu {flags}"));
     workspace.train(&format!("--out run {flags} --stop-after 4"));
@@ -192,10 +190,8 @@ fn a_tensor_larger_than_the_budget_crosses_in_windows() {
 
 #[test]
 fn a_step_reads_from_the_device_once() {
-    let (builder, batch) = (
-        on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default())),
-        random_batches(1, 8).remove(0),
-    );
+    let builder = on_gpu(adamw_engine(&built(&llama(2, |_| ())), &Layout::default()));
+    let batch = random_batches(1, 8).remove(0);
     let reads = launch(1, Some(1), |world| {
         let mut engine = builder.build(world)?;
         let micro_batches = engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;
@@ -280,10 +276,8 @@ impl<B: Block> Block for Watched<B> {
 }
 
 fn watched(extra: fn(Tensor<3>, &Context) -> Tensor<3>) -> (Arc<Model>, Arc<AtomicUsize>) {
-    let (calls, config) = (
-        Arc::<AtomicUsize>::default(),
-        llama(4, |config| config.attention_dropout = 0.2),
-    );
+    let calls = Arc::<AtomicUsize>::default();
+    let config = llama(4, |config| config.attention_dropout = 0.2);
     (
         config
             .build_with(|_, block| Watched(block, calls.clone(), extra))
@@ -315,8 +309,9 @@ fn graphs_give_the_same_steps_without_running_the_model_again() {
         }
         let train = |builder: EngineBuilder| {
             let ranks = launch(layout.ranks(), Some(1), |world| {
-                let (mut engine, mut losses, mut counts) =
-                    (builder.build(world)?, Vec::new(), Vec::new());
+                let mut engine = builder.build(world)?;
+                let mut losses = Vec::new();
+                let mut counts = Vec::new();
                 for (step, batch) in (1..).zip(&batches) {
                     let micro_batches =
                         engine.micro_batches(8, 2, |row| Ok::<_, Error>(batch[row].clone()))?;

@@ -46,10 +46,8 @@ impl MicroStepHook for Recorder {
             .tensors
             .iter()
             .for_each(|tensor| drop(tensor.clone() * 2.0));
-        let (action, tensors) = (
-            Action::new(event.work, event.chunk, event.micro_batch),
-            event.tensors.len(),
-        );
+        let action = Action::new(event.work, event.chunk, event.micro_batch);
+        let tensors = event.tensors.len();
         assert!(event.training);
         self.0.lock().unwrap().push((
             event.rank,
@@ -90,11 +88,10 @@ impl MicroStepHook for Recorder {
 
 /// Each rank's events in one step, having checked that recording them changes no bit.
 fn events(blocks: usize, layout: &Layout, micro_batches: usize) -> Vec<Vec<Event>> {
-    let (model, batches) = (
-        built(&llama(blocks, |_| ())),
-        random_batches(1, micro_batches * layout.dp),
-    );
-    let (engine, recorder) = (adamw_engine(&model, layout), Arc::new(Recorder::default()));
+    let model = built(&llama(blocks, |_| ()));
+    let batches = random_batches(1, micro_batches * layout.dp);
+    let engine = adamw_engine(&model, layout);
+    let recorder = Arc::new(Recorder::default());
     let run = |engine| run_steps(&engine, layout.ranks(), 1, &batches);
     assert!(run(engine.clone().hook(recorder.clone())) == run(engine));
     let all = recorder.0.lock().unwrap();
@@ -111,7 +108,8 @@ fn events(blocks: usize, layout: &Layout, micro_batches: usize) -> Vec<Vec<Event
 #[test]
 fn a_block_costs_two_activation_all_reduces_each_way() {
     for blocks in [1, 2, 5] {
-        let (mut is_forward, mut counts) = (true, [0, 0]);
+        let mut is_forward = true;
+        let mut counts = [0, 0];
         for event in &events(blocks, &Layout::new(1, 2, 1), 1)[0] {
             match *event {
                 Event::Work { action, .. } => is_forward = action.work == Work::Forward,
@@ -144,19 +142,19 @@ fn the_hook_trace_equals_the_schedule() {
         .into_iter()
         .flat_map(|kind| [1, 3].map(|pp| layout(1, 1, pp, |layout| layout.schedule = kind)))
     {
-        let (schedule, last_chunk) = (Schedule::of(&layout, 6).unwrap(), layout.chunks() - 1);
+        let schedule = Schedule::of(&layout, 6).unwrap();
+        let last_chunk = layout.chunks() - 1;
         for (stage, mut events) in events(6, &layout, 6).into_iter().enumerate() {
             let expected = schedule.actions(stage).iter().flat_map(|&action| {
-                let (from_before, to_after) = (
-                    usize::from(action.chunk > 0),
-                    usize::from(action.chunk < last_chunk),
-                );
+                let from_before = usize::from(action.chunk > 0);
+                let to_after = usize::from(action.chunk < last_chunk);
                 let tensors = match action.work {
                     Work::Forward => [from_before, to_after],
                     Work::BackwardWeights => [0, 0],
                     _ => [to_after, from_before],
                 };
-                let (is_first, is_last) = (action.micro_batch == 0, action.micro_batch == 5);
+                let is_first = action.micro_batch == 0;
+                let is_last = action.micro_batch == 5;
                 [Edge::Begin, Edge::End]
                     .into_iter()
                     .zip(tensors)
@@ -179,7 +177,8 @@ fn the_hook_trace_equals_the_schedule() {
 #[test]
 fn one_f_one_b_holds_at_most_pp_micro_batches() {
     for (stage, events) in events(4, &Layout::new(1, 1, 4), 12).into_iter().enumerate() {
-        let (mut held, mut peak) = (0, 0);
+        let mut held = 0;
+        let mut peak = 0;
         for event in events {
             match event {
                 Event::Work {
@@ -232,11 +231,9 @@ fn gradients_are_reduced_in_buckets_during_the_last_backward_pass() {
 
 #[test]
 fn a_schedule_of_ones_own_is_run() {
-    let (model, batches, layout) = (
-        built(&llama(2, |_| ())),
-        random_batches(2, 3),
-        Layout::new(1, 1, 2),
-    );
+    let model = built(&llama(2, |_| ()));
+    let batches = random_batches(2, 3);
+    let layout = Layout::new(1, 1, 2);
     let last_in_first_out = |chunk| {
         [(Work::Forward, [0, 1, 2]), (Work::Backward, [2, 1, 0])]
             .into_iter()
@@ -299,10 +296,8 @@ fn an_error_in_a_hook_stops_all_ranks_and_names_it() {
         }
     }
 
-    let (model, layout) = (
-        built(&llama(2, |config| config.num_key_value_heads = Some(1))),
-        Layout::new(2, 2, 2),
-    );
+    let model = built(&llama(2, |config| config.num_key_value_heads = Some(1)));
+    let layout = Layout::new(2, 2, 2);
     let failure = |hook| {
         try_steps(
             &sgd_engine(&model, &layout).hook(hook),

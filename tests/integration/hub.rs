@@ -58,7 +58,8 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
         Some(body) => (200, body),
         None => (404, Vec::new()),
     };
-    let (commit, len) = (COMMITS[commit.map_or(0, |(_, commit)| commit)], body.len());
+    let commit = COMMITS[commit.map_or(0, |(_, commit)| commit)];
+    let len = body.len();
     let head = format!(
         "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len}\r\netag: \"{}-{file}\"\r\nx-repo-commit: {commit}\r\n\r\n",
         &commit[..1]
@@ -70,11 +71,9 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
 }
 
 fn with_hub() -> (Workspace, Arc<Mutex<Hub>>) {
-    let (mut workspace, hub, listener) = (
-        Workspace::new(),
-        Arc::<Mutex<Hub>>::default(),
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let mut workspace = Workspace::new();
+    let hub = Arc::<Mutex<Hub>>::default();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     workspace.1 = vec![
         (
             "HF_ENDPOINT",

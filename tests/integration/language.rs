@@ -84,15 +84,12 @@ fn model_of<B: Block>(block: impl FnMut(&Scope, usize) -> B) -> Result<Model> {
 
 fn custom(is_tokenwise: bool, forward: Forward) -> Arc<Model> {
     let block = |scope: &Scope, index| {
-        let (scope, linear) = (scope.at(index), LinearConfig::new(INIT).with_bias(true));
-        let (up, down) = (
-            linear.init(&scope.at("up"), EMBED, HEADS),
-            linear.init(&scope.at("down"), HEADS, EMBED),
-        );
-        let (per_head, per_embed) = (
-            scope.param("per_head", &[HEADS], INIT),
-            scope.param("per_embed", &[EMBED], INIT),
-        );
+        let scope = scope.at(index);
+        let linear = LinearConfig::new(INIT).with_bias(true);
+        let up = linear.init(&scope.at("up"), EMBED, HEADS);
+        let down = linear.init(&scope.at("down"), HEADS, EMBED);
+        let per_head = scope.param("per_head", &[HEADS], INIT);
+        let per_embed = scope.param("per_embed", &[EMBED], INIT);
         Custom(
             Parts {
                 up,
@@ -267,7 +264,8 @@ fn every_way_between_whole_and_split_has_the_right_gradient() {
 #[test]
 fn terms_and_fields_are_normalized_over_the_global_batch() {
     let model = custom(true, |_, x, ctx| {
-        let (marks, [batch, seq, _]) = (ctx.field("marks").unwrap(), x.dims());
+        let marks = ctx.field("marks").unwrap();
+        let [batch, seq, _] = x.dims();
         ctx.add_loss(
             "size",
             (x.clone().square() * marks.clone().sum_dim(2)).sum(),
@@ -392,7 +390,8 @@ fn research_engine(model: &Arc<Model>, layout: &Layout) -> EngineBuilder {
 
 #[test]
 fn the_custom_model_matches_one_rank_in_gradients_and_updates() {
-    let (model, batches) = (built(&weave()), random_batches(3, 6));
+    let model = built(&weave());
+    let batches = random_batches(3, 6);
     let reference = run_steps(&research_engine(&model, &Layout::default()), 1, 6, &batches);
     assert!(
         reference.losses[0]
@@ -537,10 +536,8 @@ fn an_optimizer_can_keep_state_of_any_shape() {
         }
     }
 
-    let (model, layout) = (
-        built(&llama(2, |_| ())),
-        layout(3, 4, 2, |layout| layout.zero = 1),
-    );
+    let model = built(&llama(2, |_| ()));
+    let layout = layout(3, 4, 2, |layout| layout.zero = 1);
     assert_as_one_rank(
         |layout| sgd_engine(&model, layout).training(with_decay(RowAdagrad)),
         &layout,

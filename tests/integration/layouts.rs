@@ -62,15 +62,15 @@ fn run_case(case: u64) {
         hybrid,
     ] = features(case);
     let layout = layout(dp + 1, tp + 1, pp + 1, |layout| {
-        (layout.zero, layout.schedule) = (zero as u8, SCHEDULES[schedule]);
-        (layout.sequence_parallel, layout.recompute) = (sequence_parallel == 1, recompute == 1);
+        layout.zero = zero as u8;
+        layout.schedule = SCHEDULES[schedule];
+        layout.sequence_parallel = sequence_parallel == 1;
+        layout.recompute = recompute == 1;
         layout.shard_group =
             (zero > 0 && hybrid == 1).then_some(if layout.dp == 4 { 2 } else { 1 });
     });
-    let (layers, dropout) = (
-        layout.chunks() + odd * draw(case, "layers", 3),
-        0.3 * dropout as f64,
-    );
+    let layers = layout.chunks() + odd * draw(case, "layers", 3);
+    let dropout = 0.3 * dropout as f64;
     let (vocab, mlp) = if odd == 1 {
         (VOCAB, [2, 7, 13][draw(case, "mlp", 3)])
     } else {
@@ -78,32 +78,25 @@ fn run_case(case: u64) {
     };
     let model = match kind {
         0 => built(&llama(layers, |config| {
-            (
-                config.vocab_size,
-                config.intermediate_size,
-                config.hidden_size,
-            ) = (vocab, mlp, 12 + odd);
-            (config.num_attention_heads, config.head_dim) = (12, Some(4));
+            config.vocab_size = vocab;
+            config.intermediate_size = mlp;
+            config.hidden_size = 12 + odd;
+            config.num_attention_heads = 12;
+            config.head_dim = Some(4);
             config.num_key_value_heads = Some([1, 2, 3, 4, 6, 12][draw(case, "kv heads", 6)]);
-            (
-                config.attention_dropout,
-                config.tie_word_embeddings,
-                config.variant.mlp_bias,
-            ) = (dropout, tied == 1, odd == 1);
+            config.attention_dropout = dropout;
+            config.tie_word_embeddings = tied == 1;
+            config.variant.mlp_bias = odd == 1;
         })),
         1 => built(&gpt(layers, |config| {
-            (
-                config.vocab_size,
-                config.n_inner,
-                config.n_head,
-                config.n_embd,
-            ) = (vocab, Some(mlp), 12, 24 + 12 * odd);
-            (
-                config.attn_pdrop,
-                config.resid_pdrop,
-                config.embd_pdrop,
-                config.tie_word_embeddings,
-            ) = (dropout, dropout, dropout, tied == 1);
+            config.vocab_size = vocab;
+            config.n_inner = Some(mlp);
+            config.n_head = 12;
+            config.n_embd = 24 + 12 * odd;
+            config.attn_pdrop = dropout;
+            config.resid_pdrop = dropout;
+            config.embd_pdrop = dropout;
+            config.tie_word_embeddings = tied == 1;
         })),
         _ => built(&Weave {
             vocab_size: vocab,
@@ -186,10 +179,8 @@ impl Communicator for Lossy {
         self.inner.size()
     }
     fn subgroup(&self, name: &str, members: &[usize]) -> Result<Arc<dyn Communicator>> {
-        let (inner, name) = (
-            self.inner.subgroup(name, members)?,
-            format!("{name} {members:?}"),
-        );
+        let inner = self.inner.subgroup(name, members)?;
+        let name = format!("{name} {members:?}");
         Ok(Arc::new(Self {
             inner,
             name,
@@ -232,10 +223,8 @@ impl Communicator for Lossy {
 
 #[test]
 fn removing_any_one_collective_fails_the_comparison() {
-    let (model, batches) = (
-        built(&llama(2, |config| config.num_key_value_heads = Some(1))),
-        random_batches(1, 4),
-    );
+    let model = built(&llama(2, |config| config.num_key_value_heads = Some(1)));
+    let batches = random_batches(1, 4);
     let reference = run_steps(&sgd_engine(&model, &Layout::default()), 1, 4, &batches);
     let sharded = layout(4, 2, 1, |layout| {
         (layout.zero, layout.shard_group, layout.sequence_parallel) = (2, Some(2), true)

@@ -40,9 +40,11 @@ fn drawn(
     dp: usize,
     stop: u64,
 ) -> ashloom::train::Result<Vec<u32>> {
-    let (mut config, seen) = (RunConfig::default(), Arc::<Seen>::default());
-    (config.run.out, config.run.seq_len, config.parallel.dp) =
-        (Some(workspace.path(out)), Some(1), dp);
+    let mut config = RunConfig::default();
+    let seen = Arc::<Seen>::default();
+    config.run.out = Some(workspace.path(out));
+    config.run.seq_len = Some(1);
+    config.parallel.dp = dp;
     for (place, &(source, weight)) in weights.iter().enumerate() {
         let name = format!("{place}.bin");
         workspace.write(
@@ -85,7 +87,8 @@ fn of_source(tokens: &[u32], source: u32) -> Vec<u32> {
 
 #[test]
 fn a_mixture_keeps_its_proportions_and_resumes_on_any_layout() {
-    let (workspace, weights) = (Workspace::new(), [(0, 3.0), (1, 1.0)]);
+    let workspace = Workspace::new();
+    let weights = [(0, 3.0), (1, 1.0)];
     let unbroken = drawn(&workspace, "unbroken", &weights, 1, 20).unwrap();
     assert!(
         unbroken

@@ -118,7 +118,8 @@ fn check_sums(world: &dyn Communicator) -> Result<(), Error> {
 #[test]
 #[ignore = "started by the tests below, under mpirun"]
 fn rank_of_a_scenario() {
-    let (scenario, job) = (env::var("SCENARIO").unwrap(), Job::current().unwrap());
+    let scenario = env::var("SCENARIO").unwrap();
+    let job = Job::current().unwrap();
     job.set_deadline(Duration::from_secs(if scenario == "large" {
         60
     } else {
@@ -303,7 +304,8 @@ fn processes_give_the_same_bits_as_threads_and_share_their_checkpoints() {
         ),
     ];
     for (index, (ranks, dp, layout)) in layouts.into_iter().enumerate() {
-        let (threads, mixed) = (format!("threads-{index}"), format!("mixed-{index}"));
+        let threads = format!("threads-{index}");
+        let mixed = format!("mixed-{index}");
         workspace.train(&format!("--out {threads} --dp {dp} {layout}"));
         workspace.train(&format!("--out {mixed} --dp {dp} {layout} --stop-after 2"));
         let (stdout, stderr) = expect(
@@ -433,7 +435,8 @@ fn under_way(workspace: &Workspace, arguments: &str) -> (Child, Vec<i32>) {
         fs::read_to_string(workspace.path("run/metrics.jsonl"))
             .map_or(0, |text| text.lines().count())
     };
-    let (before, started) = (steps(), Instant::now());
+    let before = steps();
+    let started = Instant::now();
     let child = mpirun(workspace, &[(4, arguments)])
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

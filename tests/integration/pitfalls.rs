@@ -56,7 +56,8 @@ fn a_vocabulary_that_tp_does_not_divide_has_no_padding() {
             1,
             std::slice::from_ref(&batch),
         );
-        let (folder, builder) = (tempfile::tempdir().unwrap(), sgd_engine(&model, &layout));
+        let folder = tempfile::tempdir().unwrap();
+        let builder = sgd_engine(&model, &layout);
         let path = folder.path().join("saved");
         launch(layout.tp, Some(1), |world| {
             builder.build(world)?.save(Save::new(&path))
@@ -191,10 +192,8 @@ fn clipping_counts_each_value_once() {
 
 #[test]
 fn the_loss_is_the_sum_over_all_targets_however_they_are_divided() {
-    let (model, mut batch) = (
-        plain_llama(2),
-        vec![random_sample(1, 100), random_sample(2, 100)],
-    );
+    let model = plain_llama(2);
+    let mut batch = vec![random_sample(1, 100), random_sample(2, 100)];
     batch[0].targets[10..].fill(None);
     let alone = |sample: &Sample| {
         run_steps(
@@ -221,7 +220,8 @@ fn the_loss_is_the_sum_over_all_targets_however_they_are_divided() {
 
 #[test]
 fn a_rank_with_every_target_masked_changes_nothing() {
-    let (model, mut batches) = (plain_llama(2), random_batches(1, 2));
+    let model = plain_llama(2);
+    let mut batches = random_batches(1, 2);
     batches[0][1].targets.fill(None);
     let steps = assert_as_one_rank(
         |layout| sgd_engine(&model, layout),
@@ -242,7 +242,8 @@ fn a_rank_with_every_target_masked_changes_nothing() {
 
 #[test]
 fn micro_batches_of_different_lengths_cross_a_pipeline() {
-    let (model, lengths) = (plain_llama(4), [4, 12, 2, 8]);
+    let model = plain_llama(4);
+    let lengths = [4, 12, 2, 8];
     let samples = lengths.map(|len| random_sample(len as u64, len));
     // Padding at the end, with its targets masked, changes nothing in a causal model.
     let padded = samples.iter().cloned().map(|mut sample| {
@@ -299,10 +300,8 @@ fn recomputation_gives_identical_gradients_under_dropout() {
 #[test]
 fn results_do_not_depend_on_the_thread_count() {
     let model = built(&LlamaConfig::tiny());
-    let (builder, batch) = (
-        adamw_engine(&model, &Layout::default()),
-        (0..6).map(|row| random_sample(row, 100)).collect(),
-    );
+    let builder = adamw_engine(&model, &Layout::default());
+    let batch = (0..6).map(|row| random_sample(row, 100)).collect();
     let batch = [Batch::new(batch, 0).unwrap()];
     let run = |threads| {
         let snapshots = launch(1, Some(threads), |world| {
@@ -335,10 +334,8 @@ fn any_layout_loads_what_any_other_saved() {
         built(&gpt(2, |config| config.n_inner = Some(1031))),
         plain_llama(2),
     ] {
-        let (folder, batch) = (
-            tempfile::tempdir().unwrap(),
-            random_batches(1, 12).remove(0),
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let batch = random_batches(1, 12).remove(0);
         let mut saved = None;
         for (index, layout) in layouts.iter().enumerate() {
             let weights = index.checked_sub(1).map_or(Weights::Fresh, |before| {

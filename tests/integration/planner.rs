@@ -58,10 +58,8 @@ fn large_models_get_layouts_that_fit_and_use_all_ranks() {
             &workspace,
             &format!("--model {model} --ranks {ranks} --memory 80GiB --seq-len 2048"),
         );
-        let (layouts, parameters) = (
-            found["layouts"].as_array().unwrap(),
-            found["parameters"].as_u64().unwrap(),
-        );
+        let layouts = found["layouts"].as_array().unwrap();
+        let parameters = found["parameters"].as_u64().unwrap();
         assert!(layouts.len() > 10);
         for layout in layouts {
             assert_eq!(
@@ -129,18 +127,16 @@ impl MicroStepHook for Sent {
 
 #[test]
 fn the_bytes_sent_are_those_that_hooks_count() {
-    let (source, mut config) = (
-        ModelSource::fresh(&llama(4, |model| model.tie_word_embeddings = false)).unwrap(),
-        RunConfig::default(),
-    );
-    (config.run.batch, config.run.seq_len, config.run.micro_batch) = (8, Some(SEQ_LEN), Some(2));
+    let source = ModelSource::fresh(&llama(4, |model| model.tie_word_embeddings = false)).unwrap();
+    let mut config = RunConfig::default();
+    config.run.batch = 8;
+    config.run.seq_len = Some(SEQ_LEN);
+    config.run.micro_batch = Some(2);
     let layouts = plan(&source, &config, 2, 1 << 30).unwrap().layouts;
     assert_eq!(layouts.len(), 3);
     for planned in layouts {
-        let (sent, builder) = (
-            Arc::<Sent>::default(),
-            sgd_engine(source.model(), &planned.layout),
-        );
+        let sent = Arc::<Sent>::default();
+        let builder = sgd_engine(source.model(), &planned.layout);
         // The second step is free of the first one's probes, which the third is too.
         let after = |steps| {
             run_steps(
@@ -187,14 +183,12 @@ fn a_run_that_cannot_fit_is_refused_with_a_layout_that_would() {
 
 #[test]
 fn the_manifest_of_405b_on_16384_ranks_gives_each_value_one_owner_and_opens() {
-    let (model, layout) = (
-        ashloom::registry()
-            .resolve("llama3-405b")
-            .unwrap()
-            .model()
-            .clone(),
-        layout(128, 8, 16, |layout| layout.zero = 3),
-    );
+    let model = ashloom::registry()
+        .resolve("llama3-405b")
+        .unwrap()
+        .model()
+        .clone();
+    let layout = layout(128, 8, 16, |layout| layout.zero = 3);
     let mut manifest = Manifest::default();
     for (param, rules) in model
         .params()
@@ -236,7 +230,8 @@ fn the_manifest_of_405b_on_16384_ranks_gives_each_value_one_owner_and_opens() {
             }
         }
         // Boxes that do not overlap and add up to the tensor, each tiled by its windows.
-        let (ranges, mut values) = (boxes.keys().cloned().collect::<Vec<_>>(), 0);
+        let ranges = boxes.keys().cloned().collect::<Vec<_>>();
+        let mut values = 0;
         let are_apart = |a: &[(usize, usize)], b: &[(usize, usize)]| {
             a.iter().zip(b).any(|(a, b)| a.1 <= b.0 || b.1 <= a.0)
         };

@@ -211,7 +211,8 @@ fn a_gate_can_be_added_to_a_pretrained_llama() {
     let workspace = publish("llama", |_, _| ());
     let registry = Registry::new().with::<crate::gated_llama::GatedLlama>();
     let mut config = RunConfig::default();
-    (config.data.paths, config.run.seq_len) = (vec![workspace.path("tokens.bin")], Some(16));
+    config.data.paths = vec![workspace.path("tokens.bin")];
+    config.run.seq_len = Some(16);
     let source = registry
         .resolve(workspace.path("model").to_str().unwrap())
         .unwrap();

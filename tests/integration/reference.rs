@@ -105,7 +105,8 @@ impl Reference {
     }
 
     fn assert_logits(&self, layout: &Layout, batch: &[Sample], expected: &str) {
-        let (builder, batch) = (self.engine(layout), Batch::new(batch.to_vec(), 0).unwrap());
+        let builder = self.engine(layout);
+        let batch = Batch::new(batch.to_vec(), 0).unwrap();
         let all = launch(layout.ranks(), Some(1), |world| {
             builder.build(world)?.logits(&batch)
         })
@@ -126,10 +127,8 @@ impl Reference {
             "{} with {optimizer} under {layout}",
             self.source.config()["model_type"]
         );
-        let (steps, expected) = (
-            run_steps(&engine, layout.ranks(), 2, &self.batches()),
-            self.section(&format!("{optimizer}/")),
-        );
+        let steps = run_steps(&engine, layout.ranks(), 2, &self.batches());
+        let expected = self.section(&format!("{optimizer}/"));
         assert_match(
             &self.as_published(&steps.first.gradients),
             &self.section("grad/"),
@@ -140,10 +139,8 @@ impl Reference {
             assert_close(losses.loss, expected["loss"][step].into(), 1e-4, &what);
             assert_close(*norm, expected["grad_norm"][step].into(), 1e-3, &what);
         }
-        let (before, after) = (
-            self.as_published(&steps.first.weights),
-            self.as_published(&steps.last.weights),
-        );
+        let before = self.as_published(&steps.first.weights);
+        let after = self.as_published(&steps.last.weights);
         // Not the biases: that of the keys has no true gradient, and Adam scales its rounding noise up to full steps.
         for (name, expected) in self
             .section(&format!("{optimizer}/change/"))
@@ -155,10 +152,8 @@ impl Reference {
                 .zip(&before[name])
                 .zip(&after[name])
                 .map(|((change, before), after)| after - before - change);
-            let (error, size) = (
-                errors.map(|x| x * x).sum::<f32>().sqrt(),
-                expected.iter().map(|x| x * x).sum::<f32>().sqrt(),
-            );
+            let error = errors.map(|x| x * x).sum::<f32>().sqrt();
+            let size = expected.iter().map(|x| x * x).sum::<f32>().sqrt();
             assert!(
                 error <= 1e-3 * size,
                 "{what}: the change of `{name}` is off by {error} of {size}"
@@ -262,12 +257,11 @@ fn cached_generation_gives_the_logits_of_a_whole_pass() {
         .into_iter()
         .zip([1, 2, 1].map(|tp| Layout::new(1, tp, 1)))
     {
-        let (builder, tokens) = (
-            reference.engine(&layout),
-            reference.batches()[0][0].inputs.clone(),
-        );
+        let builder = reference.engine(&layout);
+        let tokens = reference.batches()[0][0].inputs.clone();
         launch(layout.ranks(), Some(1), |world| {
-            let (engine, vocab) = (builder.build(world)?, reference.source.model().vocab_size());
+            let engine = builder.build(world)?;
+            let vocab = reference.source.model().vocab_size();
             let mut generation = engine.generation(SEQ_LEN);
             for new in [0..4, 4..5, 5..6, 6..9, 9..10] {
                 assert_logits_close(

@@ -46,7 +46,8 @@ fn a_run_goes_on_within_rounding_on_other_layouts() {
     ] {
         workspace.train(&format!("--out moved {layout} --stop-after {stop}"));
     }
-    let (moved, whole) = (workspace.metrics("moved"), workspace.metrics("whole"));
+    let moved = workspace.metrics("moved");
+    let whole = workspace.metrics("whole");
     assert_eq!(moved.len(), 12);
     for (got, expected) in moved.iter().zip(&whole) {
         for (key, value) in expected.as_object().unwrap() {
@@ -243,10 +244,8 @@ fn a_model_gives_a_new_run_its_weights_but_no_optimizer_state() {
         0,
         "train --model first --data text.txt --out second --steps 1 --seq-len 16 --lr 0",
     );
-    let (first, second) = (
-        workspace.tensors("first", 12),
-        workspace.tensors("second", 1),
-    );
+    let first = workspace.tensors("first", 12);
+    let second = workspace.tensors("second", 1);
     assert!(
         first
             .iter()

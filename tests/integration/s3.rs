@@ -26,7 +26,8 @@ fn server() -> String {
 
 /// A workspace whose commands reach `address`, with a fresh URL in the test bucket and that URL's location.
 fn connect(address: &str) -> (Workspace, String, Location) {
-    let (mut workspace, endpoint) = (Workspace::new(), format!("http://{address}"));
+    let mut workspace = Workspace::new();
+    let endpoint = format!("http://{address}");
     workspace.1 = KEYS
         .iter()
         .map(|&(name, value)| (name, value.into()))
@@ -94,10 +95,8 @@ fn a_run_resumes_from_the_store_alone_and_converts() {
 #[ignore = "needs an S3 server"]
 fn damage_and_rollbacks_are_shelved() {
     let (workspace, url, location) = connect(&server());
-    let (flags, series) = (
-        format!("--out run --save-every 4 --set checkpoint.url={url}"),
-        Series::new(location.join("checkpoints")),
-    );
+    let flags = format!("--out run --save-every 4 --set checkpoint.url={url}");
+    let series = Series::new(location.join("checkpoints"));
     workspace.train(&format!("{flags} --stop-after 8"));
     let shard = series
         .at(8)
@@ -171,11 +170,9 @@ fn upload(series: &Series, step: u64, value: f32, abandons: bool) -> Result<Mani
 #[ignore = "needs an S3 server"]
 fn a_stale_writer_and_an_abandoned_upload_harm_nothing() {
     let (_, _, location) = connect(&server());
-    let (stale, fresh, keep_one) = (
-        Series::new(location.clone()),
-        Series::new(location),
-        Retention::new(1, 0),
-    );
+    let stale = Series::new(location.clone());
+    let fresh = Series::new(location);
+    let keep_one = Retention::new(1, 0);
     let value_at = |step| {
         tensors_at(fresh.at(step))["w"]
             .iter()
@@ -192,10 +189,8 @@ fn a_stale_writer_and_an_abandoned_upload_harm_nothing() {
     fresh.take_over().unwrap();
     assert!(fresh.steps().unwrap() == [1] && fresh.at(3).list().unwrap().is_empty());
     // The stale writer uploads the same step after the new one has, and tries to commit before and after it.
-    let (ours, theirs) = (
-        upload(&fresh, 2, 2.0, false).unwrap(),
-        upload(&stale, 2, 1.0, false).unwrap(),
-    );
+    let ours = upload(&fresh, 2, 2.0, false).unwrap();
+    let theirs = upload(&stale, 2, 1.0, false).unwrap();
     assert!(matches!(
         stale.commit(2, theirs.clone(), keep_one),
         Err(Error::TakenOver(_))
@@ -218,13 +213,11 @@ fn unreliable_proxy(faults: Arc<[AtomicUsize; 3]>) -> String {
     let address = listener.local_addr().unwrap().to_string();
     let serve =
         move |mut client: TcpStream, faults: Arc<[AtomicUsize; 3]>| -> std::io::Result<()> {
-            let (mut server, loses_reply) =
-                (TcpStream::connect(server())?, Arc::new(AtomicUsize::new(0)));
-            let (mut replies, mut to_client, lost) = (
-                server.try_clone()?,
-                client.try_clone()?,
-                loses_reply.clone(),
-            );
+            let mut server = TcpStream::connect(server())?;
+            let loses_reply = Arc::new(AtomicUsize::new(0));
+            let mut replies = server.try_clone()?;
+            let mut to_client = client.try_clone()?;
+            let lost = loses_reply.clone();
             thread::spawn(move || {
                 let mut bytes = [0; 16_384];
                 while let Ok(len @ 1..) = replies.read(&mut bytes) {

@@ -126,7 +126,8 @@ impl State {
     }
 
     fn create(&mut self, path: &Path, empty: Contents) -> Result<usize> {
-        let (name, node) = (name_of(path)?, self.add(empty));
+        let name = name_of(path)?;
+        let node = self.add(empty);
         let is_new = *self
             .folder(path.parent().unwrap())?
             .entry(name)

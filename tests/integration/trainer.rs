@@ -42,12 +42,10 @@ pub fn trainer(
     edit: impl FnOnce(&mut RunConfig),
 ) -> Trainer {
     let mut config = RunConfig::default();
-    (
-        config.run.out,
-        config.run.steps,
-        config.run.batch,
-        config.run.seq_len,
-    ) = (Some(workspace.path(run)), 6, 4, Some(SEQ_LEN));
+    config.run.out = Some(workspace.path(run));
+    config.run.steps = 6;
+    config.run.batch = 4;
+    config.run.seq_len = Some(SEQ_LEN);
     edit(&mut config);
     Trainer::new(ModelSource::fresh(model).unwrap(), config)
         .data(
@@ -62,11 +60,9 @@ fn the_custom_model_resumes_on_another_layout() {
     let workspace = Workspace::new();
     let with_layout = |run, layout: Layout| {
         trainer(&workspace, run, &weave(), |config| {
-            (config.parallel, config.optim.name, config.optim.group) = (
-                layout,
-                "muon".into(),
-                vec![ParamGroup::frozen("blocks.0.*")],
-            );
+            config.parallel = layout;
+            config.optim.name = "muon".into();
+            config.optim.group = vec![ParamGroup::frozen("blocks.0.*")];
         })
     };
     with_layout("whole", Layout::default()).run().unwrap();
@@ -400,9 +396,10 @@ fn a_gradient_that_is_not_finite_on_one_rank_is_skipped_by_all_and_a_streak_ends
                 steps: vec![2, 4, 5],
             },
             |config| {
-                (config.parallel, config.optim.max_skips) =
-                    (layout(2, 1, 2, |layout| layout.zero = 2), 2);
-                (config.checkpoint.every, config.checkpoint.keep) = (1, 9);
+                config.parallel = layout(2, 1, 2, |layout| layout.zero = 2);
+                config.optim.max_skips = 2;
+                config.checkpoint.every = 1;
+                config.checkpoint.keep = 9;
             },
         );
         let error = trainer

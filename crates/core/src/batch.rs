@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::{Error, Model, Result};
+use crate::{Error, Result};
 
 /// One sequence of inputs and targets.
 #[derive(Clone, Debug, PartialEq)]
@@ -113,31 +113,6 @@ impl Batch {
     /// The number of unmasked targets.
     pub fn target_count(&self) -> usize {
         self.targets().flatten().count()
-    }
-
-    /// Checks that `model` has the batch's tokens and positions.
-    #[doc(hidden)]
-    pub fn check(&self, model: &Model) -> Result<()> {
-        let positions = model.max_positions();
-        if self.seq_len() > positions {
-            return Err(Error::Data(format!(
-                "a sequence of {} tokens is longer than the model's {positions} positions; \
-                 use a shorter one",
-                self.seq_len()
-            )));
-        }
-
-        let vocab = model.vocab_size();
-        for sample in &self.samples {
-            let mut tokens = sample.inputs.iter().chain(sample.targets.iter().flatten());
-            if let Some(token) = tokens.find(|&&token| token as usize >= vocab) {
-                return Err(Error::Data(format!(
-                    "the data holds token id {token}, outside the model's vocabulary of {vocab}; \
-                     use data made with this model's tokenizer"
-                )));
-            }
-        }
-        Ok(())
     }
 
     /// Each token's target, `[batch, seq]` flattened.

@@ -14,8 +14,9 @@ use std::sync::Arc;
 use burn::Tensor;
 use burn::tensor::{Device, Int};
 
-use crate::engine::{Divisor, GradientPlacement, Part, Pass, Runtime, Site, StepInputs, Term};
 use crate::kernels::Kernels;
+use crate::part::Part;
+use crate::pass::{Divisor, GradientPlacement, Pass, Runtime, Site, StepInputs, Term};
 use crate::{Axis, Error, Param, Per, Result, Sample, Split, host};
 
 /// A value that one part keeps for later parts, with [`Context::keep`].

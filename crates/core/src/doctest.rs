@@ -11,7 +11,7 @@ use burn::tensor::Device;
 
 use crate::engine::{
     Activations, Counts, GradientJob, GradientPlacement, GroupRank, InputCache, Pass, Record,
-    Runtime, Share, StepInputs,
+    Runtime, Share, StepInputs, Tape,
 };
 use crate::host;
 use crate::kernels::{CpuKernels, Precision};
@@ -47,11 +47,18 @@ where
         precision: Precision::F32,
     });
     let input_cache = InputCache::default();
-    let mut pass = Pass::new(&model, Arc::new(SingleRank), kernels, inputs, &input_cache);
+    let mut pass = Pass::new(
+        model.vocab_size(),
+        Arc::new(SingleRank),
+        kernels,
+        inputs,
+        &input_cache,
+    );
     pass.training = true;
 
-    let embedded = pass.forward(0, Activations::default(), Record::Nothing)?;
-    pass.forward(1, embedded.output, Record::Nothing)?;
+    let tape = &mut Tape::default();
+    let embedded = pass.forward(&model, 0, Activations::default(), Record::Nothing, tape)?;
+    pass.forward(&model, 1, embedded.output, Record::Nothing, tape)?;
     Ok(())
 }
 

@@ -4,13 +4,14 @@
 //! [`Axis`] values and holds no tensors: the [`Context`] of each call supplies the values. A whole value is a plain Burn
 //! tensor. A value that lies along an axis which a layout may cut is a [`Split`]. Nothing here names a rank.
 //!
-//! The crate has four levels, each of which calls the next:
+//! The crate has five levels, each of which imports only from those below it:
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`engine`] | runs one part of a model, forward or backward |
 //! | [`nn`] | layers: they declare parameters, check axes and choose collectives |
 //! | `ops` | differentiable operations: they record Burn's tape |
+//! | `context`, `pass` | what one call of one part is given |
 //! | [`kernels`] | the arithmetic, for each kind of device |
 
 mod architecture;
@@ -29,21 +30,25 @@ pub mod nn;
 mod ops;
 mod optimizer;
 mod param;
+mod part;
+mod pass;
 mod pattern;
 mod scope;
 mod split;
+mod split_map;
 
 pub use architecture::Architecture;
 pub use ashloom_kernels::Key;
 pub use axis::Axis;
 pub use batch::{Batch, Sample};
 pub use context::{Carried, Context};
-pub use engine::Per;
 pub use error::{Error, Result};
 pub use logits::{CrossEntropy, Logits};
 pub use model::{Block, Embed, Head, Model, ModelBuilder};
 pub use optimizer::{Gradient, Optimizer, StateSpec, Update, Updated};
 pub use param::{Init, Param};
+pub use pass::Per;
 pub use pattern::Pattern;
 pub use scope::Scope;
-pub use split::{Operand, Split};
+pub use split::Split;
+pub use split_map::Operand;

@@ -6,13 +6,13 @@
 
 use std::any::TypeId;
 use std::cell::RefCell;
-use std::fmt;
 
 use burn::Tensor;
 use burn::tensor::Int;
 
+use crate::part::{Part, PartKind};
 use crate::scope::Declarations;
-use crate::{Context, Error, Logits, Param, Pattern, Result, Scope};
+use crate::{Batch, Context, Error, Logits, Param, Pattern, Result, Scope};
 
 /// The first part of a model.
 pub trait Embed: Send + Sync + 'static {
@@ -57,7 +57,7 @@ pub trait Head: Send + Sync + 'static {
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         // Another head may wrap this head and change its loss. Only the outermost head knows that
         // cross-entropy is the whole loss.
-        let is_outermost = ctx.part.head_type == Some(TypeId::of::<Self>());
+        let is_outermost = ctx.part.kind == PartKind::Head(TypeId::of::<Self>());
         Ok(logits.against_targets(ctx, is_outermost)?.loss)
     }
 
@@ -74,38 +74,12 @@ pub(crate) enum Code {
     Head(Box<dyn Head>),
 }
 
-/// The embedding, one block or the head.
-pub struct Part {
-    pub(crate) code: Code,
-    /// The part's place in the model. The embedding is part 0.
-    pub(crate) index: usize,
-    params: Vec<usize>,
-    /// The type of the head, if this is the head.
-    head_type: Option<TypeId>,
-}
-
-impl Part {
-    /// The indices of the parameters that the part declared, ascending.
-    pub fn params(&self) -> &[usize] {
-        &self.params
-    }
-
-    /// Whether tokens meet only in attention.
-    pub fn is_tokenwise(&self) -> bool {
-        match &self.code {
-            Code::Embed(embed) => embed.is_tokenwise(),
-            Code::Block(block) => block.is_tokenwise(),
-            Code::Head(head) => head.is_tokenwise(),
-        }
-    }
-}
-
-impl fmt::Display for Part {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.code {
-            Code::Embed(_) => f.write_str("the embedding"),
-            Code::Block(_) => write!(f, "block {}", self.index - 1),
-            Code::Head(_) => f.write_str("the head"),
+impl Code {
+    fn is_tokenwise(&self) -> bool {
+        match self {
+            Self::Embed(embed) => embed.is_tokenwise(),
+            Self::Block(block) => block.is_tokenwise(),
+            Self::Head(head) => head.is_tokenwise(),
         }
     }
 }
@@ -127,6 +101,8 @@ pub struct Model {
     max_positions: usize,
     params: Vec<Param>,
     parts: Vec<Part>,
+    /// By part.
+    pub(crate) code: Vec<Code>,
     published: PublishedForms,
 }
 
@@ -145,13 +121,14 @@ impl Model {
             max_positions,
             params: Vec::new(),
             parts: Vec::new(),
+            code: Vec::new(),
             published: PublishedForms::default(),
         };
         let builder = ModelBuilder {
             model,
             declarations: RefCell::default(),
         };
-        builder.part(|scope| Code::Embed(Box::new(embed(scope))))
+        builder.part(PartKind::Embed, |scope| Code::Embed(Box::new(embed(scope))))
     }
 
     /// The number of token ids.
@@ -179,6 +156,31 @@ impl Model {
         self.parts.len() - 2
     }
 
+    /// Checks that the model has the tokens and positions of `batch`.
+    #[doc(hidden)]
+    pub fn check_batch(&self, batch: &Batch) -> Result<()> {
+        let positions = self.max_positions;
+        if batch.seq_len() > positions {
+            return Err(Error::Data(format!(
+                "a sequence of {} tokens is longer than the model's {positions} positions; \
+                 use a shorter one",
+                batch.seq_len()
+            )));
+        }
+
+        let vocab = self.vocab_size;
+        for sample in batch.samples() {
+            let mut tokens = sample.inputs.iter().chain(sample.targets.iter().flatten());
+            if let Some(token) = tokens.find(|&&token| token as usize >= vocab) {
+                return Err(Error::Data(format!(
+                    "the data holds token id {token}, outside the model's vocabulary of {vocab}; \
+                     use data made with this model's tokenizer"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// The embedding, the blocks and the head.
     #[doc(hidden)]
     pub fn parts(&self) -> &[Part] {
@@ -199,22 +201,23 @@ pub struct ModelBuilder {
 }
 
 impl ModelBuilder {
-    fn part(mut self, declare: impl FnOnce(&Scope) -> Code) -> Self {
+    fn part(mut self, kind: PartKind, declare: impl FnOnce(&Scope) -> Code) -> Self {
         let code = declare(&Scope::root(&self.declarations));
         let declared = std::mem::take(&mut self.declarations.get_mut().in_part);
 
         self.model.parts.push(Part {
-            code,
+            kind,
             index: self.model.parts.len(),
             params: declared.into_iter().collect(),
-            head_type: None,
+            is_tokenwise: code.is_tokenwise(),
         });
+        self.model.code.push(code);
         self
     }
 
     /// Adds a block.
     pub fn block<B: Block>(self, block: impl FnOnce(&Scope) -> B) -> Self {
-        self.part(|scope| Code::Block(Box::new(block(scope))))
+        self.part(PartKind::Block, |scope| Code::Block(Box::new(block(scope))))
     }
 
     /// Adds `count` blocks of one type. The closure is given each block's number.
@@ -251,7 +254,8 @@ impl ModelBuilder {
 
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
-        let builder = self.part(|scope| Code::Head(Box::new(head(scope))));
+        let kind = PartKind::Head(TypeId::of::<H>());
+        let builder = self.part(kind, |scope| Code::Head(Box::new(head(scope))));
         let declarations = builder.declarations.into_inner();
         if let Some(mistake) = declarations.mistake {
             return Err(mistake);
@@ -259,9 +263,6 @@ impl ModelBuilder {
 
         let mut model = builder.model;
         model.params = declarations.params;
-        if let Some(head) = model.parts.last_mut() {
-            head.head_type = Some(TypeId::of::<H>());
-        }
         check_limits(&model)?;
         Ok(model)
     }

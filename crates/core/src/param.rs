@@ -8,9 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ashloom_kernels::Key;
-use burn::Tensor;
 
-use crate::{Axis, Context, Error, Result, ops};
+use crate::{Axis, Error, Result};
 
 /// How a parameter's initial values are drawn. Each value depends on the seed, the path and its own index alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,15 +73,6 @@ impl Param {
     #[doc(alias = "numel")]
     pub fn count(&self) -> usize {
         self.axes().iter().map(|axis| axis.values()).product()
-    }
-
-    /// The parameter's whole value, for plain Burn operations, with leading dimensions of 1 to make `D`.
-    ///
-    /// Burn keeps what such operations need until the backward pass, so under ZeRO 3 recompute a block that reads a
-    /// large parameter this way. Layers have no such cost.
-    pub fn value<const D: usize>(&self, ctx: &Context) -> Result<Tensor<D>> {
-        let shape = self.padded_shape()?;
-        Ok(ops::param::whole(ctx, self)?.reshape(shape))
     }
 
     /// The parameter's position among [`Model::params`](crate::Model::params).

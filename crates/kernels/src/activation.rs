@@ -31,12 +31,11 @@ impl Cpu {
         );
         tasks.into_par_iter().for_each(|(gate, up, grad)| {
             vectorized!(self, |V| for at in offsets(grad.len()) {
-                let (g, u, dy) = (
-                    V::load(&gate[at..]),
-                    V::load(&up[at..]),
-                    V::load(&grad[at..]),
-                );
-                let (one, sigmoid) = (V::splat(1.0), g.sigmoid());
+                let g = V::load(&gate[at..]);
+                let u = V::load(&up[at..]);
+                let dy = V::load(&grad[at..]);
+                let one = V::splat(1.0);
+                let sigmoid = g.sigmoid();
                 (dy * u * sigmoid * g.mul_add(one - sigmoid, one)).store(&mut gate[at..]);
                 (dy * g * sigmoid).store(&mut up[at..]);
             })
@@ -51,7 +50,8 @@ impl Cpu {
     /// The gradient of [`Cpu::gelu`].
     pub fn gelu_backward(self, x: &[f32], grad: &[f32]) -> Vec<f32> {
         map_vectors!(self, |V; x, grad| {
-            let (one, gate) = (V::splat(1.0), gelu_gate(x));
+            let one = V::splat(1.0);
+            let gate = gelu_gate(x);
             let slope = (x * x).mul_add(V::splat(3.0 * CUBIC), V::splat(LINEAR));
             grad * gate * (x * slope).mul_add(one - gate, one)
         })

@@ -41,28 +41,29 @@ impl Cpu {
         let [add_first, add_second] = step.betas.map(|beta| (1.0 - beta) as f32);
         let [weight, first, second] =
             [weight, first, second].map(|values| values.par_chunks_mut(TASK_VALUES));
-        let tasks = (weight, grad.par_chunks(TASK_VALUES), first, second);
-        tasks
-            .into_par_iter()
-            .for_each(|(weight, grad, first, second)| {
-                vectorized!(self, |V| for at in offsets(grad.len()) {
-                    let g = V::load(&grad[at..]) * V::splat(step.grad_scale);
-                    let m = V::load(&first[at..])
-                        .mul_add(V::splat(keep_first), g * V::splat(add_first));
-                    let v = V::load(&second[at..])
-                        .mul_add(V::splat(keep_second), g * g * V::splat(add_second));
-                    let smallest = V::splat(SMALLEST_MOMENT);
-                    m.zero_if_less(m.max(V::zero() - m), smallest)
-                        .store(&mut first[at..]);
-                    v.zero_if_less(v, smallest).store(&mut second[at..]);
-                    let denominator = v
-                        .sqrt()
-                        .mul_add(V::splat(step.root_correction), V::splat(step.eps));
-                    let decayed = V::load(&weight[at..]) * V::splat(step.decay);
-                    (m / denominator)
-                        .mul_add(V::splat(-step.step_size), decayed)
-                        .store(&mut weight[at..]);
-                })
-            });
+        let tasks = (weight, grad.par_chunks(TASK_VALUES), first, second).into_par_iter();
+        tasks.for_each(|(weight, grad, first, second)| {
+            vectorized!(self, |V| for at in offsets(grad.len()) {
+                let g = V::load(&grad[at..]) * V::splat(step.grad_scale);
+
+                // m = β₁·m + (1 − β₁)·g, and v = β₂·v + (1 − β₂)·g².
+                let old_m = V::load(&first[at..]);
+                let old_v = V::load(&second[at..]);
+                let m = old_m.mul_add(V::splat(keep_first), g * V::splat(add_first));
+                let v = old_v.mul_add(V::splat(keep_second), g * g * V::splat(add_second));
+                let smallest = V::splat(SMALLEST_MOMENT);
+                let abs_m = m.max(V::zero() - m);
+                m.zero_if_less(abs_m, smallest).store(&mut first[at..]);
+                v.zero_if_less(v, smallest).store(&mut second[at..]);
+
+                // w = decay·w − step_size · m / (√v · root_correction + eps).
+                let root_v = v.sqrt();
+                let denominator =
+                    root_v.mul_add(V::splat(step.root_correction), V::splat(step.eps));
+                let decayed = V::load(&weight[at..]) * V::splat(step.decay);
+                let updated = (m / denominator).mul_add(V::splat(-step.step_size), decayed);
+                updated.store(&mut weight[at..]);
+            })
+        });
     }
 }

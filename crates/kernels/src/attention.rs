@@ -9,11 +9,12 @@ use rayon::prelude::*;
 
 use crate::elementwise::add_row;
 use crate::loss::row_max;
-use crate::matmul::{Packed, Target, spans};
-use crate::rows::{Unwritten, for_rows, row, written_by};
+use crate::matmul::{Packed, Target};
+use crate::rows::{Unwritten, for_rows, row, spans, written_by};
 use crate::simd::{LANES, Vector, offsets, vectorized};
 use crate::{Cpu, DropoutMask, Key, Matrix};
 
+/// The queries whose scores exist at one time.
 const STRIP: usize = 48;
 
 /// The shape and masks of one attention call.
@@ -56,7 +57,8 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
-    fn of_queries<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
+    /// This head's `[queries, head_dim]` of a tensor shaped like the queries.
+    fn query_matrix<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
         let Attention {
             queries,
             heads,
@@ -67,7 +69,8 @@ impl Head<'_> {
         Matrix::strided(&values[start..], queries, head_dim, heads * head_dim)
     }
 
-    fn of_keys<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
+    /// The `[keys, head_dim]` that this head reads of a tensor shaped like the keys.
+    fn key_matrix<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
         let Attention {
             keys,
             heads,
@@ -79,6 +82,7 @@ impl Head<'_> {
         Matrix::strided(&values[start..], keys, head_dim, kv_heads * head_dim)
     }
 
+    /// The keys that `query` sees.
     fn visible(&self, query: usize) -> Range<usize> {
         let first = self
             .call
@@ -107,13 +111,12 @@ impl Head<'_> {
     fn softmax<V: Vector>(&self, scores: &mut [f32], strip: Range<usize>, keys: Range<usize>) {
         let scale = V::splat(self.call.scale);
         for (query, row) in strip.zip(scores.chunks_exact_mut(self.stride())) {
-            let (row, visible) = (
-                &mut row[..keys.len().next_multiple_of(LANES)],
-                self.visible(query),
-            );
+            let row = &mut row[..keys.len().next_multiple_of(LANES)];
+            let visible = self.visible(query);
             row[..visible.start - keys.start].fill(f32::NEG_INFINITY);
             row[visible.end - keys.start..].fill(f32::NEG_INFINITY);
-            let (max, mut sum) = (V::splat(row_max::<V>(row)), V::zero());
+            let max = V::splat(row_max::<V>(row));
+            let mut sum = V::zero();
             for lanes in row.chunks_exact_mut(LANES) {
                 let weight = ((V::load(lanes) - max) * scale).exp();
                 weight.store(lanes);
@@ -141,7 +144,8 @@ impl Head<'_> {
             .zip(grads.chunks_exact_mut(self.stride()))
             .take(rows)
         {
-            let (weights, grads) = (&weights[..keys], &mut grads[..keys]);
+            let weights = &weights[..keys];
+            let grads = &mut grads[..keys];
             let mut mean = V::zero();
             for at in offsets(keys) {
                 mean = V::load(&weights[at..]).mul_add(V::load(&grads[at..]), mean);
@@ -169,109 +173,107 @@ impl Head<'_> {
         }
     }
 
+    /// Room for one strip of scores.
+    fn strip_buffer(&self) -> Vec<f32> {
+        vec![0.0; STRIP.min(self.call.queries) * self.stride()]
+    }
+
     fn forward(&self, cpu: Cpu, [q, k, v]: [&[f32]; 3], mut out: Target) {
-        let (q, dims, stride) = (self.of_queries(q), 0..self.call.head_dim, self.stride());
-        let (k_transposed, v) = (
-            Packed::of(cpu, self.of_keys(k).transposed()),
-            Packed::of(cpu, self.of_keys(v)),
-        );
-        let mut weights = vec![0.0; STRIP.min(self.call.queries) * stride];
+        let dims = || 0..self.call.head_dim;
+        let stride = self.stride();
+        let q = self.query_matrix(q);
+        let k_transposed = Packed::of(cpu, self.key_matrix(k).transposed());
+        let v = Packed::of(cpu, self.key_matrix(v));
+
+        let mut probs = self.strip_buffer();
         for strip in spans(self.call.queries, STRIP) {
             let keys = self.visible_to_strip(strip.clone(), v.panel_width());
-            let scores = Target::new(&mut weights, strip.len(), keys.len(), stride);
+
+            // P = softmax(Q · Kᵀ), `[strip, keys]`.
+            let scores = Target::new(&mut probs, strip.len(), keys.len(), stride);
             k_transposed.multiply(
-                q.block(strip.clone(), dims.clone()),
-                dims.clone(),
+                q.block(strip.clone(), dims()),
+                dims(),
                 keys.clone(),
                 scores,
                 false,
             );
             vectorized!(cpu, |V| self.softmax::<V>(
-                &mut weights,
+                &mut probs,
                 strip.clone(),
                 keys.clone()
             ));
-            self.drop_out(cpu, &mut weights, strip.clone(), keys.clone());
-            let weights = Matrix::strided(&weights, strip.len(), keys.len(), stride);
-            v.multiply(
-                weights,
-                keys,
-                dims.clone(),
-                out.block(strip, dims.clone()),
-                false,
-            );
+            self.drop_out(cpu, &mut probs, strip.clone(), keys.clone());
+
+            // O = P · V.
+            let probs = Matrix::strided(&probs, strip.len(), keys.len(), stride);
+            v.multiply(probs, keys, dims(), out.block(strip, dims()), false);
         }
     }
 
-    /// Writes the queries' gradient, and returns this head's share of the keys' and values', `[keys, head_dim]`.
+    /// Writes the gradient of the queries. Returns this head's contributions to the gradients of the
+    /// keys and of the values, each `[keys, head_dim]`.
     fn backward(
         &self,
         cpu: Cpu,
         [q, k, v]: [&[f32]; 3],
-        grad: &[f32],
+        grad_out: &[f32],
         mut grad_q: Target,
     ) -> [Vec<f32>; 2] {
-        let (head_dim, dims, stride) = (self.call.head_dim, 0..self.call.head_dim, self.stride());
-        let (q, k, v, grad) = (
-            self.of_queries(q),
-            self.of_keys(k),
-            self.of_keys(v),
-            self.of_queries(grad),
-        );
-        let [k_transposed, v_transposed, k] =
-            [k.transposed(), v.transposed(), k].map(|m| Packed::of(cpu, m));
-        let [mut weights, mut grad_scores] =
-            [(); 2].map(|()| vec![0.0; STRIP.min(self.call.queries) * stride]);
-        let mut sums = [(); 2].map(|()| vec![0.0; self.call.keys * head_dim]);
+        let head_dim = self.call.head_dim;
+        let dims = || 0..head_dim;
+        let stride = self.stride();
+        let q = self.query_matrix(q);
+        let grad_out = self.query_matrix(grad_out);
+        let k_transposed = Packed::of(cpu, self.key_matrix(k).transposed());
+        let v_transposed = Packed::of(cpu, self.key_matrix(v).transposed());
+        let k = Packed::of(cpu, self.key_matrix(k));
+
+        let mut probs = self.strip_buffer();
+        let mut grad_scores = self.strip_buffer();
+        let mut grad_k = vec![0.0; self.call.keys * head_dim];
+        let mut grad_v = vec![0.0; self.call.keys * head_dim];
         let mut packed_strip = Packed::new(cpu);
         for strip in spans(self.call.queries, STRIP) {
-            let (rows, keys) = (
-                strip.len(),
-                self.visible_to_strip(strip.clone(), k.panel_width()),
-            );
-            let (q, grad) = (
-                q.block(strip.clone(), dims.clone()),
-                grad.block(strip.clone(), dims.clone()),
-            );
-            for (right, left, out) in [
-                (&k_transposed, q, &mut weights),
-                (&v_transposed, grad, &mut grad_scores),
-            ] {
-                right.multiply(
-                    left,
-                    dims.clone(),
-                    keys.clone(),
-                    Target::new(out, rows, keys.len(), stride),
-                    false,
-                );
-            }
+            let rows = strip.len();
+            let keys = self.visible_to_strip(strip.clone(), k.panel_width());
+            let q = q.block(strip.clone(), dims());
+            let grad_out = grad_out.block(strip.clone(), dims());
+
+            // P = softmax(Q · Kᵀ) again, `[strip, keys]`.
+            let scores = Target::new(&mut probs, rows, keys.len(), stride);
+            k_transposed.multiply(q, dims(), keys.clone(), scores, false);
             vectorized!(cpu, |V| self.softmax::<V>(
-                &mut weights,
+                &mut probs,
                 strip.clone(),
                 keys.clone()
             ));
+
+            // dP = dO · Vᵀ, which goes back through dropout and the softmax to dS.
+            let grad_probs = Target::new(&mut grad_scores, rows, keys.len(), stride);
+            v_transposed.multiply(grad_out, dims(), keys.clone(), grad_probs, false);
             self.drop_out(cpu, &mut grad_scores, strip.clone(), keys.clone());
             vectorized!(cpu, |V| self.softmax_backward::<V>(
-                &weights,
+                &probs,
                 &mut grad_scores,
                 rows,
                 keys.len()
             ));
-            self.drop_out(cpu, &mut weights, strip.clone(), keys.clone());
+            self.drop_out(cpu, &mut probs, strip.clone(), keys.clone());
+            let probs = Matrix::strided(&probs, rows, keys.len(), stride);
+            let grad_scores = Matrix::strided(&grad_scores, rows, keys.len(), stride);
 
-            let [weights, grad_scores] =
-                [&weights, &grad_scores].map(|m| Matrix::strided(m, rows, keys.len(), stride));
+            // dQ = dS · K.
             k.multiply(
                 grad_scores,
                 keys.clone(),
-                dims.clone(),
-                grad_q.block(strip, dims.clone()),
+                dims(),
+                grad_q.block(strip, dims()),
                 false,
             );
-            for ((left, right), sum) in [(grad_scores, q), (weights, grad)]
-                .into_iter()
-                .zip(&mut sums)
-            {
+
+            // dK += dSᵀ · Q, and dV += Pᵀ · dO.
+            let mut add_transposed_product = |left: Matrix, right: Matrix, sum: &mut [f32]| {
                 packed_strip.fill(right);
                 let sum = Target::new(
                     &mut sum[keys.start * head_dim..],
@@ -279,10 +281,12 @@ impl Head<'_> {
                     head_dim,
                     head_dim,
                 );
-                packed_strip.multiply(left.transposed(), 0..rows, dims.clone(), sum, true);
-            }
+                packed_strip.multiply(left.transposed(), 0..rows, dims(), sum, true);
+            };
+            add_transposed_product(grad_scores, q, &mut grad_k);
+            add_transposed_product(probs, grad_out, &mut grad_v);
         }
-        sums
+        [grad_k, grad_v]
     }
 }
 
@@ -296,7 +300,8 @@ impl Attention<'_> {
         [q, k, v]: [&[f32]; 3],
         task: impl Fn(Head, Target) -> R + Sync,
     ) -> (Vec<f32>, Vec<R>) {
-        let (tokens, width) = (self.batch * self.queries, self.heads * self.head_dim);
+        let tokens = self.batch * self.queries;
+        let width = self.heads * self.head_dim;
         assert!(self.queries <= self.keys && self.heads.is_multiple_of(self.kv_heads));
         assert!(q.len() == tokens * width && k.len() == v.len());
         assert_eq!(
@@ -343,7 +348,9 @@ impl Cpu {
         // SAFETY: the strips of `backward` cover its target.
         let (grad_q, shares) =
             unsafe { call.for_heads(qkv, |head, out| head.backward(self, qkv, grad, out)) };
-        let (group, width) = (call.heads / call.kv_heads, call.kv_heads * call.head_dim);
+        let group = call.heads / call.kv_heads;
+        let width = call.kv_heads * call.head_dim;
+        // The query heads of a group add to one KV head, in their order.
         let [grad_k, grad_v] = [0, 1].map(|which| {
             let mut sum = vec![0.0; qkv[1].len()];
             for_rows(&mut sum, width, |tokens, sum| {

@@ -43,7 +43,8 @@ impl Cpu {
             vectorized!(self, |V| for (index, row) in
                 rows.clone().zip(logits.chunks_exact_mut(width))
             {
-                let (shift, scale) = (V::splat(log_sum_exp[index]), V::splat(scale[index]));
+                let shift = V::splat(log_sum_exp[index]);
+                let scale = V::splat(scale[index]);
                 for at in offsets(width) {
                     ((V::load(&row[at..]) - shift).exp() * scale).store(&mut row[at..]);
                 }

@@ -48,6 +48,8 @@ impl Norm<'_> {
         )
     }
 
+    /// With `y` the normalized row and `g = grad · weight`, the gradient of the row is
+    /// `scale · (g − mean(g) − y · mean(g · y))`. RMS norm has no `mean(g)`.
     #[inline(always)]
     fn backward_row<V: Vector>(
         &self,
@@ -57,10 +59,13 @@ impl Norm<'_> {
         grad_weight: &mut [f32],
     ) {
         let (mean, scale) = self.statistics::<V>(x);
-        let (mean, scale) = (V::splat(mean), V::splat(scale));
-        let (mut along_ones, mut along_x) = (V::zero(), V::zero());
+        let mean = V::splat(mean);
+        let scale = V::splat(scale);
+        let mut along_ones = V::zero();
+        let mut along_x = V::zero();
         for at in offsets(x.len()) {
-            let (normed, dy) = ((V::load(&x[at..]) - mean) * scale, V::load(&grad[at..]));
+            let normed = (V::load(&x[at..]) - mean) * scale;
+            let dy = V::load(&grad[at..]);
             dy.mul_add(normed, V::load(&grad_weight[at..]))
                 .store(&mut grad_weight[at..]);
             let weighted = dy * V::load(&self.weight[at..]);

@@ -29,14 +29,13 @@ impl Cpu {
                     .chunks_exact(head_dim)
                     .zip(out.chunks_exact_mut(head_dim))
                 {
-                    let ((first, second), (out_first, out_second)) =
-                        (head.split_at(half), out.split_at_mut(half));
+                    let (first, second) = head.split_at(half);
+                    let (out_first, out_second) = out.split_at_mut(half);
                     for at in offsets(half) {
-                        let (a, b) = (V::load(&first[at..]), V::load(&second[at..]));
-                        let (cos, sin) = (
-                            V::load(&cos[at..]),
-                            V::load(&sin[at..]) * V::splat(direction),
-                        );
+                        let a = V::load(&first[at..]);
+                        let b = V::load(&second[at..]);
+                        let cos = V::load(&cos[at..]);
+                        let sin = V::load(&sin[at..]) * V::splat(direction);
                         (a * cos - b * sin).store(&mut out_first[at..]);
                         (b * cos + a * sin).store(&mut out_second[at..]);
                     }

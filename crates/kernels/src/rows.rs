@@ -12,6 +12,13 @@ pub(crate) const TASK_VALUES: usize = 32 * 1024;
 
 pub(crate) type Unwritten = MaybeUninit<f32>;
 
+/// `0..len` in pieces of `step`.
+pub(crate) fn spans(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len)
+        .step_by(step)
+        .map(move |start| start..len.min(start + step))
+}
+
 /// A vector whose values `write` provides, without the pass over memory that zeroing would cost.
 ///
 /// # Safety
@@ -73,9 +80,11 @@ macro_rules! map_vectors {
     ($cpu:expr, |$V:ident; $first:ident $(, $rest:ident)*| $body:expr) => {{
         $(assert_eq!($rest.len(), $first.len());)*
         let task = |range: std::ops::Range<usize>, out: &mut [$crate::rows::Unwritten]| {
-            let ($first, $($rest),*) = (&$first[range.clone()], $(&$rest[range.clone()]),*);
+            let $first = &$first[range.clone()];
+            $(let $rest = &$rest[range.clone()];)*
             $crate::simd::vectorized!($cpu, |$V| for at in $crate::simd::offsets(out.len()) {
-                let ($first, $($rest),*) = ($V::load(&$first[at..]), $($V::load(&$rest[at..])),*);
+                let $first = $V::load(&$first[at..]);
+                $(let $rest = $V::load(&$rest[at..]);)*
                 $body.store(&mut out[at..]);
             })
         };

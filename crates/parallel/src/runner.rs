@@ -1,9 +1,9 @@
 //! Runs a chunk's parts forward and backward. The pipeline executor and graph capture share it.
 //!
-//! Each part gets an autodiff tape of its own, so there is a moment between any two parts at which
-//! weights can be gathered or freed and gradients reduced. The caller says what happens then, by
-//! [`AroundParts`].
+//! Between any two parts, weights can be gathered or freed and gradients reduced. The caller says what
+//! happens then, by [`AroundParts`].
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,30 +11,47 @@ use ashloom_core::engine::{Activations, InputCache, Pass, Record, StepInputs, Ta
 use ashloom_core::kernels::Kernels;
 use burn::Tensor;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::runtime::RankRuntime;
 
 /// Work that goes with each part, like FSDP's hooks before and after a module.
-pub(crate) trait AroundParts {
+///
+/// Burn's backward pass calls these from its own nodes, so they must own all that they use.
+pub(crate) trait AroundParts: Clone + Send + 'static {
     /// Called before `part` runs. `next` is the part that will run after it, if any.
-    fn before(&mut self, _part: usize, _next: Option<usize>) -> Result<()> {
+    fn before(&self, _part: usize, _next: Option<usize>) -> Result<()> {
         Ok(())
     }
 
     /// Called after `part` has run.
-    fn after(&mut self, _part: usize) -> Result<()> {
+    fn after(&self, _part: usize) -> Result<()> {
         Ok(())
     }
 }
 
 /// What the parts of a chunk leave for their backward pass, in the order of the forward pass.
 #[derive(Default)]
-pub(crate) struct SavedForBackward(Vec<(usize, SavedPart)>);
+pub(crate) struct SavedForBackward(Vec<Saved>);
 
-enum SavedPart {
+struct Saved {
+    parts: Range<usize>,
+    form: SavedForm,
+}
+
+enum SavedForm {
     Tape(Tape),
     /// With recomputation a block keeps only its input, and runs forward again.
     Input(Activations),
+}
+
+impl Saved {
+    /// `None` if nothing was recorded.
+    fn of_tape(parts: Range<usize>, tape: Tape) -> Option<Self> {
+        (!tape.is_empty()).then_some(Self {
+            parts,
+            form: SavedForm::Tape(tape),
+        })
+    }
 }
 
 /// The result of a chunk's forward pass.
@@ -54,14 +71,10 @@ pub(crate) struct PartRunner {
 
 impl PartRunner {
     /// A pass over one micro-batch, with no option on.
-    pub(crate) fn pass<'a>(
-        &'a self,
-        inputs: StepInputs<'a>,
-        input_cache: &'a InputCache,
-    ) -> Pass<'a> {
-        let model = &self.runtime.plan.model;
+    pub(crate) fn pass<'a>(&self, inputs: StepInputs<'a>, input_cache: &'a InputCache) -> Pass<'a> {
+        let vocab_size = self.runtime.plan.model.vocab_size();
         Pass::new(
-            model,
+            vocab_size,
             self.runtime.clone(),
             self.kernels.clone(),
             inputs,
@@ -76,12 +89,15 @@ impl PartRunner {
         parts: Range<usize>,
         input: Activations,
         needs_backward: bool,
-        around: &mut impl AroundParts,
+        around: &impl AroundParts,
     ) -> Result<Forward> {
         let plan = &self.runtime.plan;
         let mut x = input;
         let mut terms = Vec::new();
         let mut saved = Vec::new();
+        let mut tape = Tape::default();
+        let mut tape_start = parts.start;
+
         for part in parts.clone() {
             let mut record = if needs_backward {
                 plan.record_of(part)
@@ -90,21 +106,26 @@ impl PartRunner {
             };
             let is_block = 0 < part && part < plan.head();
             if plan.layout.recompute && is_block && record != Record::Nothing {
-                saved.push((part, SavedPart::Input(x.clone())));
+                saved.extend(Saved::of_tape(tape_start..part, mem::take(&mut tape)));
+                saved.push(Saved {
+                    parts: part..part + 1,
+                    form: SavedForm::Input(x.clone()),
+                });
                 record = Record::Nothing;
+            }
+            if tape.is_empty() {
+                tape_start = part;
             }
 
             let next = parts.contains(&(part + 1)).then_some(part + 1);
             around.before(part, next)?;
-            let result = pass.forward(part, x, record)?;
+            let result = pass.forward(&plan.model, part, x, record, &mut tape)?;
             around.after(part)?;
 
-            if let Some(tape) = result.tape {
-                saved.push((part, SavedPart::Tape(tape)));
-            }
             terms.extend(result.terms);
             x = result.output;
         }
+        saved.extend(Saved::of_tape(tape_start..parts.end, tape));
         Ok(Forward {
             output: x,
             terms,
@@ -119,26 +140,37 @@ impl PartRunner {
         pass: &Pass,
         saved: SavedForBackward,
         grad_output: Vec<Tensor<3>>,
-        around: &mut impl AroundParts,
+        around: &impl AroundParts,
     ) -> Result<Vec<Tensor<3>>> {
-        let SavedForBackward(mut saved) = saved;
+        let SavedForBackward(saved) = saved;
+        let first_part = saved.first().map_or(0, |first| first.parts.start);
+        let next_after = move |part: usize| (part > first_part).then(|| part - 1);
+
         let mut grad = grad_output;
-        while let Some((part, saved_part)) = saved.pop() {
-            let next = saved.last().map(|(next, _)| *next);
-            around.before(part, next)?;
-            let tape = match saved_part {
-                SavedPart::Tape(tape) => tape,
-                SavedPart::Input(input) => self.recompute(pass, part, input)?,
+        for Saved { parts, form } in saved.into_iter().rev() {
+            let last_part = parts.end - 1;
+            around.before(last_part, next_after(last_part))?;
+            let tape = match form {
+                SavedForm::Tape(tape) => tape,
+                SavedForm::Input(input) => self.recompute(pass, last_part, input)?,
             };
-            grad = tape.backward(grad)?;
-            around.after(part)?;
+
+            let around = around.clone();
+            grad = tape.backward(grad, move |part| {
+                around.after(part)?;
+                if part > parts.start {
+                    around.before(part - 1, next_after(part - 1))?;
+                }
+                Ok(())
+            })?;
         }
         Ok(grad)
     }
 
     fn recompute(&self, pass: &Pass, part: usize, input: Activations) -> Result<Tape> {
-        let record = self.runtime.plan.record_of(part);
-        let tape = pass.forward(part, input, record)?.tape;
-        tape.ok_or_else(|| Error::Misuse("a part recorded nothing".into()))
+        let plan = &self.runtime.plan;
+        let mut tape = Tape::default();
+        pass.forward(&plan.model, part, input, plan.record_of(part), &mut tape)?;
+        Ok(tape)
     }
 }

@@ -26,6 +26,7 @@ mod budget;
 mod checkpoint;
 mod checksum;
 mod dtype;
+mod durable;
 mod entry;
 mod error;
 mod header;

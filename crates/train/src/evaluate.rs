@@ -9,7 +9,7 @@ use ashloom_parallel::{Engine, Job, Layout, launch};
 use serde::Serialize;
 
 use crate::data::{Data, DataSource};
-use crate::run::Progress;
+use crate::progress::Progress;
 use crate::{Error, ModelSource, Result, RunConfig, agreement, memory};
 
 /// The default sequence length is the model's context length, up to this.

@@ -16,6 +16,7 @@ mod memory;
 mod model_files;
 pub mod optim;
 pub mod planner;
+mod progress;
 mod registry;
 mod run;
 mod source;

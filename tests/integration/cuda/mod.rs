@@ -154,26 +154,21 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
         // One block of Llama 3.2 1B, Llama 3 8B and GPT-2 124M, with thin MLPs and vocabularies, which change no kernel.
         let llama = |width, heads, dropout| {
             llama(1, |config| {
-                (
-                    config.hidden_size,
-                    config.num_attention_heads,
-                    config.num_key_value_heads,
-                ) = (width, heads, Some(8));
-                (
-                    config.intermediate_size,
-                    config.vocab_size,
-                    config.attention_dropout,
-                ) = (64, 4096, dropout);
+                config.hidden_size = width;
+                config.num_attention_heads = heads;
+                config.num_key_value_heads = Some(8);
+                config.intermediate_size = 64;
+                config.vocab_size = 4096;
+                config.attention_dropout = dropout;
             })
         };
         let gpt = gpt(1, |config| {
-            (
-                config.n_embd,
-                config.n_head,
-                config.n_inner,
-                config.vocab_size,
-            ) = (768, 12, Some(64), 4097);
-            (config.resid_pdrop, config.attn_pdrop) = (0.1, 0.1);
+            config.n_embd = 768;
+            config.n_head = 12;
+            config.n_inner = Some(64);
+            config.vocab_size = 4097;
+            config.resid_pdrop = 0.1;
+            config.attn_pdrop = 0.1;
         });
         let one_rank = Layout::default();
         for builder in [

@@ -7,10 +7,10 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use super::linear::check_whole_input;
-use crate::engine::GradientPlacement;
 use crate::ops::embedding::lookup;
 use crate::ops::exchange;
 use crate::ops::lazy_logits::{LazyLogits, Projection};
+use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope};
 
 /// A table with a row for each token id or position. Transposed, it is a language model's output

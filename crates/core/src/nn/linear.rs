@@ -8,10 +8,10 @@
 use burn::Tensor;
 use burn::tensor::DType;
 
-use crate::engine::GradientPlacement;
 use crate::ops::linear::{LinearInput, Weight, add_bias};
 use crate::ops::{self, exchange};
 use crate::param::Fused;
+use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split};
 
 /// How [`Linear`] layers are initialized and stored. One configuration usually serves a whole

@@ -5,8 +5,8 @@
 
 use burn::Tensor;
 
-use crate::engine::GradientPlacement;
 use crate::ops::norm::Norm;
+use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 
 /// Divides by the root mean square along an axis, and scales by the parameter `weight`.

@@ -11,8 +11,8 @@ use burn::tensor::Int;
 
 use super::custom::Op;
 use super::dropout::row_keys_input;
-use crate::engine::Site;
 use crate::kernels::{AttentionSpec, DropoutSpec, Qkv, SavedTensor};
+use crate::pass::Site;
 use crate::{Context, Result};
 
 /// All that attention needs besides its tensors.

@@ -4,7 +4,7 @@ use burn::Tensor;
 use burn::tensor::DType;
 
 use super::custom::Op;
-use crate::{Context, host};
+use crate::{Context, Split, host};
 
 /// `x` in the kernels' compute type.
 pub(crate) fn to_compute_dtype(ctx: &Context, x: Tensor<3>) -> Tensor<3> {
@@ -26,4 +26,20 @@ fn cast(x: Tensor<3>, dtype: DType) -> Tensor<3> {
     op.finish(host::cast(x, dtype), move |grad_output| {
         Ok([Some(host::cast(grad_output, input_dtype))])
     })
+}
+
+impl Split {
+    /// `[batch, seq, entries, width]`, in `f32`.
+    pub(crate) fn into_entries(self) -> Tensor<4> {
+        let [batch, seq, values] = self.tensor.dims();
+        let width = self.axis.width();
+        to_f32(self.tensor).reshape([batch, seq, values / width, width])
+    }
+
+    pub(crate) fn into_f32(self) -> Self {
+        Self {
+            tensor: to_f32(self.tensor),
+            axis: self.axis,
+        }
+    }
 }

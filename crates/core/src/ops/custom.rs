@@ -76,11 +76,24 @@ impl<const N: usize> Op<N> {
         output: Tensor<3>,
         backward: impl FnOnce(Tensor<3>) -> InputGradients<N> + Send + 'static,
     ) -> Tensor<3> {
+        self.record(output, BackwardFn::OfGradient(Box::new(backward)))
+    }
+
+    /// [`Op::finish`] for an output that gets no gradient, and matters only for its place on the tape.
+    pub(crate) fn finish_without_gradient(
+        self,
+        output: Tensor<3>,
+        backward: impl FnOnce() -> InputGradients<N> + Send + 'static,
+    ) -> Tensor<3> {
+        self.record(output, BackwardFn::Alone(Box::new(backward)))
+    }
+
+    fn record(self, output: Tensor<3>, backward: BackwardFn<N>) -> Tensor<3> {
         let Some(parents) = self.parents else {
             return output;
         };
         let node = Node {
-            backward: Box::new(backward),
+            backward,
             tracked: self.tracked,
         };
 
@@ -111,9 +124,9 @@ pub(crate) fn placeholder(device: &Device) -> Tensor<3> {
 }
 
 /// Burn's backward pass from `root`, with the errors of our own operations.
-pub(crate) fn backward(root: Tensor<3>) -> Result<burn::tensor::Gradients> {
+pub(crate) fn backward(root: Tensor<3>) -> Result<()> {
     match catch_unwind(AssertUnwindSafe(|| root.backward())) {
-        Ok(gradients) => Ok(gradients),
+        Ok(_) => Ok(()),
         Err(payload) => match payload.downcast::<Error>() {
             Ok(error) => Err(*error),
             Err(panic) => resume_unwind(panic),
@@ -121,8 +134,13 @@ pub(crate) fn backward(root: Tensor<3>) -> Result<burn::tensor::Gradients> {
     }
 }
 
+enum BackwardFn<const N: usize> {
+    OfGradient(Box<dyn FnOnce(Tensor<3>) -> InputGradients<N> + Send>),
+    Alone(Box<dyn FnOnce() -> InputGradients<N> + Send>),
+}
+
 struct Node<const N: usize> {
-    backward: Box<dyn FnOnce(Tensor<3>) -> InputGradients<N> + Send>,
+    backward: BackwardFn<N>,
     tracked: [bool; N],
 }
 
@@ -139,8 +157,13 @@ where
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let grad_output = Tensor::from_primitive::<B>(grads.consume::<B>(&ops.node));
-        let grad_inputs = match (self.backward)(grad_output) {
+        let result = match self.backward {
+            BackwardFn::OfGradient(backward) => {
+                backward(Tensor::from_primitive::<B>(grads.consume::<B>(&ops.node)))
+            }
+            BackwardFn::Alone(backward) => backward(),
+        };
+        let grad_inputs = match result {
             Ok(grad_inputs) => grad_inputs,
             // Burn's backward pass cannot return an error. So the error unwinds, without a panic
             // message, to this module's `backward`.

@@ -9,8 +9,8 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use super::custom::Op;
-use crate::engine::Site;
 use crate::kernels::DropoutSpec;
+use crate::pass::Site;
 use crate::{Context, Result};
 
 /// Where this rank's shard starts within the whole `[batch, seq, columns]` tensor.

@@ -7,8 +7,8 @@ use burn::tensor::Int;
 
 use super::custom::Op;
 use super::param::ParamHandle;
-use crate::engine::GradientPlacement;
 use crate::kernels::{IdCheck, TableRows};
+use crate::pass::GradientPlacement;
 use crate::{Context, Param, Result};
 
 /// The row of `table` for each id, `[batch, seq, width]`. This rank holds the rows `local_rows`,

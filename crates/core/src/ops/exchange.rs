@@ -19,8 +19,8 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use super::custom::Op;
-use crate::engine::Runtime;
 use crate::host::flatten;
+use crate::pass::Runtime;
 use crate::{Context, Result};
 
 /// Gives every rank all positions of the whole tensor `x`, for use with its own shard of weights.

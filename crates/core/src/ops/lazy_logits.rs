@@ -7,7 +7,7 @@ use burn::Tensor;
 use burn::tensor::DType;
 
 use super::linear::{LinearInput, Weight};
-use crate::engine::GradientPlacement;
+use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Param, Result, Split};
 
 #[derive(Clone, Debug)]

@@ -17,8 +17,8 @@ use burn::tensor::DType;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::ParamHandle;
-use crate::engine::GradientPlacement;
 use crate::kernels::{Destination, Matrix, SavedTensor};
+use crate::pass::GradientPlacement;
 use crate::{Context, Param, Result};
 
 /// The weight of a product.

@@ -9,8 +9,8 @@ use burn::Tensor;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::ParamHandle;
-use crate::engine::GradientPlacement;
 use crate::kernels::{Kernels, NormSpec, Normed, SavedTensor};
+use crate::pass::GradientPlacement;
 use crate::{Context, Param, Result};
 
 /// A norm over each run of as many values as `weight` has.

@@ -9,10 +9,21 @@ use burn::Tensor;
 
 use super::custom::Op;
 use super::exchange::all_reduce;
-use crate::engine::{GradientPlacement, Runtime};
 use crate::host::{flatten, place, widen};
 use crate::kernels::Kernels;
+use crate::pass::{GradientPlacement, Runtime};
 use crate::{Context, Param, Result};
+
+impl Param {
+    /// The parameter's whole value, for plain Burn operations, with leading dimensions of 1 to make `D`.
+    ///
+    /// Burn keeps what such operations need until the backward pass, so under ZeRO 3 recompute a block that reads a
+    /// large parameter this way. Layers have no such cost.
+    pub fn value<const D: usize>(&self, ctx: &Context) -> Result<Tensor<D>> {
+        let shape = self.padded_shape()?;
+        Ok(whole(ctx, self)?.reshape(shape))
+    }
+}
 
 /// A backward pass's access to one parameter's values and gradient.
 pub(crate) struct ParamHandle {
@@ -89,7 +100,7 @@ pub(crate) fn local_shard(
 }
 
 /// All values of `param`: flat, tracked and in `f32`.
-pub(crate) fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
+fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     let Some(cut_dim) = param.axes().iter().position(|&axis| ctx.is_cut(axis)) else {
         return local_shard(ctx, param, ctx.placement());
     };

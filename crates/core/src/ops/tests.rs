@@ -9,7 +9,7 @@ use burn::tensor::{DType, Device};
 
 use crate::engine::{
     Activations, Counts, GradientJob, GradientPlacement, GroupRank, InputCache, Pass, Record,
-    Runtime, Share, StepInputs,
+    Runtime, Share, StepInputs, Tape,
 };
 use crate::host::{self, Values};
 use crate::kernels::{CpuKernels, Kernels, PortableKernels, Precision};
@@ -44,7 +44,8 @@ impl Runtime for Alone {
     /// With noise, so that no norm or bias is neutral.
     fn value(&self, param: &Param) -> Result<Tensor<1>> {
         self.2.fetch_add(1, Relaxed);
-        let (value, noise) = (param.initial_values(0), Key::new(1).named(param.path()));
+        let value = param.initial_values(0);
+        let noise = Key::new(1).named(param.path());
         let values = (0..param.count()).map(|at| value(at) + 0.1 * noise.at(at as u64).normal());
         Ok(host::send_to(host::flat(values.collect()), self.device()))
     }
@@ -70,11 +71,10 @@ impl Block for EveryLayer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let [q, k, v, out, gate, up, down] = &self.linears;
         let [q, k, v] = Linear::expand_all([q, k, v], self.norms.0.forward(x.clone(), ctx)?, ctx)?;
-        let (q, k) = (
-            self.rotary
-                .forward(self.norms.1.forward_within(q, ctx)?, ctx)?,
-            self.rotary.forward(k, ctx)?,
-        );
+        let q = self
+            .rotary
+            .forward(self.norms.1.forward_within(q, ctx)?, ctx)?;
+        let k = self.rotary.forward(k, ctx)?;
         let attended = self.dropout.forward(
             out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?,
             ctx,
@@ -144,29 +144,24 @@ fn with_one_of_three_losses(
 fn draw(case: u64) -> (Model, Batch) {
     let up_to =
         |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
-    let (vocab, embed) = (
-        Axis::new("vocab", 1 + up_to("vocab", 90)),
-        Axis::new("embed", 4 + up_to("embed", 70)),
-    );
-    let (head_dim, mlp) = (
-        2 + 2 * up_to("head", 40),
-        Axis::new("mlp", up_to("mlp", 100)),
-    );
+    let vocab = Axis::new("vocab", 1 + up_to("vocab", 90));
+    let embed = Axis::new("embed", 4 + up_to("embed", 70));
+    let head_dim = 2 + 2 * up_to("head", 40);
+    let mlp = Axis::new("mlp", up_to("mlp", 100));
     let kv_heads = Axis::new("kv_heads", up_to("kv", 2)).of_width(head_dim);
     let heads = Axis::new("heads", kv_heads.size() * up_to("group", 3)).of_width(head_dim);
-    let (seq_len, init) = (1 + up_to("seq", 170), Init::Normal(0.15));
+    let seq_len = 1 + up_to("seq", 170);
+    let init = Init::Normal(0.15);
 
     let table = |scope: &Scope| Embedding::new(&scope.shared(), vocab, embed, init);
     let block = |scope: &Scope| {
         let plain = LinearConfig::new(init).with_bias(case.is_multiple_of(2));
-        let (linear, mut index) = (
-            if case.is_multiple_of(3) {
-                plain.input_first()
-            } else {
-                plain
-            },
-            0..,
-        );
+        let linear = if case.is_multiple_of(3) {
+            plain.input_first()
+        } else {
+            plain
+        };
+        let mut index = 0..;
         let shapes = [
             (embed, heads),
             (embed, kv_heads),
@@ -228,32 +223,38 @@ fn results(
         device,
         AtomicUsize::new(0),
     ));
-    let (inputs, input_cache) = (
-        StepInputs {
-            batch,
-            counts: Counts {
-                targets: 3,
-                ..Counts::default()
-            },
-            seed: 3,
-            step: 4,
+    let inputs = StepInputs {
+        batch,
+        counts: Counts {
+            targets: 3,
+            ..Counts::default()
         },
-        InputCache::default(),
-    );
+        seed: 3,
+        step: 4,
+    };
+    let input_cache = InputCache::default();
     let pass = Pass {
         training: true,
         backward_follows: true,
-        ..Pass::new(model, runtime.clone(), kernels, inputs, &input_cache)
+        ..Pass::new(
+            model.vocab_size(),
+            runtime.clone(),
+            kernels,
+            inputs,
+            &input_cache,
+        )
     };
-    let (mut x, mut tapes, mut terms) = (Activations::default(), Vec::new(), Vec::new());
+    let mut x = Activations::default();
+    let mut tape = Tape::default();
+    let mut terms = Vec::new();
     for part in 0..3 {
-        let step = pass.forward(part, x, Record::ParamsAndInput).unwrap();
-        (x, terms) = (step.output, step.terms);
-        tapes.extend(step.tape);
+        let result = pass
+            .forward(model, part, x, Record::ParamsAndInput, &mut tape)
+            .unwrap();
+        x = result.output;
+        terms = result.terms;
     }
-    tapes.into_iter().rev().fold(Vec::new(), |gradients, tape| {
-        tape.backward(gradients).unwrap()
-    });
+    tape.backward(Vec::new(), |_| Ok(())).unwrap();
     let gradients = runtime
         .0
         .lock()
@@ -393,8 +394,10 @@ fn fused_adamw_matches_its_portable_definition() {
             random("w"),
             Gradient::new(random("g") - 0.5, 0.7, kernels),
         );
-        (update.state, update.count, update.lr, update.weight_decay) =
-            (vec![random("m") - 0.5, random("v")], 3, 0.1, 0.2);
+        update.state = vec![random("m") - 0.5, random("v")];
+        update.count = 3;
+        update.lr = 0.1;
+        update.weight_decay = 0.2;
         let (weight, state) = update.adamw([0.9, 0.95], 1e-3).unwrap();
         [vec![weight], state]
             .concat()

@@ -1,7 +1,7 @@
 //! Copies an operand into a buffer, row-major and in the form in which it is multiplied.
 
-use super::Matrix;
 use super::form::{Form, Pairs, paired};
+use super::view::Matrix;
 use crate::Cpu;
 use crate::rows::Unwritten;
 use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
@@ -17,7 +17,8 @@ pub(super) struct Source<'a> {
 impl<'a> Source<'a> {
     /// A right operand, whose rows are the inner dimension.
     pub(super) fn of_right(matrix: Matrix<'a>, form: Form) -> Self {
-        let (Matrix { rows, cols, .. }, half) = (matrix, matrix.rows.div_ceil(2));
+        let Matrix { rows, cols, .. } = matrix;
+        let half = matrix.rows.div_ceil(2);
         match form {
             Form::Paired => Self {
                 low: matrix.block(0..half, 0..cols),
@@ -80,8 +81,8 @@ impl<'a> Source<'a> {
 
     /// A copy in `buffer`, whose rows a tile reads without cache conflicts.
     pub(super) fn straightened(self, cpu: Cpu, buffer: &mut Vec<f32>) -> Matrix<'_> {
-        let (Matrix { rows, cols, .. }, stride) =
-            (self.low, (self.low.cols.div_ceil(LANES) | 1) * LANES);
+        let Matrix { rows, cols, .. } = self.low;
+        let stride = (self.low.cols.div_ceil(LANES) | 1) * LANES;
         if buffer.len() < rows * stride {
             buffer.resize(rows * stride, 0.0);
         }
@@ -142,7 +143,8 @@ fn copy<V: Vector>(
     }
     for col in offsets(shape.cols) {
         for row in offsets(shape.rows) {
-            let (rows, cols) = (LANES.min(shape.rows - row), LANES.min(shape.cols - col));
+            let rows = LANES.min(shape.rows - row);
+            let cols = LANES.min(shape.cols - col);
             if (rows, cols) == (LANES, LANES) {
                 // With constant sizes the block stays in registers.
                 transpose_block(&load, (row, col), (LANES, LANES), to, stride);

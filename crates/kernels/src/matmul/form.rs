@@ -41,10 +41,8 @@ pub(super) struct Emulated;
 impl<V: Vector> Step<V> for Emulated {
     #[inline(always)]
     fn step(left: V, right: V, sum: V) -> V {
-        let (high, low) = (
-            |x: V| x.map_bits(|bits| bits & 0xffff_0000),
-            |x: V| x.map_bits(|bits| bits << 16),
-        );
+        let high = |x: V| x.map_bits(|bits| bits & 0xffff_0000);
+        let low = |x: V| x.map_bits(|bits| bits << 16);
         low(left).mul_add(low(right), high(left).mul_add(high(right), sum))
     }
 }
@@ -89,12 +87,12 @@ macro_rules! paired {
             cpu if cpu.has_bf16() => {
                 type $V = $crate::simd::avx512::Avx512;
                 type $P = $crate::matmul::form::Native;
-                let body = $crate::simd::once(
+                let body = $crate::simd::dispatch::once(
                     #[inline(always)]
                     || $body,
                 );
                 // SAFETY: the instruction set was just detected.
-                unsafe { $crate::simd::with_avx512_bf16(body) }
+                unsafe { $crate::simd::dispatch::with_avx512_bf16(body) }
             }
             #[cfg(test)]
             cpu => {

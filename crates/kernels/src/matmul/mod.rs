@@ -19,7 +19,7 @@ pub use view::Matrix;
 pub(crate) use view::Target;
 
 use crate::Cpu;
-use crate::rows::written_by;
+use crate::rows::{spans, written_by};
 
 /// Words in a packed block of the right operand, which should stay in the L2 cache.
 const BLOCK_WORDS: usize = 144 * 1024;
@@ -71,59 +71,55 @@ impl Products {
             a.cols == b.rows && sum.len() == a.rows * b.cols,
             "the shapes do not fit"
         );
-        match (
-            a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0,
-            self.form,
-        ) {
-            (true, Form::Exact) => {
-                vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum)
-            }
-            (true, _) => vector::add_product::<true>(self.cpu, &a.values[..a.cols], b, sum),
-            (false, _) => self.product(a, b, Target::new(sum, a.rows, b.cols, b.cols), true),
+        let is_vector_product = a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0;
+        if !is_vector_product {
+            let target = Target::new(sum, a.rows, b.cols, b.cols);
+            self.product(a, b, target, true);
+        } else if self.form == Form::Exact {
+            vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum);
+        } else {
+            vector::add_product::<true>(self.cpu, &a.values[..a.cols], b, sum);
         }
     }
 
+    /// `[m, k] · [k, n]`. Threads divide the result and never `k`, so each sum has one order.
     fn product(self, a: Matrix, b: Matrix, out: Target, accumulate: bool) {
         assert_eq!(a.cols, b.rows, "inner dimensions differ");
-        let (m, n, k) = (a.rows, b.cols, a.cols);
+        let m = a.rows;
+        let n = b.cols;
+        let k = a.cols;
         if m * n * k == 0 {
             return;
         }
-        let tasks = rayon::current_num_threads()
-            .min(m * n * k / TASK_WORK)
-            .max(1);
-        let (rows, cols) = (1..=tasks)
-            .filter(|&down| tasks.is_multiple_of(down))
-            .map(|down| {
-                (
-                    m.div_ceil(down).next_multiple_of(tile::ROWS),
-                    n.div_ceil(tasks / down).next_multiple_of(COLUMN_UNIT),
-                )
-            })
-            // A task costs its products, plus reading its rows and packing its columns.
-            .min_by_key(|&(rows, cols)| (rows.min(m) + 32) * (cols.min(n) + 16))
-            .unwrap_or((m, n));
+        let tasks = (m * n * k / TASK_WORK).clamp(1, rayon::current_num_threads());
+        let [task_rows, task_cols] = task_shape(m, n, tasks);
+
+        // A task's columns are cut further, into blocks whose packed `[depth, width]` fits the cache.
         let per_word = if self.form == Form::Paired { 2 } else { 1 };
         let depth = k.div_ceil(k.div_ceil(tile::DEPTH * per_word));
-        let (cols, block_values) = (cols.min(n), BLOCK_WORDS * per_word);
-        let width = cols
-            .div_ceil((cols * depth).div_ceil(block_values))
+        let task_cols = task_cols.min(n);
+        let blocks_across = (task_cols * depth).div_ceil(BLOCK_WORDS * per_word);
+        let width = task_cols
+            .div_ceil(blocks_across)
             .next_multiple_of(COLUMN_UNIT);
-        // Each block is a task, so that a thread which is held up does fewer.
-        let blocks = out.into_grid(rows, width).into_par_iter().with_max_len(1);
+
+        // Each block is a job of its own, so that a thread which is held up does fewer.
+        let blocks_per_job = if tasks > 1 { 1 } else { usize::MAX };
+        let blocks = out.into_grid(task_rows, width).into_par_iter();
         blocks
-            .with_min_len(if tasks > 1 { 1 } else { usize::MAX })
+            .with_max_len(1)
+            .with_min_len(blocks_per_job)
             .for_each(|(row, col, out)| {
-                let (a, b) = (
-                    a.block(row..row + out.rows, 0..k),
-                    b.block(0..k, col..col + out.cols),
-                );
+                let a = a.block(row..row + out.rows, 0..k);
+                let b = b.block(0..k, col..col + out.cols);
                 self.block_product(a, b, depth, out, accumulate);
             });
     }
 
+    /// Packs `depth` rows of `b` at a time, and multiplies all of `a` by them.
     fn block_product(self, a: Matrix, b: Matrix, depth: usize, mut out: Target, accumulate: bool) {
-        let (mut packed, mut strip) = (Packed::in_form(self.cpu, self.form), Vec::new());
+        let mut packed = Packed::in_form(self.cpu, self.form);
+        let mut strip = Vec::new();
         let is_copied = !a.is_row_major() || self.form != Form::Exact;
         for inner in spans(a.cols, depth) {
             packed.fill(b.block(inner.clone(), 0..b.cols));
@@ -144,11 +140,19 @@ impl Products {
     }
 }
 
-/// `0..len` in pieces of `step`.
-pub(crate) fn spans(len: usize, step: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
-    (0..len)
-        .step_by(step)
-        .map(move |start| start..len.min(start + step))
+/// The rows and columns of each of `tasks` equal blocks of an `[m, n]` result, cut the cheapest way.
+fn task_shape(m: usize, n: usize, tasks: usize) -> [usize; 2] {
+    let shape = |down: usize| {
+        let rows = m.div_ceil(down).next_multiple_of(tile::ROWS);
+        let cols = n.div_ceil(tasks / down).next_multiple_of(COLUMN_UNIT);
+        [rows, cols]
+    };
+    // A task costs its products, plus reading its rows and packing its columns.
+    let cost = |[rows, cols]: &[usize; 2]| (m.min(*rows) + 32) * (n.min(*cols) + 16);
+    let shapes = (1..=tasks)
+        .filter(|&down| tasks.is_multiple_of(down))
+        .map(shape);
+    shapes.min_by_key(cost).unwrap_or([m, n])
 }
 
 #[cfg(test)]
@@ -175,25 +179,21 @@ mod tests {
         for case in 0..120 {
             let key = Key::new(case);
             let size = |name, most| 1 + (key.named(name).bits() % most) as usize;
-            let (m, n, k) = (
-                size("m", if case % 7 == 0 { 1 } else { 110 }),
-                size("n", if case % 4 == 0 { 700 } else { 70 }),
-                size("k", if case % 6 == 1 { 3 } else { 1100 }),
-            );
+            let m = size("m", if case % 7 == 0 { 1 } else { 110 });
+            let n = size("n", if case % 4 == 0 { 700 } else { 70 });
+            let k = size("k", if case % 6 == 1 { 3 } else { 1100 });
             let random = |name, len| -> Vec<f32> {
                 (0..len as u64)
                     .map(|i| key.named(name).at(i).normal())
                     .collect()
             };
-            let (left, right, start) = (random("a", m * k), random("b", k * n), random("c", m * n));
-            let (a, b) = (
-                operand(&left, m, k, case % 3 == 0),
-                operand(&right, k, n, case % 5 < 2),
-            );
-            let (form, narrow) = (
-                [Form::Exact, Form::Rounded, Form::Paired][(case / 20) as usize % 3],
-                Cpu::best(),
-            );
+            let left = random("a", m * k);
+            let right = random("b", k * n);
+            let start = random("c", m * n);
+            let a = operand(&left, m, k, case % 3 == 0);
+            let b = operand(&right, k, n, case % 5 < 2);
+            let form = [Form::Exact, Form::Rounded, Form::Paired][(case / 20) as usize % 3];
+            let narrow = Cpu::best();
             let [left_taken, right_taken] = [&left, &right].map(|x| {
                 if form == Form::Exact {
                     x.clone()

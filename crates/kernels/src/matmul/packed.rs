@@ -5,8 +5,9 @@ use std::ops::Range;
 use super::copy::Source;
 use super::form::{Form, Single, Step, paired};
 use super::tile::{self, Tile};
-use super::{Matrix, Target, spans};
+use super::view::{Matrix, Target};
 use crate::Cpu;
+use crate::rows::spans;
 use crate::simd::{LANES, Vector, vectorized};
 
 /// A matrix as panels one tile wide, each row-major, aligned to a cache line and padded to whole vectors.
@@ -48,12 +49,14 @@ impl Packed {
     }
 
     pub(crate) fn fill(&mut self, matrix: Matrix) {
-        let (cpu, width) = (self.cpu, self.panel_width());
+        let cpu = self.cpu;
+        let width = self.panel_width();
         let rows = Source::of_right(matrix, self.form).low.rows;
         self.buffer
             .reserve_exact(rows * matrix.cols.next_multiple_of(width) + LANES);
         self.start = self.buffer.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
-        (self.rows, self.cols) = (rows, matrix.cols);
+        self.rows = rows;
+        self.cols = matrix.cols;
         let panels = self.buffer.spare_capacity_mut()[self.start..].chunks_mut(rows * width);
         for (cols, panel) in spans(matrix.cols, width).zip(panels) {
             Source::of_right(matrix.block(0..matrix.rows, cols), self.form)

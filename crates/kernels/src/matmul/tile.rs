@@ -83,7 +83,8 @@ impl Tile {
                 prefetch(self.out.wrapping_add(i * self.out_stride + j * LANES));
             }
         }
-        let (panel_width, mut sums) = (V::TILE_VECTORS * LANES, [[V::zero(); VECTORS]; HEIGHT]);
+        let panel_width = V::TILE_VECTORS * LANES;
+        let mut sums = [[V::zero(); VECTORS]; HEIGHT];
         let mut rows = [self.a; HEIGHT];
         for i in 0..HEIGHT {
             rows[i] = self.a.wrapping_add(i.wrapping_mul(row_stride));
@@ -94,10 +95,8 @@ impl Tile {
         }
         macro_rules! step {
             ($at:expr) => {{
-                let (b, mut right) = (
-                    self.b.wrapping_add(panel_width.wrapping_mul($at)),
-                    [V::zero(); VECTORS],
-                );
+                let b = self.b.wrapping_add(panel_width.wrapping_mul($at));
+                let mut right = [V::zero(); VECTORS];
                 for j in 0..VECTORS {
                     // SAFETY: `b` is at one of the panel's `depth` rows.
                     right[j] = V::from_array(unsafe { *b.wrapping_add(j * LANES).cast() });
@@ -117,14 +116,12 @@ impl Tile {
             }};
         }
         // A narrow tile's step is so short that counting the steps would show.
-        let (unrolled, mut at) = (
-            if V::TILE_VECTORS == 1 && HEIGHT == ROWS {
-                self.depth / 4 * 4
-            } else {
-                0
-            },
-            0usize,
-        );
+        let unrolled = if V::TILE_VECTORS == 1 && HEIGHT == ROWS {
+            self.depth / 4 * 4
+        } else {
+            0
+        };
+        let mut at = 0usize;
         while at < unrolled {
             step!(at);
             step!(at.wrapping_add(1));
@@ -151,14 +148,12 @@ impl Tile {
     #[inline(always)]
     unsafe fn store<V: Vector, const VECTORS: usize>(&self, row: *mut f32, sums: [V; VECTORS]) {
         for j in 0..VECTORS {
-            let (out, count) = (
-                row.wrapping_add(j * LANES),
-                if j + 1 < VECTORS {
-                    LANES
-                } else {
-                    self.cols - j * LANES
-                },
-            );
+            let out = row.wrapping_add(j * LANES);
+            let count = if j + 1 < VECTORS {
+                LANES
+            } else {
+                self.cols - j * LANES
+            };
             // SAFETY: these `count` values are within the tile, and initialized when accumulating.
             unsafe {
                 let sum = if self.accumulate {

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::Matrix;
+use super::view::Matrix;
 use crate::Cpu;
 use crate::simd::{Vector, offsets, prefetch, vectorized};
 
@@ -37,10 +37,8 @@ fn taken<V: Vector, const ROUNDS: bool>(x: V) -> V {
 #[inline(always)]
 fn by_rows<V: Vector, const ROUNDS: bool>(row: &[f32], b: Matrix, sum: &mut [f32]) {
     for (index, &factor) in row.iter().enumerate() {
-        let (factor, weights) = (
-            taken::<V, ROUNDS>(V::splat(factor)),
-            &b.values[index * b.row_stride..][..sum.len()],
-        );
+        let factor = taken::<V, ROUNDS>(V::splat(factor));
+        let weights = &b.values[index * b.row_stride..][..sum.len()];
         for at in offsets(sum.len()) {
             factor
                 .mul_add(

@@ -3,8 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::spans;
-use crate::rows::Unwritten;
+use crate::rows::{Unwritten, spans};
 
 /// A borrowed matrix, row-major or transposed.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{LANES, Vector};
+use super::vector::{LANES, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512);

@@ -6,7 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{LANES, Vector};
+use super::vector::{LANES, Vector};
 
 /// Applies one register's expression to each register of the arguments.
 macro_rules! each_register {
@@ -139,10 +139,8 @@ vector!(Avx2([__m256; 2]), |a, b, c| {
 fn first_lanes(count: usize) -> [__m256i; 2] {
     // SAFETY: only methods of `Avx2` call this, after AVX2 was detected.
     unsafe {
-        let (count, lanes) = (
-            _mm256_set1_epi32(count.min(LANES) as i32),
-            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
-        );
+        let count = _mm256_set1_epi32(count.min(LANES) as i32);
+        let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
         [
             _mm256_cmpgt_epi32(count, lanes),
             _mm256_cmpgt_epi32(count, _mm256_add_epi32(lanes, _mm256_set1_epi32(8))),
@@ -166,10 +164,8 @@ fn transpose_avx2(rows: [Avx2; LANES]) -> [Avx2; LANES] {
             for _ in 0..2 {
                 let old = x;
                 for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
-                    (x[to], x[to + 1]) = (
-                        _mm256_unpacklo_ps(old[from], old[from + 2]),
-                        _mm256_unpackhi_ps(old[from], old[from + 2]),
-                    );
+                    x[to] = _mm256_unpacklo_ps(old[from], old[from + 2]);
+                    x[to + 1] = _mm256_unpackhi_ps(old[from], old[from + 2]);
                 }
             }
             for i in 0..4 {

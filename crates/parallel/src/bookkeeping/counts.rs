@@ -17,7 +17,7 @@ pub(crate) fn count_global_batch(
     let mut targets = 0;
     let mut sequences = 0;
     for batch in micro_batches {
-        batch.check(&plan.model)?;
+        plan.model.check_batch(batch)?;
         plan.layout.check_seq_len(batch.seq_len())?;
         tokens += batch.rows().len() * batch.seq_len();
         targets += batch.target_count();

@@ -1,5 +1,7 @@
 //! All-gathers the stored windows into the weights that layers compute with.
 
+use std::sync::Arc;
+
 use crate::comm::{Collective, Group, Started};
 use crate::error::Result;
 use crate::plan::Plan;
@@ -14,16 +16,16 @@ struct Gathering {
 }
 
 /// Makes each part's weights usable in time, and prefetches the next part's while this one runs.
-pub(crate) struct Gatherer<'a> {
-    plan: &'a Plan,
+pub(crate) struct Gatherer {
+    plan: Arc<Plan>,
     /// The ranks that store the other windows.
-    shards: &'a Group,
-    weights: &'a WeightStore,
+    shards: Group,
+    weights: Arc<WeightStore>,
     prefetched: Option<Gathering>,
 }
 
-impl<'a> Gatherer<'a> {
-    pub(crate) fn new(plan: &'a Plan, shards: &'a Group, weights: &'a WeightStore) -> Self {
+impl Gatherer {
+    pub(crate) fn new(plan: Arc<Plan>, shards: Group, weights: Arc<WeightStore>) -> Self {
         Self {
             plan,
             shards,

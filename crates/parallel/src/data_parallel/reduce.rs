@@ -13,6 +13,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 
 use ashloom_core::host;
 use burn::Tensor;
@@ -40,10 +41,10 @@ struct InFlight {
     started: Started,
 }
 
-pub(crate) struct Reducer<'a> {
-    plan: &'a Plan,
-    mesh: &'a Mesh,
-    gradients: &'a GradientStore,
+pub(crate) struct Reducer {
+    plan: Arc<Plan>,
+    mesh: Arc<Mesh>,
+    gradients: Arc<GradientStore>,
     /// For each trainable parameter here, how many backward passes are still to add to it.
     passes_left: BTreeMap<usize, usize>,
     /// The same, but counting a pass only once its reduce-scatter has come back.
@@ -56,11 +57,11 @@ pub(crate) struct Reducer<'a> {
     reduced: BTreeMap<usize, Tensor<1>>,
 }
 
-impl<'a> Reducer<'a> {
+impl Reducer {
     pub(crate) fn new(
-        plan: &'a Plan,
-        mesh: &'a Mesh,
-        gradients: &'a GradientStore,
+        plan: Arc<Plan>,
+        mesh: Arc<Mesh>,
+        gradients: Arc<GradientStore>,
         micro_batches: usize,
     ) -> Self {
         let mut passes_left = BTreeMap::new();
@@ -98,7 +99,8 @@ impl<'a> Reducer<'a> {
 
     /// Notes that `part` has added one micro-batch's weight gradients, and sends those that are due.
     pub(crate) fn part_done(&mut self, part: usize) -> Result<()> {
-        for &param in self.plan.params_of(part) {
+        let plan = self.plan.clone();
+        for &param in plan.params_of(part) {
             let Some(passes_left) = self.passes_left.get_mut(&param) else {
                 continue; // The parameter is frozen.
             };
@@ -115,12 +117,12 @@ impl<'a> Reducer<'a> {
     }
 
     /// Waits for all sums, and returns this rank's window of each gradient, by parameter.
-    pub(crate) fn finish(mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
+    pub(crate) fn finish(&mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
         self.send_bucket()?;
         self.finish_reduce_scatter()?;
         self.finish_all_reduce()?;
         self.all_reduce_over_tied_stages()?;
-        Ok(self.reduced)
+        Ok(mem::take(&mut self.reduced))
     }
 
     /// Takes the gradient of `param` out of the store, with every tensor-parallel copy's contribution.

@@ -224,7 +224,7 @@ impl EngineBuilder {
             saver: Saver::new(hooks.clone()),
             shards: plan.placements.keys().map(shard_of).collect(),
             plan,
-            mesh,
+            mesh: Arc::new(mesh),
             stores,
             hooks,
             compute,

@@ -28,7 +28,7 @@ use crate::state::{Shard, Stores};
 /// [`Engine::update`] leaves the weights half changed, so the engine then refuses all further work.
 pub struct Engine {
     pub(super) plan: Arc<Plan>,
-    pub(super) mesh: Mesh,
+    pub(super) mesh: Arc<Mesh>,
     pub(super) stores: Stores,
     pub(super) executor: Executor,
     pub(super) summarizer: Summarizer,

@@ -117,7 +117,7 @@ impl Engine {
 
     pub(super) fn logits_for(&self, goal: Goal, batch: &Batch) -> Result<Option<Tensor<3>>> {
         self.check_intact()?;
-        batch.check(&self.plan.model)?;
+        self.plan.model.check_batch(batch)?;
         let request = Request {
             goal,
             step: 0,

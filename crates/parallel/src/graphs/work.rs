@@ -36,6 +36,7 @@ pub(super) struct ChunkWork {
 }
 
 /// A graph's weights are in memory already, and its gradients are reduced after the replay.
+#[derive(Clone)]
 struct NothingAround;
 
 impl AroundParts for NothingAround {}
@@ -60,7 +61,7 @@ impl ChunkWork {
             self.parts.clone(),
             input,
             needs_backward,
-            &mut NothingAround,
+            &NothingAround,
         )?;
         if buffers.input_cache.depends_on_step() {
             return Err(Error::Layout(
@@ -75,9 +76,9 @@ impl ChunkWork {
                 grad_weights: BTreeMap::new(),
             });
         };
-        let grad_input =
-            self.runner
-                .backward(&pass, forward.saved, grad_output, &mut NothingAround)?;
+        let grad_input = self
+            .runner
+            .backward(&pass, forward.saved, grad_output, &NothingAround)?;
         Ok(Results {
             output: Activations {
                 tensors: grad_input,

@@ -1,36 +1,43 @@
 //! What data parallelism does before and after each part, in each kind of pass.
 
+use std::sync::{Arc, Mutex};
+
 use crate::data_parallel::{Gatherer, Reducer};
 use crate::error::Result;
+use crate::lock::lock;
 use crate::runner::AroundParts;
 use crate::state::{Contribution, GradientStore};
 
 /// A forward pass only needs each part's weights.
-impl AroundParts for Gatherer<'_> {
-    fn before(&mut self, part: usize, next: Option<usize>) -> Result<()> {
-        self.gather(part, next)
+#[derive(Clone)]
+pub(super) struct Gather(pub Arc<Mutex<Gatherer>>);
+
+impl AroundParts for Gather {
+    fn before(&self, part: usize, next: Option<usize>) -> Result<()> {
+        lock(&self.0).gather(part, next)
     }
 
-    fn after(&mut self, part: usize) -> Result<()> {
-        self.release(part);
+    fn after(&self, part: usize) -> Result<()> {
+        lock(&self.0).release(part);
         Ok(())
     }
 }
 
 /// A whole backward pass also sends off each part's weight gradients.
-pub(super) struct GatherAndReduce<'a, 'run> {
-    pub gatherer: &'a mut Gatherer<'run>,
-    pub reducer: &'a mut Reducer<'run>,
+#[derive(Clone)]
+pub(super) struct GatherAndReduce {
+    pub gather: Gather,
+    pub reducer: Arc<Mutex<Reducer>>,
 }
 
-impl AroundParts for GatherAndReduce<'_, '_> {
-    fn before(&mut self, part: usize, next: Option<usize>) -> Result<()> {
-        self.gatherer.gather(part, next)
+impl AroundParts for GatherAndReduce {
+    fn before(&self, part: usize, next: Option<usize>) -> Result<()> {
+        self.gather.before(part, next)
     }
 
-    fn after(&mut self, part: usize) -> Result<()> {
-        self.gatherer.release(part);
-        self.reducer.part_done(part)
+    fn after(&self, part: usize) -> Result<()> {
+        self.gather.after(part)?;
+        lock(&self.reducer).part_done(part)
     }
 }
 
@@ -41,22 +48,23 @@ pub(super) struct DeferredPart {
 }
 
 /// The first half of a split backward pass collects the weight gradients' jobs without running them.
-pub(super) struct GatherAndDefer<'a, 'run> {
-    pub gatherer: &'a mut Gatherer<'run>,
-    pub gradients: &'a GradientStore,
-    pub deferred: &'a mut Vec<DeferredPart>,
+#[derive(Clone)]
+pub(super) struct GatherAndDefer {
+    pub gather: Gather,
+    pub gradients: Arc<GradientStore>,
+    pub deferred: Arc<Mutex<Vec<DeferredPart>>>,
 }
 
-impl AroundParts for GatherAndDefer<'_, '_> {
-    fn before(&mut self, part: usize, next: Option<usize>) -> Result<()> {
+impl AroundParts for GatherAndDefer {
+    fn before(&self, part: usize, next: Option<usize>) -> Result<()> {
         self.gradients.start_deferring();
-        self.gatherer.gather(part, next)
+        self.gather.before(part, next)
     }
 
-    fn after(&mut self, part: usize) -> Result<()> {
-        self.gatherer.release(part);
+    fn after(&self, part: usize) -> Result<()> {
+        self.gather.after(part)?;
         let contributions = self.gradients.stop_deferring();
-        self.deferred.push(DeferredPart {
+        lock(&self.deferred).push(DeferredPart {
             part,
             contributions,
         });

@@ -1,5 +1,7 @@
 //! Runs batches through this rank's stage, and keeps what lasts from one batch to the next.
 
+use std::sync::Arc;
+
 use ashloom_core::Batch;
 use ashloom_core::engine::Counts;
 
@@ -40,7 +42,7 @@ impl Executor {
     /// Runs the forward and backward passes of one training step.
     pub(crate) fn forward_backward(
         &mut self,
-        mesh: &Mesh,
+        mesh: &Arc<Mesh>,
         step: u64,
         micro_batches: &[Batch],
         counts: Counts,
@@ -71,7 +73,7 @@ impl Executor {
     }
 
     /// Runs forward passes alone, for the loss or the logits.
-    pub(crate) fn forward(&self, mesh: &Mesh, request: Request) -> Result<Outcome> {
+    pub(crate) fn forward(&self, mesh: &Arc<Mesh>, request: Request) -> Result<Outcome> {
         StageRun::new(&self.runner, mesh, &self.hooks, None, request)?.run()
     }
 

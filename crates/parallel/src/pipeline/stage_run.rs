@@ -4,11 +4,13 @@
 //! What a forward pass saves waits here until the backward pass of the same chunk and micro-batch.
 
 use std::collections::HashMap;
+use std::mem;
+use std::sync::{Arc, Mutex};
 
 use ashloom_core::engine::{Activations, InputCache, Pass, Record, StepInputs};
 use burn::Tensor;
 
-use super::around::{DeferredPart, GatherAndDefer, GatherAndReduce};
+use super::around::{DeferredPart, Gather, GatherAndDefer, GatherAndReduce};
 use super::inbox::Inbox;
 use super::request::{Goal, Outcome, Request};
 use super::route::Route;
@@ -17,9 +19,10 @@ use crate::data_parallel::{Gatherer, Reducer};
 use crate::error::Result;
 use crate::graphs::{GraphCall, Graphs};
 use crate::hooks::{Edge, Hooks, MicroStep, phase};
+use crate::lock::lock;
 use crate::mesh::Mesh;
 use crate::plan::Plan;
-use crate::runner::{PartRunner, SavedForBackward};
+use crate::runner::{AroundParts, PartRunner, SavedForBackward};
 use crate::schedule::{Action, Work};
 
 /// A chunk and a micro-batch.
@@ -36,8 +39,8 @@ pub(super) struct StageRun<'a> {
     hooks: &'a Hooks,
     graphs: Option<&'a mut Graphs>,
     request: Request<'a>,
-    gatherer: Gatherer<'a>,
-    reducer: Reducer<'a>,
+    gather: Gather,
+    reducer: Arc<Mutex<Reducer>>,
     inbox: Inbox<'a>,
     saved: HashMap<Slot, SavedForBackward>,
     /// A graph saves nothing, so with graphs a chunk's input is kept, to run forward again.
@@ -51,13 +54,21 @@ pub(super) struct StageRun<'a> {
 impl<'a> StageRun<'a> {
     pub(super) fn new(
         runner: &'a PartRunner,
-        mesh: &'a Mesh,
+        mesh: &'a Arc<Mesh>,
         hooks: &'a Hooks,
         graphs: Option<&'a mut Graphs>,
         request: Request<'a>,
     ) -> Result<Self> {
         let runtime = &*runner.runtime;
-        let plan = &*runtime.plan;
+        let plan = &runtime.plan;
+        let gatherer = Gatherer::new(plan.clone(), mesh.shards.clone(), runtime.weights.clone());
+        let micro_batches = request.micro_batches.len();
+        let reducer = Reducer::new(
+            plan.clone(),
+            mesh.clone(),
+            runtime.gradients.clone(),
+            micro_batches,
+        );
         Ok(Self {
             plan,
             runner,
@@ -65,8 +76,8 @@ impl<'a> StageRun<'a> {
             hooks,
             graphs,
             request,
-            gatherer: Gatherer::new(plan, &mesh.shards, &runtime.weights),
-            reducer: Reducer::new(plan, mesh, &runtime.gradients, request.micro_batches.len()),
+            gather: Gather(Arc::new(Mutex::new(gatherer))),
+            reducer: Arc::new(Mutex::new(reducer)),
             inbox: Inbox::new(plan, &mesh.pipeline, &request)?,
             saved: HashMap::new(),
             graph_inputs: HashMap::new(),
@@ -85,7 +96,8 @@ impl<'a> StageRun<'a> {
         }
 
         if self.request.is_training() {
-            self.outcome.gradients = phase!(self.hooks, "reduce_gradients", self.reducer.finish())?;
+            self.outcome.gradients =
+                phase!(self.hooks, "reduce_gradients", lock(&self.reducer).finish())?;
         }
         Ok(self.outcome)
     }
@@ -174,20 +186,20 @@ impl<'a> StageRun<'a> {
         {
             // The head gives its logits in place of the loss.
             let before_head = parts.start..head;
-            let forward =
-                self.runner
-                    .forward(&pass, before_head, input, false, &mut self.gatherer)?;
+            let forward = self
+                .runner
+                .forward(&pass, before_head, input, false, &self.gather)?;
             self.outcome.terms.extend(forward.terms);
-            self.gatherer.gather(head, None)?;
-            self.outcome.logits = Some(pass.logits(forward.output, last_only)?);
-            self.gatherer.release(head);
+            self.gather.before(head, None)?;
+            self.outcome.logits = Some(pass.logits(&self.plan.model, forward.output, last_only)?);
+            self.gather.after(head)?;
             return Ok(Activations::default());
         }
 
         let needs_backward = self.request.is_training();
-        let forward =
-            self.runner
-                .forward(&pass, parts, input, needs_backward, &mut self.gatherer)?;
+        let forward = self
+            .runner
+            .forward(&pass, parts, input, needs_backward, &self.gather)?;
         self.outcome.terms.extend(forward.terms);
         self.saved.insert(slot_of(action), forward.saved);
         Ok(forward.output)
@@ -198,20 +210,25 @@ impl<'a> StageRun<'a> {
         let pass = self.pass(action.micro_batch, &input_cache);
         let saved = self.saved.remove(&slot_of(action)).unwrap_or_default();
 
+        let gather = self.gather.clone();
         if action.work == Work::Backward {
-            let mut around = GatherAndReduce {
-                gatherer: &mut self.gatherer,
-                reducer: &mut self.reducer,
+            let around = GatherAndReduce {
+                gather,
+                reducer: self.reducer.clone(),
             };
-            self.runner.backward(&pass, saved, grad_output, &mut around)
-        } else {
-            let mut around = GatherAndDefer {
-                gatherer: &mut self.gatherer,
-                gradients: &self.runner.runtime.gradients,
-                deferred: self.deferred.entry(slot_of(action)).or_default(),
-            };
-            self.runner.backward(&pass, saved, grad_output, &mut around)
+            return self.runner.backward(&pass, saved, grad_output, &around);
         }
+
+        let gradients = self.runner.runtime.gradients.clone();
+        let around = GatherAndDefer {
+            gather,
+            gradients,
+            deferred: Arc::default(),
+        };
+        let grad_input = self.runner.backward(&pass, saved, grad_output, &around)?;
+        let deferred = mem::take(&mut *lock(&around.deferred));
+        self.deferred.insert(slot_of(action), deferred);
+        Ok(grad_input)
     }
 
     /// Computes the weight gradients that the first half of a split backward pass put off.
@@ -225,7 +242,7 @@ impl<'a> StageRun<'a> {
             for contribution in contributions {
                 self.runner.runtime.gradients.accumulate(contribution)?;
             }
-            self.reducer.part_done(part)?;
+            lock(&self.reducer).part_done(part)?;
         }
         Ok(())
     }
@@ -238,8 +255,8 @@ impl<'a> StageRun<'a> {
     ) -> Result<Activations> {
         // Graphs rule out ZeRO 3, so the weights stay once they are gathered.
         for part in self.plan.stages.parts_of(action.chunk) {
-            self.gatherer.gather(part, None)?;
-            self.gatherer.release(part);
+            self.gather.before(part, None)?;
+            self.gather.after(part)?;
         }
         if self.plan.needs_gradient(action.chunk) {
             self.graph_inputs.insert(slot_of(action), input.clone());
@@ -265,7 +282,7 @@ impl<'a> StageRun<'a> {
 
         for part in self.plan.stages.parts_of(action.chunk).rev() {
             if self.plan.record_of(part) != Record::Nothing {
-                self.reducer.part_done(part)?;
+                lock(&self.reducer).part_done(part)?;
             }
         }
         Ok(results.output)

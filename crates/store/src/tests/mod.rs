@@ -30,8 +30,10 @@ fn indices(shape: &[usize], region: &Region) -> Vec<f32> {
 
 /// Saves one tensor whose values are their own indices, with blocks, entries and files so small that all are many.
 fn save(folder: &Path, shape: &[usize], dtype: Dtype, split: SplitRule) {
-    let (folder, mut manifest) = (&Location::from(folder), Manifest::default());
-    (manifest.block_bytes, manifest.entry_values) = (16, 11);
+    let folder = &Location::from(folder);
+    let mut manifest = Manifest::default();
+    manifest.block_bytes = 16;
+    manifest.entry_values = 11;
     manifest
         .tensors
         .insert("w".into(), TensorRecord::new(dtype, shape.to_vec(), split));
@@ -64,7 +66,8 @@ fn read_all(folder: &Path) -> Result<Vec<f32>> {
 
 fn shape_and_region() -> impl Strategy<Value = (Vec<usize>, Region)> {
     let dim = (1..4usize, 0..7usize, 0..7usize).prop_map(|(half, a, b)| {
-        let (a, b) = (a.min(2 * half), b.min(2 * half));
+        let a = a.min(2 * half);
+        let b = b.min(2 * half);
         (
             2 * half,
             if a == b {
@@ -94,7 +97,8 @@ proptest! {
         (dim, unit, parts, shares) in (0..3usize, 1..3usize, 1..4usize, 1..5usize),
         dtype in prop::sample::select(vec![Dtype::F32, Dtype::F16, Dtype::Bf16]),
     ) {
-        let (folder, dim) = (tempfile::tempdir().unwrap(), dim % shape.len());
+        let folder = tempfile::tempdir().unwrap();
+        let dim = dim % shape.len();
         let parts = parts.min(shape[dim] / unit);
         save(folder.path(), &shape, dtype, SplitRule::whole(1).in_parts(dim, unit, parts, 1).in_shares(shares, 3));
         let mut checkpoint = Checkpoint::open(folder.path(), Budget::default()).unwrap();
@@ -265,12 +269,11 @@ fn hostile_manifests_and_headers_never_panic_or_allocate_on_their_word() {
 
 #[test]
 fn large_tensors_stream_through_small_buffers_in_any_order() {
-    let (folder, budget, shape) = (
-        tempfile::tempdir().unwrap(),
-        "4MiB".parse().unwrap(),
-        [1000, 3001],
-    );
-    let (location, mut manifest) = (Location::from(folder.path()), Manifest::default());
+    let folder = tempfile::tempdir().unwrap();
+    let budget = "4MiB".parse().unwrap();
+    let shape = [1000, 3001];
+    let location = Location::from(folder.path());
+    let mut manifest = Manifest::default();
     let source = |_: &str, region: &Region, out: &mut [f32]| {
         region
             .window()
@@ -296,10 +299,8 @@ fn large_tensors_stream_through_small_buffers_in_any_order() {
     )
     .unwrap();
 
-    let (mut checkpoint, mut published) = (
-        Checkpoint::open(location.clone(), budget).unwrap(),
-        Published::open(location, budget).unwrap(),
-    );
+    let mut checkpoint = Checkpoint::open(location.clone(), budget).unwrap();
+    let mut published = Published::open(location, budget).unwrap();
     for ranges in [
         [0..1000, 0..3001],
         [500..1000, 7..9],
@@ -308,8 +309,8 @@ fn large_tensors_stream_through_small_buffers_in_any_order() {
         [999..1000, 3000..3001],
     ] {
         let region = Region::new(ranges);
-        let (mut from_checkpoint, mut from_published) =
-            (vec![0.0; region.len()], vec![0.0; region.len()]);
+        let mut from_checkpoint = vec![0.0; region.len()];
+        let mut from_published = vec![0.0; region.len()];
         checkpoint.read("w", &region, &mut from_checkpoint).unwrap();
         published.read("w", &region, &mut from_published).unwrap();
         assert!(from_checkpoint == indices(&shape, &region) && from_published == from_checkpoint);

@@ -6,7 +6,7 @@ use ashloom_parallel::{FastPath, KernelTime};
 use indicatif::BinaryBytes;
 use serde::Serialize;
 
-use crate::run::describe_fast_paths;
+use crate::progress::describe_fast_paths;
 
 /// What a benchmark measured. Memory, launches and reads are those of rank 0.
 #[derive(Clone, Debug, Serialize)]

@@ -13,7 +13,7 @@ use ashloom_store::{Dtype, Location, Region, write_published};
 
 use super::destination::Destination;
 use crate::model_files::CONFIG_FILE;
-use crate::run::ByteProgress;
+use crate::progress::ByteProgress;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The least magnitude that rounds to infinity in f16.

@@ -10,7 +10,8 @@ use ashloom_store::{Budget, Checkpoint, Dtype, Region};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::run::{ByteProgress, RUN};
+use crate::progress::ByteProgress;
+use crate::run::RUN;
 use crate::source::MODEL;
 use crate::{Registry, Result, RunConfig};
 

@@ -11,7 +11,7 @@ use ashloom_store::{Checkpoint, Manifest, Region, TensorRecord, write_shard};
 
 use super::destination::Destination;
 use crate::model_files::{Files, is_companion};
-use crate::run::ByteProgress;
+use crate::progress::ByteProgress;
 use crate::{ModelSource, Result, RunConfig};
 
 /// Writes a model's weights, configuration and tokenizer as a checkpoint. Weights keep the type

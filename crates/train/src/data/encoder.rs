@@ -10,7 +10,7 @@ use super::megatron::MegatronWriter;
 use super::meter::Meter;
 use super::parallel_map::map_in_order;
 use super::records::TEXT_FIELD;
-use crate::run::say;
+use crate::progress::say;
 use crate::{Result, Tokenizer};
 
 /// A tokenizer, and the tokens that go around each document.

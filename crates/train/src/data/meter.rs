@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::files::{DataFile, total_bytes};
-use crate::run::ByteProgress;
+use crate::progress::ByteProgress;
 use crate::text::TextReader;
 use crate::{Error, Result};
 

@@ -9,7 +9,7 @@ use super::files::{DataFile, Format};
 use super::listing::Listing;
 use super::megatron::MegatronWriter;
 use super::{partial, records};
-use crate::run::say;
+use crate::progress::say;
 use crate::{Error, Result, Tokenizer};
 
 /// The options of [`prepare`].

@@ -10,7 +10,7 @@ use super::data_source::DataSource;
 use super::mixture::{Mixture, WeightedSource};
 use super::opener::Opener;
 use super::split::Split;
-use crate::run::say;
+use crate::progress::say;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// What messages call a source that has no name.

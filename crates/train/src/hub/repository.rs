@@ -12,7 +12,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
 use super::name::HubName;
-use crate::run::{ByteProgress, say};
+use crate::progress::{ByteProgress, say};
 use crate::{Error, Result};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";

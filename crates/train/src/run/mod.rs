@@ -4,12 +4,10 @@ mod curve;
 mod folder;
 mod log;
 mod metrics;
-mod progress;
 mod state;
 mod tensorboard;
 
 pub(crate) use folder::{RunFolder, checkpoint_at, newest_of, series_in};
 pub(crate) use log::Log;
 pub(crate) use metrics::{MetricsFile, StepMetrics};
-pub(crate) use progress::{ByteProgress, Progress, describe_fast_paths, say};
 pub(crate) use state::{RUN, RunState};

@@ -15,7 +15,7 @@ use super::rank::rank_main;
 use super::setup::Attempt;
 use super::start::Start;
 use super::summary::Summary;
-use crate::run::Progress;
+use crate::progress::Progress;
 use crate::{Error, Result};
 
 /// Carries out `plan`. The `layout_warning` is shown with the other notes before the first step.

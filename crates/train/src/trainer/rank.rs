@@ -26,7 +26,8 @@ use super::summary::Summary;
 use crate::data::Prefetcher;
 use crate::evaluate::{BatchSizes, Evaluation, score};
 use crate::optim::clip_scale;
-use crate::run::{Log, MetricsFile, Progress, RunState, StepMetrics};
+use crate::progress::Progress;
+use crate::run::{Log, MetricsFile, RunState, StepMetrics};
 use crate::{Error, Result};
 
 /// The name of the vote on whether to save or stop, in messages.

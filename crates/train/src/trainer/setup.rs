@@ -14,7 +14,8 @@ use super::plan::Plan;
 use super::start::Start;
 use crate::data::DataSource;
 use crate::optim::LrSchedule;
-use crate::run::{Log, MetricsFile, describe_fast_paths};
+use crate::progress::describe_fast_paths;
+use crate::run::{Log, MetricsFile};
 use crate::{Error, Result};
 
 /// What all ranks of one attempt are given.

@@ -13,11 +13,11 @@ use std::sync::Arc;
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
-use crate::engine::GradientPlacement;
 use crate::kernels::{Destination, Kernels, LogitsBlocks, Matrix, TokenLogits};
 use crate::ops::custom::Op;
 use crate::ops::lazy_logits::{Projection, soft_cap};
 use crate::ops::param::ParamHandle;
+use crate::pass::GradientPlacement;
 use crate::{Context, Result, host};
 
 /// The terms of cross-entropy for all tokens, `[2, 1, tokens]`.

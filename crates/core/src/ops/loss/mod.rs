@@ -16,8 +16,8 @@ use burn::tensor::Int;
 use super::custom::Op;
 use super::exchange;
 use super::lazy_logits::LazyLogits;
-use crate::engine::Share;
 use crate::kernels::{LogitsSize, TokenLogits};
+use crate::pass::Share;
 use crate::{Context, Per, Result};
 
 /// The two terms of each token's cross-entropy, both `[batch, seq]`.
@@ -40,7 +40,7 @@ pub(crate) fn loss_terms(
     let vocab = logits.axis();
     let token_shape = logits.token_shape();
     let has_all_tokens = token_shape == ctx.token_shape() && !ctx.sequence_split;
-    let has_all_ids = vocab.values() == ctx.pass.model.vocab_size();
+    let has_all_ids = vocab.values() == ctx.pass.vocab_size;
     if !has_all_tokens || !has_all_ids {
         return Err(ctx.model_error(format!(
             "cross-entropy needs a logit for every token and id, not {token_shape:?} along {vocab}"

@@ -150,7 +150,8 @@ impl Flight {
         // SAFETY: both arrays hold two values, and are on the heap for as long as the flight lives.
         unsafe {
             self.requests.add(|request| {
-                let (own, largest) = (own.as_ptr().cast(), largest.as_mut_ptr().cast());
+                let own = own.as_ptr().cast();
+                let largest = largest.as_mut_ptr().cast();
                 ffi::MPI_Iallreduce(
                     own,
                     largest,

@@ -1,25 +1,20 @@
 //! Runs one part of a model on one micro-batch.
 //!
-//! A part's inputs and outputs are untracked. Each call makes its inputs the leaves of a new graph,
-//! runs the model's code, and leaves the tracked outputs in a [`Tape`].
+//! A part's inputs and outputs are untracked. Each call puts its inputs on the [`Tape`], runs the
+//! model's code, and leaves the tracked outputs there.
 //!
 //! Under sequence parallelism only tokenwise blocks work on a shard of the positions. A part whose
 //! predecessor did otherwise scatters or gathers its inputs first.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
 
 use burn::Tensor;
 
-use super::input_cache::{InputCache, StepInputs};
-use super::kv_cache::KvCache;
-use super::runtime::Runtime;
 use super::tape::Tape;
-use super::term::{Divisor, Per, Term};
-use crate::kernels::Kernels;
-use crate::model::{Code, Part};
-use crate::ops::custom::placeholder;
+use crate::model::Code;
 use crate::ops::{self, exchange};
+use crate::part::{Part, PartKind};
+use crate::pass::{Divisor, Pass, Per, Term};
 use crate::{Axis, Carried, Context, Error, Model, Result, Split, host};
 
 /// What one part hands to the next: the hidden state first, then the kept values by name.
@@ -48,80 +43,45 @@ pub struct PartOutput {
     pub output: Activations,
     /// The loss and the other logged values.
     pub terms: Vec<Term>,
-    /// What the backward pass needs, unless nothing was recorded.
-    pub tape: Option<Tape>,
 }
 
-/// One micro-batch's way through a model.
-pub struct Pass<'a> {
-    /// The model.
-    pub model: &'a Model,
-    /// The model's parameters, and the collectives.
-    pub runtime: Arc<dyn Runtime>,
-    /// How operations are computed.
-    pub kernels: Arc<dyn Kernels>,
-    /// The micro-batch, and its place in the run.
-    pub inputs: StepInputs<'a>,
-    /// The tensors that have been made from `inputs`.
-    pub input_cache: &'a InputCache,
-    /// Whether dropout is on.
-    pub training: bool,
-    /// Whether tokenwise blocks divide the positions among the tensor-parallel group.
-    pub sequence_parallel: bool,
-    /// Whether to test, by extra work that changes no result, what the model claims about the axes that it mixes.
-    pub probing: bool,
-    /// Whether the whole backward pass comes next. Doing some of its work early then costs no memory.
-    pub backward_follows: bool,
-    /// The keys and values of earlier tokens, during generation.
-    pub cache: Option<&'a RefCell<KvCache>>,
-}
-
-impl<'a> Pass<'a> {
-    /// A pass for evaluation, with no option on.
-    pub fn new(
-        model: &'a Model,
-        runtime: Arc<dyn Runtime>,
-        kernels: Arc<dyn Kernels>,
-        inputs: StepInputs<'a>,
-        input_cache: &'a InputCache,
-    ) -> Self {
-        Self {
-            model,
-            runtime,
-            kernels,
-            inputs,
-            input_cache,
-            training: false,
-            sequence_parallel: false,
-            probing: false,
-            backward_follows: false,
-            cache: None,
-        }
-    }
-
-    /// Runs part `index` on the output of the part before it.
-    pub fn forward(&self, index: usize, input: Activations, record: Record) -> Result<PartOutput> {
-        let part = &self.model.parts()[index];
+impl Pass<'_> {
+    /// Runs part `index` on the output of the part before it, and adds to `tape` what `record` asks for.
+    pub fn forward(
+        &self,
+        model: &Model,
+        index: usize,
+        input: Activations,
+        record: Record,
+        tape: &mut Tape,
+    ) -> Result<PartOutput> {
+        let part = &model.parts()[index];
         let sequence_split = self.splits_sequence(part);
+        let ctx = self.context(part, sequence_split);
         if !(self.probing && sequence_split) {
-            return self.run(part, input, record, sequence_split);
+            return self.run(model, ctx, input, record, tape);
         }
 
         // Test the part's claim to be tokenwise, by also running the part on the whole sequence.
-        let reference = self.run(part, input.clone(), Record::Nothing, false)?;
-        let result = self.run(part, input, record, true)?;
+        let reference = self.run(
+            model,
+            self.context(part, false),
+            input.clone(),
+            Record::Nothing,
+            tape,
+        )?;
+        let result = self.run(model, ctx, input, record, tape)?;
         self.check_tokenwise(part, reference.output, &result.output)?;
         Ok(result)
     }
 
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`. With `last_only`, the logits
     /// are those of the last position.
-    pub fn logits(&self, input: Activations, last_only: bool) -> Result<Tensor<3>> {
-        let parts = self.model.parts();
-        let part = &parts[parts.len() - 1];
-        let ctx = self.context(part, Record::Nothing, false);
-        let x = self.unpack_input(&ctx, input)?;
-        let (Code::Head(head), Some(x)) = (&part.code, x) else {
+    pub fn logits(&self, model: &Model, input: Activations, last_only: bool) -> Result<Tensor<3>> {
+        let part = &model.parts()[model.parts().len() - 1];
+        let ctx = self.context(part, false);
+        let x = self.unpack_input(model, &ctx, input)?;
+        let (Code::Head(head), Some(x)) = (&model.code[part.index], x) else {
             return Err(no_input(part));
         };
 
@@ -143,58 +103,54 @@ impl<'a> Pass<'a> {
 
     fn run(
         &self,
-        part: &Part,
+        model: &Model,
+        mut ctx: Context,
         mut input: Activations,
         record: Record,
-        sequence_split: bool,
+        tape: &mut Tape,
     ) -> Result<PartOutput> {
-        let mut leaves = Vec::new();
-        if record == Record::ParamsAndInput {
-            let into_leaf = |tensor: Tensor<3>| tensor.autodiff().require_grad();
-            leaves = input.tensors.into_iter().map(into_leaf).collect();
-            input.tensors = leaves.clone();
+        let index = ctx.part.index;
+        let mut recording = None;
+        if record != Record::Nothing {
+            let tracked_inputs: &mut [_] = if record == Record::ParamsAndInput {
+                &mut input.tensors
+            } else {
+                &mut []
+            };
+            let part = tape.begin_part(index, tracked_inputs, &ctx.device());
+            ctx.anchor = Some(part.anchor());
+            recording = Some(part);
         }
 
-        let ctx = self.context(part, record, sequence_split);
-        let x = self.unpack_input(&ctx, input)?;
-        let mut output = run_model_code(&ctx, x)?;
-
-        let losses = weighted_losses(&ctx);
-        let terms = self.terms_to_report(&ctx);
-        let tape = (record != Record::Nothing).then(|| Tape {
-            leaves,
-            outputs: output.tensors.clone(),
-            losses,
-        });
+        let x = self.unpack_input(model, &ctx, input)?;
+        let mut output = run_model_code(&model.code[index], &ctx, x)?;
+        if let Some(part) = recording {
+            part.end(&output.tensors, weighted_losses(&ctx));
+        }
 
         output.tensors = output.tensors.into_iter().map(Tensor::inner).collect();
         Ok(PartOutput {
             output,
-            terms,
-            tape,
+            terms: self.terms_to_report(&ctx),
         })
     }
 
     /// Whether `part` runs under sequence parallelism.
     fn splits_sequence(&self, part: &Part) -> bool {
-        let is_block = matches!(part.code, Code::Block(_));
+        let is_block = part.kind == PartKind::Block;
         self.sequence_parallel
             && self.runtime.tp_group().size > 1
             && is_block
             && part.is_tokenwise()
     }
 
-    fn context<'c>(&'c self, part: &'c Part, record: Record, sequence_split: bool) -> Context<'c> {
-        let anchor = (record != Record::Nothing).then(|| {
-            placeholder(&self.runtime.device())
-                .autodiff()
-                .require_grad()
-        });
+    /// A context in which nothing is recorded.
+    fn context<'c>(&'c self, part: &'c Part, sequence_split: bool) -> Context<'c> {
         Context {
             pass: self,
             part,
             sequence_split,
-            anchor,
+            anchor: None,
             carried: RefCell::default(),
             terms: RefCell::default(),
             site_count: Cell::new(0),
@@ -203,9 +159,14 @@ impl<'a> Pass<'a> {
 
     /// Puts the kept values of `input` into `ctx`, and returns the hidden state if there is one.
     /// All whole tensors get the positions that the part expects.
-    fn unpack_input(&self, ctx: &Context, input: Activations) -> Result<Option<Tensor<3>>> {
+    fn unpack_input(
+        &self,
+        model: &Model,
+        ctx: &Context,
+        input: Activations,
+    ) -> Result<Option<Tensor<3>>> {
         let index = ctx.part.index;
-        let arrives_split = index > 0 && self.splits_sequence(&self.model.parts()[index - 1]);
+        let arrives_split = index > 0 && self.splits_sequence(&model.parts()[index - 1]);
         let reshard = |x| match (arrives_split, ctx.sequence_split) {
             (false, true) => exchange::scatter_sequence(ctx, x),
             (true, false) => exchange::gather_sequence(ctx, x),
@@ -275,8 +236,8 @@ impl<'a> Pass<'a> {
 
 /// Calls the part's own code on the hidden state `x`, and returns the tracked outputs. The head has
 /// no outputs, and adds its loss to the context's terms instead.
-fn run_model_code(ctx: &Context, x: Option<Tensor<3>>) -> Result<Activations> {
-    let hidden = match (&ctx.part.code, x) {
+fn run_model_code(code: &Code, ctx: &Context, x: Option<Tensor<3>>) -> Result<Activations> {
+    let hidden = match (code, x) {
         (Code::Embed(embed), _) => embed.forward(ctx.tokens(), ctx)?,
         (Code::Block(block), Some(x)) => block.forward(x, ctx)?,
         (Code::Head(head), Some(x)) => {

@@ -1,0 +1,43 @@
+//! What is known of the embedding, a block or the head, apart from its code.
+
+use std::any::TypeId;
+use std::fmt;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PartKind {
+    Embed,
+    Block,
+    /// With the type that implements it.
+    Head(TypeId),
+}
+
+/// The embedding, one block or the head.
+pub struct Part {
+    pub(crate) kind: PartKind,
+    /// The part's place in the model. The embedding is part 0.
+    pub(crate) index: usize,
+    pub(crate) params: Vec<usize>,
+    pub(crate) is_tokenwise: bool,
+}
+
+impl Part {
+    /// The indices of the parameters that the part declared, ascending.
+    pub fn params(&self) -> &[usize] {
+        &self.params
+    }
+
+    /// Whether tokens meet only in attention.
+    pub fn is_tokenwise(&self) -> bool {
+        self.is_tokenwise
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.kind {
+            PartKind::Embed => f.write_str("the embedding"),
+            PartKind::Block => write!(f, "block {}", self.index - 1),
+            PartKind::Head(_) => f.write_str("the head"),
+        }
+    }
+}
