@@ -12,11 +12,16 @@ use ashloom::train::optim::{Optimizer, StateSpec, Update, Updated};
 #[global_allocator]
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
-struct Mlp(Linear, Linear);
+struct Mlp {
+    up: Linear,
+    down: Linear,
+}
 
 impl Block for Mlp {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> ashloom::Result<Tensor<3>> {
-        Ok(x.clone() + self.1.contract(gelu(self.0.expand(x, ctx)?, ctx)?, ctx)?)
+        let hidden = self.up.expand(x.clone(), ctx)?; // [batch, seq, mlp]
+        let hidden = gelu(hidden, ctx)?;
+        Ok(x + self.down.contract(hidden, ctx)?)
     }
 }
 
@@ -30,7 +35,8 @@ impl Head for FocalLoss {
 
     fn loss(&self, logits: Logits, ctx: &Context) -> ashloom::Result<Tensor<2>> {
         let loss = logits.cross_entropy(ctx)?.loss;
-        Ok((loss.clone().neg().exp() - 1.0).square() * loss)
+        let probability = loss.clone().neg().exp();
+        Ok((probability - 1.0).square() * loss)
     }
 }
 
@@ -41,16 +47,9 @@ impl Optimizer for SignDescent {
         Vec::new()
     }
 
-    fn update(
-        &self,
-        Update {
-            weight,
-            gradient,
-            lr,
-            ..
-        }: Update,
-    ) -> ashloom::Result<Updated> {
-        Ok((weight - gradient.into_tensor().sign() * lr, Vec::new()))
+    fn update(&self, update: Update) -> ashloom::Result<Updated> {
+        let direction = update.gradient.into_tensor().sign();
+        Ok((update.weight - direction * update.lr, Vec::new()))
     }
 }
 
@@ -58,18 +57,21 @@ fn model() -> ashloom::Result<Model> {
     let vocab = Axis::new("vocab", 256);
     let embed = Axis::new("embed", 64);
     let mlp = Axis::new("mlp", 128);
-    let table =
-        |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, Init::Normal(0.02));
-    let linear =
-        |scope: Scope, from, to| LinearConfig::new(Init::Normal(0.02)).init(&scope, from, to);
+    let init = Init::Normal(0.02);
+    let table = |scope: &Scope, name| Embedding::new(&scope.at(name), vocab, embed, init);
     Model::builder(vocab.size(), 32, |scope| table(scope, "input"))
-        .blocks(1, |scope, _| {
-            Mlp(
-                linear(scope.at("up"), embed, mlp),
-                linear(scope.at("down"), mlp, embed),
-            )
+        .block(|scope| Mlp {
+            up: LinearConfig::new(init).init(&scope.at("up"), embed, mlp),
+            down: LinearConfig::new(init).init(&scope.at("down"), mlp, embed),
         })
         .head(|scope| FocalLoss(table(scope, "output")))
+}
+
+/// Tokens that count up, from a start that depends on the step and the row.
+fn counting_sample(step: u64, row: usize) -> Result<Sample, Error> {
+    let start = step as u32 * 37 + row as u32 * 32;
+    let tokens: Vec<_> = (0..=32).map(|at| (start + at) % 256).collect();
+    Ok(Sample::next_token(&tokens))
 }
 
 // ANCHOR: loop
@@ -81,14 +83,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     launch(layout.ranks(), None, |world| {
         let mut engine = builder.build(world)?;
         for step in 1..=40 {
-            let counting = |row| {
-                (0..=32)
-                    .map(|at| (step as u32 * 37 + row as u32 * 32 + at) % 256)
-                    .collect::<Vec<_>>()
-            };
-            let micro_batches = engine.micro_batches(8, 2, |row| {
-                Ok::<_, Error>(Sample::next_token(&counting(row)))
-            })?;
+            let micro_batches = engine.micro_batches(8, 2, |row| counting_sample(step, row))?;
             let losses = engine.forward_backward(step, &micro_batches)?;
             let clipping = (1.0 / engine.gradient_norm()?).min(1.0);
             engine.update(1e-2, clipping)?;

@@ -72,17 +72,13 @@ impl Architecture for Weave {
             Input(Embedding::new(&scope.at("tokens"), vocab, embed, INIT))
         });
         for index in 0..self.layers {
-            model = match index % 2 {
-                0 => model.block(|scope| {
-                    AttentionBlock::new(
-                        &scope.at("blocks").at(index),
-                        self,
-                        embed,
-                        &rotary,
-                        index == 0,
-                    )
-                }),
-                _ => model.block(|scope| ShiftBlock::new(scope, index, self, embed)),
+            model = if index % 2 == 0 {
+                model.block(|scope| {
+                    let scope = scope.at("blocks").at(index);
+                    AttentionBlock::new(&scope, self, embed, &rotary, index == 0)
+                })
+            } else {
+                model.block(|scope| ShiftBlock::new(scope, index, self, embed))
             };
         }
         model.head(|scope| Output {
@@ -135,14 +131,13 @@ impl AttentionBlock {
 
 impl Block for AttentionBlock {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        let [q, k, mut v] =
-            Linear::expand_all(self.qkv.each_ref(), self.norm.forward(x.clone(), ctx)?, ctx)?;
-        let q = self
-            .rotary
-            .forward(self.q_norm.forward_within(q, ctx)?, ctx)?;
-        let k = self
-            .rotary
-            .forward(self.k_norm.forward_within(k, ctx)?, ctx)?;
+        let normed = self.norm.forward(x.clone(), ctx)?; // [batch, seq, embed]
+        let [q, k, mut v] = Linear::expand_all(self.qkv.each_ref(), normed, ctx)?; // [batch, seq, heads]
+        let q = self.q_norm.forward_within(q, ctx)?;
+        let q = self.rotary.forward(q, ctx)?;
+        let k = self.k_norm.forward_within(k, ctx)?;
+        let k = self.rotary.forward(k, ctx)?;
+
         match &self.value_mix {
             None => ctx.keep("first_values", v.clone()),
             Some(mix) => {
@@ -152,9 +147,9 @@ impl Block for AttentionBlock {
                 })?;
             }
         }
-        Ok(x + self
-            .out
-            .contract(Attention::new().forward(q, k, v, ctx)?, ctx)?)
+
+        let attended = Attention::new().forward(q, k, v, ctx)?;
+        Ok(x + self.out.contract(attended, ctx)?)
     }
 
     fn is_tokenwise(&self) -> bool {
@@ -195,17 +190,19 @@ impl Block for ShiftBlock {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let current = self.norm.forward(x.clone(), ctx)?;
         let [batch, seq, _] = current.dims();
-        let has_previous = ctx.positions().greater_elem(0).float().unsqueeze_dim(2);
-        let previous = Tensor::cat(vec![current.clone().narrow(1, 0, 1), current.clone()], 1)
-            .narrow(1, 0, seq)
-            * has_previous;
+
+        // Shift by one position. The first token of a document has none before it.
+        let first = current.clone().narrow(1, 0, 1);
+        let shifted = Tensor::cat(vec![first, current.clone()], 1).narrow(1, 0, seq);
+        let has_previous = ctx.positions().greater_elem(0).float().unsqueeze_dim(2); // [batch, seq, 1]
+        let previous = shifted * has_previous;
 
         let gate = sigmoid(self.gate.bind(ctx)?.forward(current.clone()));
         ctx.add_metric("shift_gate", gate.clone().sum(), (batch * seq) as f64);
         let blend = current.clone() + (previous - current) * gate;
-        let hidden = self
-            .dropout
-            .forward_split(gelu(self.up.expand(blend, ctx)?, ctx)?, ctx)?;
+
+        let hidden = gelu(self.up.expand(blend, ctx)?, ctx)?; // [batch, seq, mlp]
+        let hidden = self.dropout.forward_split(hidden, ctx)?;
         Ok(x + self.down.contract(hidden, ctx)? * self.gain.value(ctx)?)
     }
 }
@@ -220,20 +217,15 @@ struct Output {
 impl Head for Output {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
         let x = x + ctx.recall("embedded")? * sigmoid(self.skip_gate.value(ctx)?);
-        self.table
-            .logits(self.norm.forward(x, ctx)?, ctx)?
-            .soft_cap(30.0, ctx)
+        let normed = self.norm.forward(x, ctx)?;
+        self.table.logits(normed, ctx)?.soft_cap(30.0, ctx)
     }
 
     // ANCHOR: loss
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         let entropy = logits.cross_entropy(ctx)?;
-        ctx.add_loss(
-            "z_loss",
-            entropy.log_sum_exp.square().sum(),
-            Per::Target,
-            self.z_loss,
-        );
+        let squares = entropy.log_sum_exp.square().sum();
+        ctx.add_loss("z_loss", squares, Per::Target, self.z_loss);
         Ok(entropy.loss)
     }
     // ANCHOR_END: loss

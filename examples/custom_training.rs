@@ -31,23 +31,23 @@ impl DataSource for Sums {
     }
 
     fn sample(&self, index: u64) -> ashloom::train::Result<Sample> {
-        let mut sample = Sample::new(Vec::new(), Vec::new());
-        for sum in 0..SUMS_PER_SAMPLE {
-            let [a, b] =
-                ["a", "b"].map(|name| self.0.at(index).at(sum as u64).named(name).bits() % 10);
-            let text: Vec<u32> = format!("{a}+{b}={:02}", a + b)
-                .bytes()
-                .map(u32::from)
-                .collect();
-            sample.inputs.extend(&text[..INPUTS_PER_SUM]);
-            sample
-                .targets
-                .extend([None, None, None, Some(text[4]), Some(text[5])]);
-            sample
-                .documents
-                .get_or_insert_default()
-                .extend([sum as u32; INPUTS_PER_SUM]);
+        let mut inputs = Vec::new();
+        let mut targets = Vec::new();
+        let mut documents = Vec::new();
+        for document in 0..SUMS_PER_SAMPLE as u32 {
+            let key = self.0.at(index).at(document.into());
+            let a = key.named("a").bits() % 10;
+            let b = key.named("b").bits() % 10;
+            let text = format!("{a}+{b}={:02}", a + b);
+            let tokens: Vec<u32> = text.bytes().map(u32::from).collect();
+
+            inputs.extend(&tokens[..INPUTS_PER_SUM]);
+            targets.extend([None, None, None, Some(tokens[4]), Some(tokens[5])]);
+            documents.extend([document; INPUTS_PER_SUM]);
         }
+
+        let mut sample = Sample::new(inputs, targets);
+        sample.documents = Some(documents);
         Ok(sample)
     }
 
@@ -76,10 +76,9 @@ impl Optimizer for Lion {
         let gradient = gradient.into_tensor();
         let mean = state.remove(0);
         let direction = (mean.clone() * 0.9 + gradient.clone() * 0.1).sign();
-        Ok((
-            weight * (1.0 - lr * weight_decay) - direction * lr,
-            vec![mean * 0.99 + gradient * 0.01],
-        ))
+        let weight = weight * (1.0 - lr * weight_decay) - direction * lr;
+        let mean = mean * 0.99 + gradient * 0.01;
+        Ok((weight, vec![mean]))
     }
 }
 
@@ -109,10 +108,9 @@ struct CountMicroSteps(AtomicUsize);
 
 impl MicroStepHook for CountMicroSteps {
     fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
-        self.0.fetch_add(
-            usize::from(event.training && event.edge == Edge::End),
-            Ordering::Relaxed,
-        );
+        if event.training && event.edge == Edge::End {
+            self.0.fetch_add(1, Ordering::Relaxed);
+        }
         Ok(())
     }
 }
@@ -125,9 +123,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.path().into());
-    config.run.steps = std::env::args()
-        .nth(1)
-        .map_or(Ok(600), |steps| steps.parse())?;
+    config.run.steps = match std::env::args().nth(1) {
+        Some(steps) => steps.parse()?,
+        None => 600,
+    };
     config.run.seq_len = Some(SUMS_PER_SAMPLE * INPUTS_PER_SUM);
     config.parallel = layout;
     config.eval.every = 25;

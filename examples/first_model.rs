@@ -26,20 +26,26 @@ const INIT: Init = Init::Normal(0.02);
 /// Attention and an MLP side by side, on one norm.
 struct Layer {
     norm: RmsNorm,
-    inputs: [Linear; 4],
-    outputs: [Linear; 2],
+    q: Linear,
+    k: Linear,
+    v: Linear,
+    out: Linear,
+    up: Linear,
+    down: Linear,
     rotary: Rotary,
 }
 
 impl Layer {
     fn new(scope: &Scope, heads: Axis, rotary: Rotary) -> Self {
-        let linear =
-            |name, input, output| LinearConfig::new(INIT).init(&scope.at(name), input, output);
+        let linear = LinearConfig::new(INIT);
         Self {
             norm: RmsNorm::new(&scope.at("norm"), EMBED, 1e-5),
-            inputs: [("q", heads), ("k", heads), ("v", heads), ("up", MLP)]
-                .map(|(name, to)| linear(name, EMBED, to)),
-            outputs: [("out", heads), ("down", MLP)].map(|(name, from)| linear(name, from, EMBED)),
+            q: linear.init(&scope.at("q"), EMBED, heads),
+            k: linear.init(&scope.at("k"), EMBED, heads),
+            v: linear.init(&scope.at("v"), EMBED, heads),
+            up: linear.init(&scope.at("up"), EMBED, MLP),
+            out: linear.init(&scope.at("out"), heads, EMBED),
+            down: linear.init(&scope.at("down"), MLP, EMBED),
             rotary,
         }
     }
@@ -47,18 +53,18 @@ impl Layer {
 
 impl Block for Layer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        let [q, k, v, up] = Linear::expand_all(
-            self.inputs.each_ref(),
-            self.norm.forward(x.clone(), ctx)?,
-            ctx,
-        )?;
-        let q = self.rotary.forward(q, ctx)?;
+        let normed = self.norm.forward(x.clone(), ctx)?; // [batch, seq, embed]
+        let projections = [&self.q, &self.k, &self.v, &self.up];
+        let [q, k, v, up] = Linear::expand_all(projections, normed, ctx)?;
+
+        let q = self.rotary.forward(q, ctx)?; // [batch, seq, heads]
         let k = self.rotary.forward(k, ctx)?;
-        let [out, down] = &self.outputs;
-        Ok(
-            x + out.contract(Attention::new().forward(q, k, v, ctx)?, ctx)?
-                + down.contract(gelu(up, ctx)?, ctx)?,
-        )
+        let attended = Attention::new().forward(q, k, v, ctx)?;
+        let from_attention = self.out.contract(attended, ctx)?; // [batch, seq, embed]
+
+        let hidden = gelu(up, ctx)?; // [batch, seq, mlp]
+        let from_mlp = self.down.contract(hidden, ctx)?; // [batch, seq, embed]
+        Ok(x + from_attention + from_mlp)
     }
 
     fn is_tokenwise(&self) -> bool {
@@ -68,11 +74,15 @@ impl Block for Layer {
 // ANCHOR_END: block
 
 // ANCHOR: model
-struct Output(RmsNorm, Embedding);
+struct Output {
+    norm: RmsNorm,
+    table: Embedding,
+}
 
 impl Head for Output {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
-        self.1.logits(self.0.forward(x, ctx)?, ctx)
+        let normed = self.norm.forward(x, ctx)?;
+        self.table.logits(normed, ctx)
     }
 }
 
@@ -87,7 +97,10 @@ impl Architecture for Mini {
             .blocks(self.layers, |scope, index| {
                 Layer::new(&scope.at("layers").at(index), heads, rotary.clone())
             })
-            .head(|scope| Output(RmsNorm::new(&scope.at("norm"), EMBED, 1e-5), table(scope)))
+            .head(|scope| Output {
+                norm: RmsNorm::new(&scope.at("norm"), EMBED, 1e-5),
+                table: table(scope),
+            })
     }
 }
 // ANCHOR_END: model
@@ -97,12 +110,11 @@ impl Architecture for Mini {
 static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 
 fn main() -> std::process::ExitCode {
-    ashloom::cli::main(&ashloom::registry().with_preset(
-        "mini",
-        &Mini {
-            layers: 4,
-            heads: 4,
-        },
-    ))
+    let mini = Mini {
+        layers: 4,
+        heads: 4,
+    };
+    let registry = ashloom::registry().with_preset("mini", &mini);
+    ashloom::cli::main(&registry)
 }
 // ANCHOR_END: main

@@ -33,7 +33,8 @@ struct Gated {
 
 impl Block for Gated {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
-        Ok((self.block.forward(x.clone(), ctx)? - x.clone()) * self.gate.value(ctx)? + x)
+        let added = self.block.forward(x.clone(), ctx)? - x.clone();
+        Ok(added * self.gate.value(ctx)? + x)
     }
 
     fn is_tokenwise(&self) -> bool {

@@ -18,25 +18,17 @@ struct Watcher(Mutex<BTreeMap<usize, Vec<String>>>);
 
 impl MicroStepHook for Watcher {
     fn on_micro_step(&self, event: &MicroStep) -> Result<(), HookError> {
-        if event.step == 1 && event.edge == Edge::End {
-            let size = event
-                .tensors
-                .first()
-                .map(|tensor| tensor.clone().square().mean().sqrt().into_scalar::<f32>());
-            let passed = size
-                .map(|size| format!(", passing on values of about {size:.1e}"))
-                .unwrap_or_default();
-            let line = format!(
-                "{} of micro-batch {}{passed}",
-                event.work, event.micro_batch
-            );
-            self.0
-                .lock()
-                .map_err(|_| "another rank panicked")?
-                .entry(event.stage)
-                .or_default()
-                .push(line);
+        if event.step != 1 || event.edge != Edge::End {
+            return Ok(());
         }
+        let mut line = format!("{} of micro-batch {}", event.work, event.micro_batch);
+        if let Some(output) = event.tensors.first() {
+            let size: f32 = output.clone().square().mean().sqrt().into_scalar();
+            line += &format!(", passing on values of about {size:.1e}");
+        }
+
+        let mut lines = self.0.lock().map_err(|_| "another rank panicked")?;
+        lines.entry(event.stage).or_default().push(line);
         Ok(())
     }
 }

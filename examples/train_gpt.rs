@@ -22,7 +22,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.clone().into());
-    config.run.steps = arguments.next().map_or(Ok(500), |steps| steps.parse())?;
+    config.run.steps = match arguments.next() {
+        Some(steps) => steps.parse()?,
+        None => 500,
+    };
     config.data.paths = vec![text.into()];
     config.data.validation = 0.1;
     config.parallel = Layout::new(1, 2, 2);
@@ -30,13 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Trainer::new(ModelSource::fresh(&gpt)?, config).run()?;
 
     // Four ranks wrote the checkpoint, and one reads it.
-    println!(
-        "{}",
-        generate(
-            &ashloom::registry().resolve(&out)?,
-            "\n",
-            &Sampling::default()
-        )?
-    );
+    let trained = ashloom::registry().resolve(&out)?;
+    println!("{}", generate(&trained, "\n", &Sampling::default())?);
     Ok(())
 }

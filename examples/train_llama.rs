@@ -16,9 +16,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut config = RunConfig::default();
     config.run.out = Some(out.path().into());
-    config.run.steps = std::env::args()
-        .nth(1)
-        .map_or(Ok(500), |steps| steps.parse())?;
+    config.run.steps = match std::env::args().nth(1) {
+        Some(steps) => steps.parse()?,
+        None => 500,
+    };
     config.run.seq_len = Some(64);
     config.data.paths = ["README.md", "book/src", "src", "crates"]
         .map(|path| repository.join(path))
