@@ -104,6 +104,7 @@ fn log_as_rust_log_says() {
             .with_env_filter(EnvFilter::from_default_env())
             .with_span_events(FmtSpan::CLOSE)
             .with_writer(io::stderr)
+            .with_ansi(false)
             .try_init();
     }
 }
