@@ -11,6 +11,10 @@ use indicatif::BinaryBytes;
 use crate::planner::search::{PROCESS_BYTES, Search};
 use crate::{Error, ModelSource, Result, RunConfig};
 
+/// What each further rank in a process takes whatever it trains: the stacks of its threads, and the
+/// pages that the allocator reserves for each.
+const THREAD_RANK_BYTES: u64 = 5 << 20;
+
 /// The memory that this machine's ranks have together.
 #[derive(Clone, Copy)]
 struct Limit {
@@ -83,10 +87,12 @@ fn needed_here(job: &Job, layout: &Layout, estimate: &Estimate) -> u64 {
         0..layout.ranks()
     };
     let ranks_per_stage = layout.ranks() / layout.pp;
+    let processes = job.here().len() as u64;
+    let further_ranks = ranks.len() as u64 - processes;
     let of_ranks: u64 = ranks
         .map(|rank| estimate.stages[rank / ranks_per_stage].total)
         .sum();
-    of_ranks + job.here().len() as u64 * PROCESS_BYTES
+    of_ranks + processes * PROCESS_BYTES + further_ranks * THREAD_RANK_BYTES
 }
 
 /// Checks that training fits, and returns a note for the log. If it does not fit, the error names the

@@ -24,7 +24,8 @@ use crate::mesh::Mesh;
 use crate::plan::Plan;
 use crate::state::GradientStore;
 
-/// A bucket is sent when it has more than this many values, or than a quarter of the rank's.
+/// A bucket is sent once it exceeds this many values, or a quarter of the rank's trainable values
+/// if that is fewer.
 pub(crate) const BUCKET_VALUES: usize = 4 << 20;
 
 /// Gradients that travel in one collective.

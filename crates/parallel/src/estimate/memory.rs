@@ -12,7 +12,7 @@ const ALLOCATOR_SLACK: f64 = 1.05;
 
 /// What each parameter takes besides its values: its tensors' handles, its nodes on the tape, and its
 /// records in a save. It shows in a deep and narrow model.
-const PARAM_BYTES: f64 = 0.0;
+const PARAM_BYTES: f64 = 9216.0;
 
 impl Stage<'_> {
     pub(super) fn memory(&self) -> Memory {

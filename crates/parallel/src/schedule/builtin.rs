@@ -71,7 +71,8 @@ fn warm_up_forwards(layout: &Layout, stage: usize, micro_batches: usize) -> usiz
     match layout.schedule {
         // GPipe runs every forward pass first.
         ScheduleKind::Gpipe => chunks_here * micro_batches,
-        // Megatron-LM's count: a round through all chunks but the last, and the way there and back.
+        // Megatron-LM's count: `pp` micro-batches through each chunk but the last, and two for each
+        // later stage: one while the activation goes there, and one while its gradient returns.
         ScheduleKind::Interleaved if chunks_here > 1 => {
             (chunks_here - 1) * layout.pp + 2 * later_stages
         }
