@@ -12,7 +12,12 @@
 #SBATCH --open-mode=append
 # Add what your cluster needs, such as --gpus-per-node=4 and --cpus-per-task.
 
-srun --mpi=pmix ashloom train "$@"
+# Some versions of Slurm do not pass --cpus-per-task on to srun.
+if [ -n "$SLURM_CPUS_PER_TASK" ]; then
+    export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+fi
+# A rank that has saved and exits with 75 must not take down those that are still saving.
+srun --mpi=pmix --kill-on-bad-exit=0 ashloom train "$@"
 status=$?
 if [ "$status" = 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"

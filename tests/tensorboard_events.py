@@ -20,7 +20,8 @@ with tempfile.TemporaryDirectory() as run:
     subprocess.run([*train, *rollback], check=True, capture_output=True)
 
     lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-    events = EventAccumulator(f"{run}/tensorboard").Reload()
+    # TensorBoard's default reader purges nothing when a run restarts, so this one must not either.
+    events = EventAccumulator(f"{run}/tensorboard", purge_orphaned_data=False).Reload()
     tags = {tag for line in lines for tag in line} - {"step"}
     assert set(events.Tags()["scalars"]) == tags and len(lines) == 140
     for tag in tags:

@@ -78,7 +78,7 @@ pub(super) struct Convert {
     /// A new or empty folder, or an s3:// URL
     #[arg(long, value_name = "DIR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     to: String,
-    /// Replace a model's files in that folder, and leave any others
+    /// Replace a checkpoint or export that Ashloom wrote in that folder, and leave all other files
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
@@ -90,19 +90,22 @@ impl Convert {
         &self,
         registry: &Registry,
         mut config: RunConfig,
-        convert: impl FnOnce(&ModelSource, &Destination, &RunConfig) -> Result<()>,
+        convert: impl Fn(&ModelSource, &Destination, &RunConfig) -> Result<()>,
     ) -> Result<()> {
         self.common.apply(&mut config)?;
         let mut to = Destination::from(Location::parse(&self.to)?);
         to.overwrite = self.overwrite;
-        convert(&registry.resolve(&self.model)?, &to, &config)?;
+        registry.rereading(&self.model, || {
+            convert(&registry.resolve(&self.model)?, &to, &config)
+        })?;
         print(&format!("wrote {}\n", to.folder))
     }
 }
 
 impl Examine {
     fn inspect(&self, registry: &Registry) -> Result<()> {
-        let found = convert::inspect(registry, &self.model, self.memory_budget)?;
+        let read = || convert::inspect(registry, &self.model, self.memory_budget);
+        let found = registry.rereading(&self.model, read)?;
         let text = if self.json {
             json_line(&found)
         } else {
@@ -112,7 +115,8 @@ impl Examine {
     }
 
     fn verify(&self, registry: &Registry) -> Result<()> {
-        let found = convert::verify(registry, &self.model, self.memory_budget)?;
+        let read = || convert::verify(registry, &self.model, self.memory_budget);
+        let found = registry.rereading(&self.model, read)?;
         let location = found.location;
         let tensors = found.tensors.len();
         let bytes = found.bytes;

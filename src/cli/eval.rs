@@ -30,12 +30,18 @@ impl Eval {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let job = Job::current()?;
         let mut config = RunConfig::default();
-        self.data.apply(&mut config);
+        self.data.apply(&mut config)?;
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
         self.layout.check_against(job, &config)?;
 
-        let scores = evaluate(&registry.resolve(&self.model)?, &config)?;
+        let read = || evaluate(&registry.resolve(&self.model)?, &config);
+        // The processes of a job could not agree on starting again.
+        let scores = if job.processes() == 1 {
+            registry.rereading(&self.model, read)?
+        } else {
+            read()?
+        };
         if self.json {
             return print_once(&json_line(&scores));
         }

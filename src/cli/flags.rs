@@ -24,7 +24,7 @@ pub(super) use override_with;
 
 #[derive(Args)]
 pub(super) struct DataFlags {
-    /// Text, JSON Lines, Parquet, .bin token files, or folders of them
+    /// Text, records (JSON, CSV, TSV, Parquet, Arrow), token files (.bin, .npy), or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Option<Vec<PathBuf>>,
     /// Tokens per sequence
@@ -42,27 +42,49 @@ pub(super) struct DataFlags {
 
 #[derive(Args)]
 pub(super) struct TextFlags {
-    /// The field of JSON Lines, or column of Parquet, that holds a document [default: text]
+    /// The field or column of a record that holds a document [default: text]
     #[arg(long, value_name = "NAME")]
-    pub field: Option<String>,
+    field: Option<String>,
+    /// How to read the files [default: as their names say]
+    #[arg(long, value_name = "NAME", value_parser = ["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "uint16", "uint32", "uint64"])]
+    format: Option<String>,
+    /// What the records are [default: as their fields say]
+    #[arg(long, value_name = "NAME", conflicts_with = "field", value_parser = ["text", "messages", "completion", "sharegpt", "alpaca", "segments", "tokens"])]
+    shape: Option<String>,
     /// The token after each document, as its text or its id [default: the tokenizer's own]
     #[arg(long, value_name = "TOKEN")]
-    pub end_of_text: Option<String>,
+    end_of_text: Option<String>,
+}
+
+impl TextFlags {
+    pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
+        override_with! {
+            config.data.field => self.field,
+            config.data.end_of_text => self.end_of_text,
+        }
+        if let Some(name) = &self.format {
+            config.set(&format!("data.format={name}"))?;
+        }
+        if let Some(name) = &self.shape {
+            config.data.field = None;
+            config.set(&format!("data.shape={name}"))?;
+        }
+        Ok(())
+    }
 }
 
 impl DataFlags {
-    pub(super) fn apply(&self, config: &mut RunConfig) {
+    pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
         if self.data.is_some() {
             config.data.source.clear();
         }
         override_with! {
             config.data.paths => self.data,
-            config.data.field => self.text.field,
-            config.data.end_of_text => self.text.end_of_text,
             config.run.seq_len => self.seq_len,
             config.run.batch => self.batch,
             config.run.micro_batch => self.micro_batch,
         }
+        self.text.apply(config)
     }
 }
 
@@ -158,7 +180,9 @@ impl CommonFlags {
             config.run.seed => self.seed,
             config.run.device => self.device,
             config.run.threads => self.threads,
-            config.checkpoint.memory_budget => self.memory_budget,
+        }
+        if let Some(budget) = self.memory_budget {
+            config.set(&format!("checkpoint.memory_budget={budget}"))?;
         }
         config.run.check_memory &= !self.no_memory_check;
         config.run.share_devices |= self.share_devices;

@@ -59,14 +59,17 @@ impl Generate {
         sampling.seed = config.run.seed;
         sampling.chat = self.chat;
 
-        let source = registry.resolve(&self.model)?;
-        let mut reader = Ok(Reader::Listening);
-        generate_with(&source, &config, &self.prompt, &sampling, |piece| {
-            reader = print_piece(piece);
-            match reader {
-                Ok(Reader::Listening) => ControlFlow::Continue(()),
-                _ => ControlFlow::Break(()),
-            }
+        let reader = registry.rereading(&self.model, || {
+            let source = registry.resolve(&self.model)?;
+            let mut reader = Ok(Reader::Listening);
+            generate_with(&source, &config, &self.prompt, &sampling, |piece| {
+                reader = print_piece(piece);
+                match reader {
+                    Ok(Reader::Listening) => ControlFlow::Continue(()),
+                    _ => ControlFlow::Break(()),
+                }
+            })?;
+            Ok(reader)
         })?;
 
         // A script gets the continuation alone; a person gets their shell's prompt on a new line.

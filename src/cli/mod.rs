@@ -112,6 +112,7 @@ fn log_as_rust_log_says() {
 fn status_of(result: &Result<u8>) -> u8 {
     match result {
         Ok(status) => *status,
+        Err(Error::Interrupted) => INTERRUPTED,
         Err(error) if error.is_bad_input() => BAD_INPUT,
         Err(_) => FAILURE,
     }

@@ -7,13 +7,13 @@ use clap::Args;
 use super::flags::TextFlags;
 use super::output::{json_line, print};
 use crate::train::data::{Preparation, Prepared, prepare};
-use crate::train::{Result, Tokenizer};
+use crate::train::{Result, RunConfig, Tokenizer};
 
 #[derive(Args)]
 #[command(after_help = "Example:
   ashloom prepare corpus/ more.jsonl.zst --tokenizer openai-community/gpt2 --out tokens/corpus")]
 pub(super) struct Prepare {
-    /// Text files, JSON Lines (both also gzip or zstd), Parquet, or folders of them
+    /// Text, records (JSON, CSV, TSV, Parquet, Arrow), also under gzip or zstd, or folders of them
     #[arg(value_name = "INPUT", required = true)]
     inputs: Vec<PathBuf>,
     /// `bytes`, a tokenizer.json, a folder with one, or a name on the Hugging Face Hub
@@ -37,9 +37,13 @@ pub(super) struct Prepare {
 
 impl Prepare {
     pub(super) fn run(self) -> Result<()> {
+        let mut config = RunConfig::default();
+        self.text.apply(&mut config)?;
         let mut options = Preparation::default();
-        options.field = self.text.field;
-        options.end_of_text = self.text.end_of_text;
+        options.field = config.data.field;
+        options.format = config.data.format;
+        options.shape = config.data.shape;
+        options.end_of_text = config.data.end_of_text;
         options.threads = self.threads;
         options.overwrite = self.overwrite;
 

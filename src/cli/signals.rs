@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicBool;
 use signal_hook::consts::signal::*;
 use signal_hook::flag;
 
-/// A flag that SIGTERM, SIGINT and SIGUSR1 set, for the rest of the process's life.
+/// A flag that SIGTERM, SIGINT, SIGUSR1 and SIGHUP set, for the rest of the process's life.
 ///
-/// A second SIGINT ends the process at once, for someone who will not wait. Schedulers repeat the other two.
+/// A second SIGINT ends the process at once, for someone who will not wait. Schedulers repeat the others.
 pub(super) fn stop_flag() -> Arc<AtomicBool> {
     let stop = Arc::<AtomicBool>::default();
     let interrupted = Arc::<AtomicBool>::default();
@@ -23,5 +23,21 @@ pub(super) fn stop_flag() -> Arc<AtomicBool> {
     ] {
         let _ = flag::register(signal, stop.clone());
     }
+    // `nohup` ignores SIGHUP so that a run outlives its terminal, and a handler would undo that.
+    #[cfg(unix)]
+    if !is_ignored(SIGHUP) {
+        let _ = flag::register(SIGHUP, stop.clone());
+    }
     stop
+}
+
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: All zeros are a valid `sigaction`. Given no new action, the call only fills that struct.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        let status = libc::sigaction(signal, std::ptr::null(), &mut current);
+        status == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
 }

@@ -4,10 +4,11 @@ use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use ashloom_train::follow_moved_run;
 use clap::Args;
 
 use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, override_with};
-use super::output::print_once;
+use super::output::{note, print_once};
 use crate::parallel::Job;
 use crate::store::Location;
 use crate::train::{Error, ModelSource, Registry, Result, RunConfig, Summary, Trainer};
@@ -84,7 +85,11 @@ impl Train {
         }
 
         let summary = trainer.run()?;
-        print_once(&result_line(&summary))?;
+        let printed = print_once(&result_line(&summary));
+        // After a hang-up there is no terminal to print to, and the status must still say that the run saved.
+        if !summary.interrupted {
+            printed?;
+        }
         Ok(summary)
     }
 
@@ -94,15 +99,23 @@ impl Train {
             Some(file) => RunConfig::from_file(file)?,
             None => RunConfig::default(),
         };
+        if let Some(file) = &self.file
+            && self.out.is_none()
+            && let Some(moved) = follow_moved_run(&mut config, file)
+        {
+            note(&moved);
+        }
+        if let Some(steps) = self.save_every {
+            config.set(&format!("checkpoint.every={steps}"))?;
+        }
         override_with! {
             config.run.model => self.model,
             config.run.out => self.out,
             config.run.steps => self.steps,
             config.optim.lr => self.lr,
-            config.checkpoint.every => self.save_every,
         }
         config.run.graphs |= self.graphs;
-        self.data.apply(&mut config);
+        self.data.apply(&mut config)?;
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
         Ok(config)

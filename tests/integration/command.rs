@@ -71,8 +71,10 @@ impl Workspace {
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HUB_CACHE", self.path(".hub"))
             .env("ASHLOOM_CACHE", self.path(".cache"));
-        // Without this, Mesa prints errors of its own.
-        command.env("XDG_RUNTIME_DIR", self.0.path());
+        // As on a server, where a graphics driver finds no display.
+        command
+            .env_remove("XDG_RUNTIME_DIR")
+            .env_remove("WAYLAND_DISPLAY");
         command
             .current_dir(self.0.path())
             .args(arguments.split_whitespace())
@@ -90,7 +92,9 @@ impl Workspace {
         } = self.command(arguments).output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         assert!(
-            got.code() == Some(status) && !stderr.contains("panicked"),
+            got.code() == Some(status)
+                && !stderr.contains("panicked")
+                && !stderr.contains("XDG_RUNTIME_DIR"),
             "`{arguments}` ended with {got}: {stderr}"
         );
         (stdout, stderr)

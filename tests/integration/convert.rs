@@ -21,7 +21,9 @@ fn import_reshard_and_export_give_back_the_published_bytes() {
         ("llama-scaled", "--tp 2"),
     ] {
         let workspace = publish(name, |config, _| {
-            config["their_own_key"] = json!({"a": [1, "é"]})
+            config["their_own_key"] = json!({"a": [1, "é"]});
+            // An export adds this key to a GPT-2 that lacks it.
+            config["n_ctx"] = 16.into();
         });
         let companions = [
             "tokenizer.json",
@@ -195,6 +197,11 @@ fn nothing_is_overwritten_or_mixed_unasked() {
         "checkpoint reshard model --to new --tp 3",
         "use tp 1, 2 or 4",
     );
+    workspace.assert_refused(
+        "checkpoint export model --to out --overwrite",
+        "model.safetensors is in the way",
+    );
+    std::fs::remove_file(workspace.path("out/model.safetensors")).unwrap();
     workspace.expect(0, "checkpoint export model --to out --overwrite");
     assert_eq!(
         workspace.list("out"),

@@ -196,7 +196,7 @@ fn bad_text_is_refused_by_file_and_line_and_the_earlier_output_stays() {
             b"{\"prompt\": \"a\", \"completion\": \"b\"}",
             "give it to `ashloom train` as it is",
         ),
-        ("a.json", b"[\n{\"text\": \"a\"}]", "starts a JSON array"),
+        ("a.json", b"[\n{\"text\": \"a\"}", "it is cut short"),
         (
             "a.txt.gz",
             &whole[..whole.len() / 2],

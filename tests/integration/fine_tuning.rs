@@ -12,16 +12,28 @@ use crate::command::Workspace;
 use crate::common::*;
 use crate::corpus::KINDS;
 
-type Example = (Vec<u32>, Vec<Option<u32>>);
+pub type Example = (Vec<u32>, Vec<Option<u32>>);
 
 /// The inputs and targets of each packed example, without the padding.
-fn unpacked(path: PathBuf, tokenizer: &str, seq_len: usize) -> BTreeSet<Example> {
+pub fn unpacked(path: PathBuf, tokenizer: &str, seq_len: usize) -> BTreeSet<Example> {
+    try_unpacked(path, tokenizer, seq_len).unwrap()
+}
+
+fn try_unpacked(
+    path: PathBuf,
+    tokenizer: &str,
+    seq_len: usize,
+) -> ashloom::train::Result<BTreeSet<Example>> {
     let mut config = RunConfig::default();
     config.data.paths = vec![path];
     config.data.tokenizer = Some(tokenizer.into());
     config.run.seq_len = Some(seq_len);
-    let source = ModelSource::fresh(&llama(1, |model| model.vocab_size = 400)).unwrap();
-    let samples = data::open(&source, &config).unwrap();
+    let source = ModelSource::fresh(&llama(1, |model| {
+        model.vocab_size = 400;
+        model.max_position_embeddings = seq_len;
+    }))
+    .unwrap();
+    let samples = data::open(&source, &config)?;
     let mut examples = BTreeSet::new();
     for sample in (0..samples.count()).map(|index| samples.sample(index).unwrap()) {
         let positions: Vec<_> = sample
@@ -37,7 +49,7 @@ fn unpacked(path: PathBuf, tokenizer: &str, seq_len: usize) -> BTreeSet<Example>
         );
     }
     examples.retain(|(_, targets): &Example| targets.iter().any(Option::is_some));
-    examples
+    Ok(examples)
 }
 
 #[test]
@@ -72,6 +84,74 @@ fn conversations_have_the_ids_and_answers_that_transformers_finds() {
             assert_eq!(got, recorded[..2].iter().map(example).collect(), "{kind}");
         }
     }
+}
+
+/// What is wrong with Ashloom's reading of one of the cases of `tests/chat_templates.py`, if anything.
+fn disagreement(workspace: &Workspace, case: &Value) -> Option<String> {
+    let ids: Vec<u32> = serde_json::from_value(case["ids"].clone()).unwrap();
+    let mask: Option<Vec<u8>> = serde_json::from_value(case["mask"].clone()).unwrap();
+    workspace.write("chat_template.jinja", case["template"].as_str().unwrap());
+    let tokenizer_file = workspace.path("tokenizer.json");
+    let (inputs, targets) = match try_unpacked(
+        workspace.path("a.jsonl"),
+        tokenizer_file.to_str().unwrap(),
+        ids.len() + 100,
+    ) {
+        Ok(mut examples) => examples.pop_first().unwrap(),
+        Err(error) => return Some(error.to_string()),
+    };
+
+    let tokenizer = ashloom::train::Tokenizer::from_file(&tokenizer_file).unwrap();
+    let decode = |ids: &[u32]| tokenizer.decode(ids).unwrap();
+    if !ids.starts_with(&inputs) {
+        return Some(format!(
+            "the text is {:?}, not {:?}",
+            decode(&inputs),
+            decode(&ids)
+        ));
+    }
+
+    let trained = decode(&targets.iter().flatten().copied().collect::<Vec<_>>());
+    let is_right = match mask {
+        Some(mask) => (1..ids.len())
+            .all(|at| targets.get(at - 1).copied().flatten() == (mask[at] == 1).then_some(ids[at])),
+        None => {
+            let has_answers = trained.contains("Answer one.") && trained.contains("Answer two.");
+            has_answers
+                && !["Question", "Result: rain", "Be brief"]
+                    .iter()
+                    .any(|other| trained.contains(other))
+        }
+    };
+    (!is_right).then(|| format!("{trained:?} is trained"))
+}
+
+#[test]
+#[ignore = "needs the cases that tests/chat_templates.py records"]
+fn every_template_of_trl_gives_what_transformers_does() {
+    let path = std::env::var("ASHLOOM_TEST_TEMPLATE_CASES")
+        .expect("name the output of tests/chat_templates.py");
+    let recorded = fs::read_to_string(path).unwrap();
+    let parsed: Value = serde_json::from_str(&recorded).unwrap();
+    let workspace = Workspace::new();
+    workspace.write("tokenizer.json", parsed["tokenizer"].as_str().unwrap());
+    workspace.write("tokenizer_config.json", parsed["settings"].to_string());
+
+    let cases = parsed["cases"].as_array().unwrap();
+    let mut failures = Vec::new();
+    for case in cases {
+        workspace.write("a.jsonl", case["record"].as_str().unwrap());
+        failures.extend(
+            disagreement(&workspace, case).map(|problem| format!("{}: {problem}", case["name"])),
+        );
+    }
+    assert!(
+        cases.len() > 300 && failures.is_empty(),
+        "{} of {} differ:\n{}",
+        failures.len(),
+        cases.len(),
+        failures.join("\n")
+    );
 }
 
 fn sums(count: usize) -> String {
@@ -176,7 +256,7 @@ fn bad_examples_are_refused_by_line() {
             "line 2, has no proper conversation",
         ),
         (
-            r#"{"messages": [{"from": "human", "value": "a"}]}"#,
+            r#"{"messages": [{"speaker": "human", "value": "a"}]}"#,
             "line 2, has no proper conversation",
         ),
         (

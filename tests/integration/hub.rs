@@ -18,6 +18,8 @@ struct Hub {
     /// Which commit `main` is. The first holds the sharded fixture, and the second Qwen3's.
     main: usize,
     fails_downloads: bool,
+    /// The status of every answer, or 0 for no answer at all.
+    outage: Option<u16>,
     downloads: Vec<String>,
 }
 
@@ -30,7 +32,7 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
     let [method, path, ..] = request[0].split(' ').collect::<Vec<_>>()[..] else {
         return;
     };
-    let [_, _, name, _, revision, file] = path.split('/').collect::<Vec<_>>()[..] else {
+    let [_, _, name, _, revision, file] = path.splitn(6, '/').collect::<Vec<_>>()[..] else {
         return;
     };
     let mut hub = hub.lock().unwrap();
@@ -50,7 +52,10 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
         }
     });
     let (status, body) = match folder.and_then(|folder| fs::read(fixture(folder).join(file)).ok()) {
-        _ if name == "silent" => return std::mem::forget(stream.try_clone()),
+        _ if name == "silent" || hub.outage == Some(0) => {
+            return std::mem::forget(stream.try_clone());
+        }
+        _ if let Some(status) = hub.outage => (status, Vec::new()),
         _ if name == "gated" && !request.iter().any(|line| line.ends_with("Bearer dummy")) => {
             (401, Vec::new())
         }
@@ -61,8 +66,9 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
     let commit = COMMITS[commit.map_or(0, |(_, commit)| commit)];
     let len = body.len();
     let head = format!(
-        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len}\r\netag: \"{}-{file}\"\r\nx-repo-commit: {commit}\r\n\r\n",
-        &commit[..1]
+        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len}\r\netag: \"{}-{}\"\r\nx-repo-commit: {commit}\r\n\r\n",
+        &commit[..1],
+        file.replace('/', "-")
     );
     hub.downloads
         .extend((method == "GET").then(|| file.to_owned()));
@@ -204,4 +210,15 @@ fn failures_name_their_remedy_and_spoil_no_cache() {
             .1
             .contains("nothing came for 1 s")
     );
+}
+
+#[test]
+fn a_cached_model_is_used_whatever_keeps_the_hub_from_answering() {
+    let (mut workspace, hub) = with_hub();
+    let expected = score(&workspace, "lab/tiny");
+    workspace.1.push(("HF_HUB_DOWNLOAD_TIMEOUT", "2".into()));
+    for status in [0, 401, 403, 429] {
+        hub.lock().unwrap().outage = Some(status);
+        assert_eq!(score(&workspace, "lab/tiny"), expected, "{status}");
+    }
 }

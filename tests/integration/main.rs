@@ -28,15 +28,18 @@ mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod ordered_messages;
+mod outputs;
 mod pitfalls;
 mod planner;
 mod precision;
 mod published;
+mod records;
 mod reference;
 mod refusals;
 mod release;
 mod resume;
 #[cfg(feature = "s3")]
 mod s3;
+mod safekeeping;
 mod simulated_disk;
 mod trainer;

@@ -74,7 +74,7 @@ fn losses_and_gradient_norms_are_the_golden_ones_bit_for_bit() {
     }
 }
 
-fn copy_folder(from: &Path, workspace: &Workspace, to: &str) {
+pub fn copy_folder(from: &Path, workspace: &Workspace, to: &str) {
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let name = format!("{to}/{}", entry.file_name().display());
         if entry.path().is_dir() {

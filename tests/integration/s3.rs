@@ -56,9 +56,11 @@ fn a_run_resumes_from_the_store_alone_and_converts() {
     workspace.train(&format!(
         "{flags} --out first --set checkpoint.url={url} --stop-after 6"
     ));
-    workspace.assert_refused(
-        &format!("{RUN} {flags} --out first"),
-        "restore checkpoint.url",
+    // The run keeps its URL.
+    assert!(
+        workspace
+            .train(&format!("{flags} --out first --stop-after 6"))
+            .contains("already at step 6")
     );
     workspace.train(&format!("{flags} --out second --set checkpoint.url={url}"));
     assert!(!workspace.path("second/checkpoints").exists());
@@ -282,4 +284,67 @@ fn lost_replies_and_refusals_are_ridden_out() {
     );
     let seen = faults.each_ref().map(|count| count.load(SeqCst));
     assert!(seen[0] >= 1 && seen[1] >= 1 && seen[2] >= 3, "{seen:?}");
+}
+
+#[test]
+#[ignore = "needs an S3 server"]
+fn keys_come_from_a_profile_and_foreign_objects_stay() {
+    let (mut workspace, url, location) = connect(&server());
+    let [(_, id), (_, secret), _] = KEYS;
+    workspace.write(
+        ".aws/credentials",
+        format!(
+            "[default]\naws_access_key_id = wrong\naws_secret_access_key = wrong\n\n\
+         [lab]\r\naws_access_key_id = {id}\r\naws_secret_access_key={secret}\r\n"
+        ),
+    );
+    workspace.write(
+        ".aws/config",
+        "[profile lab]\nregion = us-east-1\ns3 =\n  addressing_style = path\n",
+    );
+    workspace.1.retain(|(name, _)| *name == "AWS_ENDPOINT_URL");
+    workspace
+        .1
+        .push(("HOME", workspace.path("").display().to_string()));
+    // Should the profile be missed, the client must not ask a cloud for keys.
+    workspace
+        .1
+        .push(("AWS_METADATA_ENDPOINT", format!("http://{}", server())));
+
+    workspace.1.push(("AWS_PROFILE", "absent".into()));
+    workspace.assert_refused(
+        &format!("checkpoint export model.json --to {url}"),
+        "`absent` has no keys",
+    );
+    workspace.1.push(("AWS_PROFILE", "lab".into()));
+
+    let foreign = [
+        "model/ema.safetensors",
+        "checkpoints/step-00000001/notes.txt",
+    ];
+    for name in foreign {
+        location.join(name).replace(b"mine").unwrap();
+    }
+    workspace.train(&format!(
+        "--out run --set checkpoint.url={url} --stop-after 4 --save-every 1 --set checkpoint.keep=1"
+    ));
+    for command in ["import", "export", "export"] {
+        workspace.expect(
+            0,
+            &format!("checkpoint {command} run --to {url}/model --overwrite"),
+        );
+    }
+    workspace.assert_refused(
+        &format!("checkpoint import run --to {url} --overwrite"),
+        "belongs to a run",
+    );
+
+    for name in foreign {
+        assert_eq!(location.join(name).read(100).unwrap(), b"mine");
+    }
+    assert_eq!(
+        Series::new(location.join("checkpoints")).steps().unwrap(),
+        [1, 4]
+    );
+    assert!(!location.join("model/manifest.json").is_file().unwrap());
 }

@@ -15,4 +15,11 @@ pub trait Architecture: Serialize + DeserializeOwned {
 
     /// Checks the configuration and declares the model. No weights are allocated.
     fn build(&self) -> Result<Model>;
+
+    /// The keys that an export adds to `config.json` or replaces, so that other programs build the
+    /// same model. An error refuses the export.
+    #[doc(hidden)]
+    fn export_settings(&self) -> Result<Vec<(&'static str, serde_json::Value)>> {
+        Ok(Vec::new())
+    }
 }

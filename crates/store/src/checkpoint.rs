@@ -4,8 +4,8 @@
 //!
 //! 1. The tensor's split rule gives the *parts* that the region reaches into.
 //! 2. Within a part, the region is a series of *runs* of adjacent values.
-//! 3. A run lies in one or more *entries*, the tensors of the shard files. The rule gives each
-//!    entry's name and writer, and `ShardReader` finds the file.
+//! 3. A part is cut, flat, into *shares*, each written by one rank as consecutive *entries*, the
+//!    tensors of the shard files. A run lies in one or more entries, whose files `ShardReader` finds.
 //!
 //! No value reaches the caller before its block's checksum has been verified.
 

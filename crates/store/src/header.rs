@@ -28,7 +28,7 @@ pub(crate) struct HeaderItem {
 impl Header {
     pub(crate) fn read(file: &mut ReadAhead) -> Result<Self> {
         let mut prefix = [0; LENGTH_BYTES];
-        file.expect(0, HEADER_FETCH);
+        file.hint_read_ahead(0, HEADER_FETCH);
         file.read_at(0, &mut prefix)?;
 
         let json_len = u64::from_le_bytes(prefix);

@@ -30,6 +30,7 @@ mod durable;
 mod entry;
 mod error;
 mod header;
+mod lease;
 mod location;
 mod manifest;
 mod published;
@@ -47,8 +48,14 @@ pub use budget::{Budget, parse_size};
 pub use checkpoint::Checkpoint;
 pub use dtype::Dtype;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use lease::Lease;
 pub use location::Location;
+#[doc(hidden)]
+pub use location::is_tagged_name;
 pub use manifest::{FileRecord, MANIFEST, Manifest, TensorRecord};
+#[doc(hidden)]
+pub use published::names as published_names;
 pub use published::{Published, write_published};
 pub use region::Region;
 pub use series::{Retention, Series};

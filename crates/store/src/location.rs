@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub struct Location {
     storage: Arc<dyn Storage>,
     path: PathBuf,
+    /// Whether `storage` is the machine's own file system, so that `path` works with `std::fs`.
+    is_on_disk: bool,
 }
 
 impl<P: AsRef<OsStr> + ?Sized> From<&P> for Location {
@@ -25,7 +27,11 @@ impl<P: AsRef<OsStr> + ?Sized> From<&P> for Location {
 
 impl From<PathBuf> for Location {
     fn from(path: PathBuf) -> Self {
-        Self::new(Arc::new(Disk), path)
+        Self {
+            storage: Arc::new(Disk),
+            path,
+            is_on_disk: true,
+        }
     }
 }
 
@@ -55,6 +61,16 @@ pub(crate) fn unique_tag() -> String {
     format!("{:016x}", RandomState::new().hash_one(process_and_time))
 }
 
+/// Whether `name` is one that a checkpoint gives its files in an object store. Those names hold a
+/// unique tag, so they show that Ashloom wrote a file even before a manifest lists it.
+pub fn is_tagged_name(name: &str) -> bool {
+    let tag = match name.strip_prefix("shard-") {
+        Some(shard) => shard.trim_end_matches(".safetensors").rsplit('-').next(),
+        None => name.split_once('-').map(|(tag, _)| tag),
+    };
+    tag.is_some_and(|tag| tag.len() == 16 && tag.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
 fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }
@@ -65,6 +81,7 @@ impl Location {
         Self {
             storage,
             path: path.into(),
+            is_on_disk: false,
         }
     }
 
@@ -104,7 +121,7 @@ impl Location {
     /// The file or folder `name` within this one.
     #[must_use]
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
-        Self::new(self.storage.clone(), self.path.join(name))
+        self.with_path(self.path.join(name))
     }
 
     /// Its path within its storage; on disk, the usual one.
@@ -120,6 +137,12 @@ impl Location {
     /// Whether it is in an object store, which has neither renaming nor locks.
     pub fn is_in_object_store(&self) -> bool {
         self.file_system().is_none()
+    }
+
+    /// Whether it is on the machine's own file systems.
+    #[doc(hidden)]
+    pub fn is_on_disk(&self) -> bool {
+        self.is_on_disk
     }
 
     /// Whether it is a file.
@@ -163,8 +186,13 @@ impl Location {
     }
 
     /// Another place in the same storage.
-    pub(crate) fn with_path(&self, path: impl Into<PathBuf>) -> Self {
-        Self::new(self.storage.clone(), path)
+    #[doc(hidden)]
+    pub fn with_path(&self, path: impl Into<PathBuf>) -> Self {
+        Self {
+            storage: self.storage.clone(),
+            path: path.into(),
+            is_on_disk: self.is_on_disk,
+        }
     }
 
     /// Describes a failed `action` on this location, for `map_err`.

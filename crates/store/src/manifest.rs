@@ -156,6 +156,15 @@ impl Manifest {
         self.attachments.keys().map(String::as_str)
     }
 
+    /// The name of every file in the checkpoint's folder, the manifest first.
+    #[doc(hidden)]
+    pub fn file_names(&self) -> Vec<String> {
+        let mut names = vec![MANIFEST.to_owned()];
+        names.extend(self.files.iter().map(|file| file.name.clone()));
+        names.extend(self.attachments.values().map(|small| small.file.clone()));
+        names
+    }
+
     /// Writes a small file, such as a tokenizer, into the checkpoint's folder and records its checksum.
     pub fn attach(&mut self, folder: &Location, name: &str, bytes: &[u8]) -> Result<()> {
         if !is_plain_name(name) || name.starts_with(MANIFEST) {
@@ -196,7 +205,9 @@ impl Manifest {
         folder.join(MANIFEST).commit(text.as_bytes())
     }
 
-    pub(crate) fn read(folder: &Location) -> Result<Self> {
+    /// Reads and checks the manifest in `folder`.
+    #[doc(hidden)]
+    pub fn read(folder: &Location) -> Result<Self> {
         /// The keys that every version of the format has.
         #[derive(Deserialize)]
         struct Preamble {

@@ -6,10 +6,15 @@
 //! An object store has neither renaming nor locks. There a folder counts as a checkpoint from the
 //! moment it has a manifest. The newest attempt at the run writes its own tag into `.owner`, and an
 //! earlier attempt that finds another tag there stops before it commits or deletes anything.
+//!
+//! Retention removes only a folder that holds a sound manifest, the files that it lists, and nothing
+//! else. It also leaves a checkpoint that a reader has a [`Lease`] on.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::location::unique_tag;
+use crate::lease::Lease;
+use crate::location::{is_tagged_name, unique_tag};
 use crate::storage::Kind;
 use crate::{Error, Location, MANIFEST, Manifest, Result};
 
@@ -26,12 +31,18 @@ pub struct Retention {
     pub newest: usize,
     /// Also those at multiples of this step, unless it is 0.
     pub every: u64,
+    /// Also the checkpoint of this step.
+    pub spared: Option<u64>,
 }
 
 impl Retention {
     /// Keeps the `newest`, at least one, and those at multiples of `every`.
     pub fn new(newest: usize, every: u64) -> Self {
-        Self { newest, every }
+        Self {
+            newest,
+            every,
+            spared: None,
+        }
     }
 }
 
@@ -140,7 +151,7 @@ impl Series {
                 continue;
             };
             if name.ends_with(UNFINISHED) || !finished.contains(&step) {
-                self.root.join(name).remove()?;
+                remove_uncommitted(&self.root.join(name))?;
             }
         }
         Ok(())
@@ -166,7 +177,7 @@ impl Series {
     }
 
     /// Removes the checkpoints up to `committed_step` that `retention` does not keep.
-    fn apply_retention(&self, committed_step: u64, retention: Retention) -> Result<()> {
+    pub fn apply_retention(&self, committed_step: u64, retention: Retention) -> Result<()> {
         // A stray checkpoint of a later step is not counted, or it could push out a sound one.
         let mut steps = self.steps()?;
         steps.retain(|&step| step <= committed_step);
@@ -174,7 +185,12 @@ impl Series {
         let newest_first = steps.into_iter().rev();
         for step in newest_first.skip(retention.newest.max(1)) {
             let is_milestone = retention.every != 0 && step.is_multiple_of(retention.every);
-            if !is_milestone {
+            if is_milestone || retention.spared == Some(step) {
+                continue;
+            }
+            if let Some(_lease) = Lease::for_removing(&self.at(step))
+                && holds_only_a_checkpoint(&self.at(step))?
+            {
                 self.check_owned()?;
                 self.remove(step)?;
             }
@@ -232,6 +248,58 @@ impl Series {
             Ok(())
         }
     }
+}
+
+/// A folder in a file system is known by its provisional name. A folder in an object store has no
+/// such name, so there each file must be known by its own.
+fn remove_uncommitted(folder: &Location) -> Result<()> {
+    if !folder.is_in_object_store() {
+        return folder.remove();
+    }
+    for name in folder.list()? {
+        if is_tagged_name(&name) {
+            folder.join(name).remove()?;
+        }
+    }
+    Ok(())
+}
+
+fn holds_only_a_checkpoint(folder: &Location) -> Result<bool> {
+    let own_names: BTreeSet<String> = match Manifest::read(folder) {
+        Ok(manifest) => manifest.file_names().into_iter().collect(),
+        Err(Error::Damaged { .. } | Error::Unsupported { .. }) => return Ok(false),
+        Err(error) => return Err(error),
+    };
+    // In an object store, an attempt that was taken over may have left files of its own.
+    let is_left_over = |name: &str| folder.is_in_object_store() && is_tagged_name(name);
+    let names = folder.list()?;
+    Ok(names
+        .iter()
+        .all(|name| own_names.contains(name) || is_left_over(name)))
+}
+
+#[test]
+fn retention_leaves_what_is_being_read_and_what_it_did_not_write() {
+    let root = tempfile::tempdir().unwrap();
+    let series = Series::new(root.path().into());
+    let save = |step, keep| {
+        series.staging(step).create_folder().unwrap();
+        let retention = Retention::new(keep, 0);
+        series.commit(step, Manifest::default(), retention).unwrap();
+    };
+    for step in 2..=4 {
+        save(step, 9);
+    }
+    series.at(1).create_folder().unwrap();
+    std::fs::write(series.at(1).join("another-trainers.pt").path(), "").unwrap();
+    std::fs::write(series.at(2).join("notes.txt").path(), "mine").unwrap();
+
+    let lease = Lease::for_reading(&series.at(3));
+    save(5, 1);
+    assert_eq!(series.steps().unwrap(), [1, 2, 3, 5]);
+    drop(lease);
+    save(6, 1);
+    assert_eq!(series.steps().unwrap(), [1, 2, 6]);
 }
 
 #[test]

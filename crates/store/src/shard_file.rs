@@ -57,7 +57,7 @@ impl ShardFile {
         let offset_of = |value: usize| entry.offset + (value.min(entry.len) * value_bytes) as u64;
         let last_block_end = (start + out.len()).next_multiple_of(values_per_block);
         self.file
-            .expect(offset_of(last_block_end), offset_of(entry.len));
+            .hint_read_ahead(offset_of(last_block_end), offset_of(entry.len));
 
         while !out.is_empty() {
             let block = start / values_per_block;

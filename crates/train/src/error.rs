@@ -21,9 +21,14 @@ pub enum Error {
     /// The Hugging Face Hub could not be reached, or did not deliver.
     #[error("{0}")]
     Download(String),
-    /// The numbers stopped being finite.
+    /// The loss exploded, or the numbers stopped being finite.
     #[error("{0}")]
     Diverged(String),
+    /// A run was asked to stop before its first step.
+    #[error(
+        "stopped before the first step, with nothing to save; run the same command again to go on"
+    )]
+    Interrupted,
     /// A layout computed something else than one rank does.
     #[error("{0}")]
     Mismatch(String),

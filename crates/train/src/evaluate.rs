@@ -8,9 +8,10 @@ use ashloom_core::Sample;
 use ashloom_parallel::{Engine, Job, Layout, launch};
 use serde::Serialize;
 
-use crate::data::{Data, DataSource};
+use crate::data::{Data, DataSource, Watch};
 use crate::progress::Progress;
-use crate::{Error, ModelSource, Result, RunConfig, agreement, memory};
+use crate::reading::Reading;
+use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, agreement, memory};
 
 /// The default sequence length is the model's context length, up to this.
 const MAX_DEFAULT_SEQ_LEN: usize = 1024;
@@ -101,7 +102,9 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
 }
 
 fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result<Evaluation> {
+    let own_tokenizer = source.tokenizer();
     let source = source.configured(&config)?;
+    let tokenizer_warning = warn_of_other_tokenizer(own_tokenizer, source.tokenizer())?;
     let model = source.model();
     config.parallel.check(model)?;
 
@@ -131,7 +134,9 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
     // All the data is scored, so none is held out.
     config.data.validation = 0.0;
     config.eval.set.clear();
-    let data = Data::open(&config, &source, None, job.index() == 0)?;
+    let watch = Watch::shown(job.index() == 0);
+    let mut data = Data::open(&config, &source, None, Reading::Current, &watch)?;
+    data.notes.extend(tokenizer_warning);
     agreement::check(job, &config, &source, &data, serde_json::Value::Null)?;
 
     let batches_in = |samples: &dyn DataSource| samples.count().div_ceil(sizes.batch as u64);
@@ -156,7 +161,31 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
         }
         Ok::<_, Error>(Evaluation::pooled(&scores))
     })?;
-    Ok(results[0])
+
+    let scores = results[0];
+    if !scores.loss.is_finite() {
+        return Err(Error::Diverged(format!(
+            "the loss is {}, so the weights or what they compute are not finite; evaluate an \
+             earlier checkpoint",
+            scores.loss
+        )));
+    }
+    Ok(scores)
+}
+
+fn warn_of_other_tokenizer(
+    own: Option<Tokenizer>,
+    used: Option<Tokenizer>,
+) -> Result<Option<String>> {
+    let (Some(own), Some(used)) = (own, used) else {
+        return Ok(None);
+    };
+    if used.has_ids_of(&own)? {
+        return Ok(None);
+    }
+    let warning = "warning: the model was trained with another tokenizer, whose ids stand for other \
+                   text; leave out --tokenizer to use the model's own";
+    Ok(Some(warning.into()))
 }
 
 /// Scores all of `data`, or `max_samples` samples spread evenly over it if it has more.

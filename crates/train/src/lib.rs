@@ -5,6 +5,7 @@
 mod agreement;
 #[doc(hidden)]
 pub mod bench;
+mod compression;
 pub mod config;
 pub mod convert;
 pub mod data;
@@ -15,8 +16,10 @@ mod hub;
 mod memory;
 mod model_files;
 pub mod optim;
+mod outputs;
 pub mod planner;
 mod progress;
+mod reading;
 mod registry;
 mod run;
 mod source;
@@ -30,6 +33,8 @@ pub use error::{Error, Result};
 pub use evaluate::{Evaluation, evaluate};
 pub use generate::{Sampling, generate, generate_with};
 pub use registry::Registry;
+#[doc(hidden)]
+pub use run::follow_moved_run;
 pub use source::ModelSource;
 pub use tokenizer::Tokenizer;
 pub use trainer::{Moment, Summary, TrainHook, Trainer};

@@ -8,9 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ashloom_store::Location;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Result, text};
+
+/// The key of a manifest's metadata that holds the state of the run, if a trainer wrote the checkpoint.
+pub(crate) const RUN: &str = "run";
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
@@ -32,6 +35,9 @@ pub(crate) const TOKENIZER_FILES: [&str; 9] = [
     CHAT_TEMPLATE_JINJA_FILE,
     CHAT_TEMPLATE_JSON_FILE,
 ];
+
+/// Where transformers saves the chat template for conversations with tools.
+pub(crate) const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
 pub(crate) const MAX_COMPANION_BYTES: u64 = 256 << 20;
 
@@ -56,7 +62,36 @@ pub(crate) fn read_files<'a>(
             files.insert(name.to_owned(), bytes.into());
         }
     }
+    fold_in_tool_template(folder, &mut files)?;
     Ok(files)
+}
+
+/// A checkpoint has no subfolders, so a template for tools moves into the tokenizer's settings, as
+/// one of a list of named templates. transformers reads that form too.
+fn fold_in_tool_template(folder: &Location, files: &mut Files) -> Result<()> {
+    let tool_file = folder.join(TOOL_TEMPLATE_FILE);
+    let Some(default) = files.get(CHAT_TEMPLATE_JINJA_FILE) else {
+        return Ok(());
+    };
+    if !tool_file.is_file()? {
+        return Ok(());
+    }
+
+    let default = text::decode(default.to_vec(), CHAT_TEMPLATE_JINJA_FILE)?;
+    let for_tools = text::decode(tool_file.read(MAX_COMPANION_BYTES)?, TOOL_TEMPLATE_FILE)?;
+    let mut settings = parse_config_in(files, TOKENIZER_CONFIG_FILE)?;
+    settings["chat_template"] = json!([
+        {"name": "default", "template": default},
+        {"name": "tool_use", "template": for_tools},
+    ]);
+    files.remove(CHAT_TEMPLATE_JINJA_FILE);
+    put_json(files, TOKENIZER_CONFIG_FILE, &settings);
+    Ok(())
+}
+
+/// Sets the file `name` to indented JSON.
+pub(crate) fn put_json(files: &mut Files, name: &str, json: &Value) {
+    files.insert(name.to_owned(), format!("{json:#}\n").into_bytes().into());
 }
 
 /// Parses settings that must be a JSON object. `origin` is what messages call the file.

@@ -41,6 +41,8 @@ pub(crate) struct Progress {
     first: u64,
     done: u64,
     total: u64,
+    /// Where the work will stop, which may be before `total`.
+    last: u64,
     started: Instant,
     last_line: Instant,
     least_pause: Duration,
@@ -56,10 +58,17 @@ impl Progress {
             first: done,
             done,
             total,
+            last: total,
             started: Instant::now(),
             last_line: Instant::now(),
             least_pause: Duration::ZERO,
         }
+    }
+
+    /// For work that stops early, at `last`. The time left is then the time until that.
+    pub(crate) fn stopping_at(mut self, last: u64) -> Self {
+        self.last = last;
+        self
     }
 
     /// For work whose lines tell nothing but how far it is: they are left out where a bar shows that, and otherwise
@@ -90,9 +99,9 @@ impl Progress {
             bar.set_position(done);
         }
 
-        let twentieth = self.total.div_ceil(20);
+        let twentieth = self.last.div_ceil(20);
         let is_first = self.done == self.first;
-        let is_regular = is_first || done == self.total || done / twentieth > self.done / twentieth;
+        let is_regular = is_first || done == self.last || done / twentieth > self.done / twentieth;
         self.done = done;
 
         let silence = self.last_line.elapsed();
@@ -116,7 +125,7 @@ impl Progress {
     /// At the mean speed so far.
     fn time_left(&self, done: u64) -> Duration {
         let seconds_each = self.started.elapsed().as_secs_f64() / (done - self.first) as f64;
-        Duration::try_from_secs_f64(seconds_each * (self.total - done) as f64).unwrap_or_default()
+        Duration::try_from_secs_f64(seconds_each * (self.last - done) as f64).unwrap_or_default()
     }
 }
 

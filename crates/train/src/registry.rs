@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use ashloom_core::Architecture;
-use ashloom_store::{Budget, Checkpoint, Location, MANIFEST};
+use ashloom_store::{Budget, Checkpoint, Lease, Location, MANIFEST};
 use serde_json::Value;
 
 use crate::error::suggest;
@@ -16,6 +17,9 @@ use crate::model_files::{CONFIG_FILE, parse_config};
 use crate::source::MODEL;
 use crate::source::architecture::{Build, build, config_of};
 use crate::{Error, ModelSource, Result, run, text};
+
+/// How often a live run's newest checkpoint may vanish before a reader gives up.
+const MAX_READ_ATTEMPTS: usize = 20;
 
 /// The model types and presets that can be asked for by name.
 #[doc(alias = "AutoModel")]
@@ -68,8 +72,12 @@ impl Registry {
             return Ok(source);
         }
 
-        if let Some(checkpoint) = self.find_checkpoint(model)? {
-            return self.open_checkpoint(checkpoint);
+        let in_checkpoint = self.rereading(model, || match self.find_checkpoint(model)? {
+            Some(checkpoint) => self.open_checkpoint(checkpoint).map(Some),
+            None => Ok(None),
+        });
+        if let Some(source) = in_checkpoint? {
+            return Ok(source);
         }
 
         let location = Location::parse(model)?;
@@ -106,9 +114,35 @@ impl Registry {
         run::checkpoint_at(&Location::parse(model)?)
     }
 
+    /// Calls `read`, and again whenever it fails because `model` is a live run that has replaced its
+    /// newest checkpoint meanwhile. Where storage has locks, that can happen only before the
+    /// checkpoint is opened.
+    #[doc(hidden)]
+    pub fn rereading<T>(&self, model: &str, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+        let mut newest = self.find_checkpoint(model)?;
+        for _ in 0..MAX_READ_ATTEMPTS {
+            let error = match read() {
+                Ok(result) => return Ok(result),
+                Err(error) => error,
+            };
+            let Some(tried) = newest else {
+                return Err(error);
+            };
+            newest = self.find_checkpoint(model)?;
+            if tried.join(MANIFEST).is_file()? || newest.as_ref() == Some(&tried) {
+                return Err(error);
+            }
+        }
+        Err(Error::Input(format!(
+            "the run in {model} removes its checkpoints faster than one can be read; give it a \
+             larger checkpoint.keep, or name a checkpoint that checkpoint.keep_every keeps"
+        )))
+    }
+
     /// The model in a checkpoint.
     pub fn open_checkpoint(&self, checkpoint: impl Into<Location>) -> Result<ModelSource> {
         let folder: Location = checkpoint.into();
+        let lease = Lease::for_reading(&folder);
         let checkpoint = Checkpoint::open(folder.clone(), Budget::default())?;
         let Some(config) = checkpoint.manifest().metadata.get(MODEL) else {
             return Err(Error::Input(format!(
@@ -116,7 +150,8 @@ impl Registry {
                  program"
             )));
         };
-        let source = self.open_config(config.clone(), &folder.to_string())?;
+        let mut source = self.open_config(config.clone(), &folder.to_string())?;
+        source.lease = Arc::new(lease);
         source.saved_in(&checkpoint)
     }
 
@@ -132,7 +167,9 @@ impl Registry {
 
     fn open_config_file(&self, path: &Path, origin: &str) -> Result<ModelSource> {
         let json = text::read_settings(path)?;
-        self.open_config(parse_config(&json, origin)?, origin)
+        let mut source = self.open_config(parse_config(&json, origin)?, origin)?;
+        source.config_file = Some(path.into());
+        Ok(source)
     }
 
     /// A model with fresh weights. `origin` is what messages call the configuration.

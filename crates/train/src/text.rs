@@ -5,11 +5,12 @@
 //! with its line, and never guessed at.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
+use std::io::{BufRead, Cursor, ErrorKind, Read};
 use std::path::Path;
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 
+use crate::compression::{ByteStream, decompress};
 use crate::{Error, Result};
 
 /// The limit on a file of settings, such as a run's TOML or a `config.json`.
@@ -17,8 +18,6 @@ pub(crate) const LARGEST_SETTINGS: u64 = 16 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
 /// How much of a file is looked at to tell text from binary data.
 const SNIFFED_BYTES: u64 = 8192;
-
-type ByteStream = Box<dyn BufRead + Send>;
 
 /// Decodes a stream of bytes a chunk at a time.
 pub(crate) struct TextReader {
@@ -121,30 +120,6 @@ fn push_with_lf_line_ends(text: &mut String, chunk: &str) {
             text.push('\n');
         }
         text.push_str(line);
-    }
-}
-
-/// The stream with gzip or zstd undone, or as it is if it starts like neither.
-fn decompress(mut bytes: impl Read + Send + 'static) -> io::Result<ByteStream> {
-    // A pipe cannot seek, so the magic number is read and then put back in front.
-    let mut magic = Vec::new();
-    bytes.by_ref().take(4).read_to_end(&mut magic)?;
-    let stream = BufReader::with_capacity(CHUNK_BYTES, Cursor::new(magic.clone()).chain(bytes));
-
-    match magic[..] {
-        // gzip.
-        [0x1f, 0x8b, ..] => {
-            let decoder = flate2::bufread::MultiGzDecoder::new(stream);
-            Ok(Box::new(BufReader::with_capacity(CHUNK_BYTES, decoder)))
-        }
-        // A zstd frame, or the skippable frame with which parallel compressors begin.
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-            let mut decoder = zstd::Decoder::with_buffer(stream)?;
-            // Large corpora are often compressed with `--long=31`.
-            decoder.window_log_max(31)?;
-            Ok(Box::new(BufReader::with_capacity(CHUNK_BYTES, decoder)))
-        }
-        _ => Ok(Box::new(stream)),
     }
 }
 

@@ -31,6 +31,11 @@ impl Architecture for Gpt2Config {
     const MODEL_TYPE: &'static str = "gpt2";
     const TRANSFORMERS_CLASS: Option<&'static str> = Some("GPT2LMHeadModel");
 
+    /// llama.cpp's converter reads the context length under its old name.
+    fn export_settings(&self) -> Result<Vec<(&'static str, serde_json::Value)>> {
+        Ok(vec![("n_ctx", self.n_positions.into())])
+    }
+
     fn build(&self) -> Result<Model> {
         self.check()?;
 

@@ -126,6 +126,36 @@ impl<V> FamilyConfig<V> {
     }
 }
 
+impl<V: Variant> FamilyConfig<V> {
+    /// transformers refuses a Llama whose width is no multiple of its heads, even with a `head_dim`.
+    /// It takes a Mistral of that shape, which without a sliding window is the same model.
+    pub(super) fn settings_for_transformers(&self) -> Result<Vec<(&'static str, Value)>> {
+        if V::MODEL_TYPE != "llama" || self.hidden_size.is_multiple_of(self.num_attention_heads) {
+            return Ok(Vec::new());
+        }
+        let options = self.variant.block_options(self.num_hidden_layers)?;
+        if options.qkv_bias || options.mlp_bias {
+            return Err(Error::Config(format!(
+                "transformers has no Llama with biases whose `hidden_size` ({}) is no multiple of \
+                 `num_attention_heads` ({}); keep this model as a checkpoint",
+                self.hidden_size, self.num_attention_heads
+            )));
+        }
+        // The last three have other defaults in a Mistral.
+        Ok(vec![
+            ("model_type", "mistral".into()),
+            ("architectures", vec!["MistralForCausalLM"].into()),
+            ("sliding_window", Value::Null),
+            ("intermediate_size", self.intermediate_size.into()),
+            ("num_key_value_heads", self.kv_heads().into()),
+            (
+                "max_position_embeddings",
+                self.max_position_embeddings.into(),
+            ),
+        ])
+    }
+}
+
 /// A member of the family. The trait is not exported, so it can change.
 pub trait Variant: Default + Serialize + DeserializeOwned {
     /// The `model_type` in `config.json`.

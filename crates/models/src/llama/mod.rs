@@ -42,6 +42,10 @@ impl<V: Variant> Architecture for FamilyConfig<V> {
     fn build(&self) -> Result<Model> {
         self.build_with(|_, block| block)
     }
+
+    fn export_settings(&self) -> Result<Vec<(&'static str, serde_json::Value)>> {
+        self.settings_for_transformers()
+    }
 }
 
 impl<V: Variant> FamilyConfig<V> {

@@ -4,6 +4,7 @@
 //! rank's own files. To load, a rank reads the regions that its placements name, whichever layout wrote
 //! them. Either way it uses no more memory than the budget, beyond its own tensors.
 
+mod grow;
 mod load;
 mod names;
 mod reader;
@@ -12,6 +13,7 @@ mod save;
 mod saver;
 mod snapshot;
 mod source;
+mod stored;
 mod writer;
 
 pub(crate) use load::load;

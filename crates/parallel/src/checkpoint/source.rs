@@ -25,6 +25,10 @@ pub struct LoadRules {
     pub initialize: Vec<Pattern>,
     /// Stored tensors that the model need not have.
     pub ignore: Vec<Pattern>,
+    /// Whether the model may have more token ids than the stored tables. Each new row is then the mean
+    /// of the stored rows.
+    #[doc(alias = "resize_token_embeddings")]
+    pub grow_vocabulary: bool,
     /// The memory that reading may use.
     pub budget: Budget,
 }

@@ -1,5 +1,6 @@
 //! The job that this process belongs to.
 
+use std::io::{self, IsTerminal};
 use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -53,19 +54,25 @@ impl Job {
     }
 
     fn join() -> Result<Self> {
-        let launcher = Launcher::find(|key| std::env::var(key).ok());
+        let launcher = Launcher::find(|key| std::env::var(key).ok(), io::stdin().is_terminal());
         match launcher {
-            Some(launcher) if launcher.size > 1 && launcher.name == TORCHRUN => {
+            Some(launcher) if launcher.may_have_others() && launcher.name == TORCHRUN => {
                 Err(launcher.refusal("use mpirun or `srun --mpi=pmix`, or start one copy without RANK and WORLD_SIZE"))
             }
-            Some(launcher) if launcher.size > 1 => Self::join_others(launcher),
-            _ => Ok(Self {
-                launcher,
-                index: 0,
-                processes: vec![Process::this("this machine".into())],
-                #[cfg(feature = "mpi")]
-                session: None,
-            }),
+            // Without MPI, the first process of a launcher that states no size cannot know of others.
+            Some(Launcher { rank: 0, size: None, .. }) if !cfg!(feature = "mpi") => Ok(Self::alone(launcher)),
+            Some(launcher) if launcher.may_have_others() => Self::join_others(launcher),
+            _ => Ok(Self::alone(launcher)),
+        }
+    }
+
+    fn alone(launcher: Option<Launcher>) -> Self {
+        Self {
+            launcher,
+            index: 0,
+            processes: vec![Process::this("this machine".into())],
+            #[cfg(feature = "mpi")]
+            session: None,
         }
     }
 
@@ -77,7 +84,11 @@ impl Job {
     #[cfg(feature = "mpi")]
     fn join_others(launcher: Launcher) -> Result<Self> {
         let session = Session::start(Self::DEFAULT_DEADLINE)?;
-        if session.processes.len() != launcher.size {
+        if launcher
+            .size
+            .is_some_and(|size| size != session.processes.len())
+            || launcher.rank >= session.processes.len()
+        {
             return Err(launcher.refusal(
                 "use `srun --mpi=pmix`, or the mpirun of the MPI library that it was built with",
             ));

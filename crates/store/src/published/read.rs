@@ -2,11 +2,12 @@
 //! time is open after that.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::names::{INDEX, SINGLE_FILE};
+use super::names::{INDEX, SINGLE_FILE, WEIGHT_FILES};
+use super::tensor::StoredTensor;
+use super::torch;
 use crate::header::Header;
 use crate::location::is_plain_name;
 use crate::stream::{Buffers, ReadAhead};
@@ -19,13 +20,11 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 struct Stored {
     /// An index into `Published::files`.
     file: usize,
-    /// Where the values lie in that file.
-    bytes: Range<u64>,
-    dtype: safetensors::Dtype,
-    shape: Vec<usize>,
+    tensor: StoredTensor,
 }
 
-/// The safetensors weights of a Hugging Face folder, in one file or in several with an index, read lazily.
+/// The weights of a Hugging Face folder, read lazily: safetensors or files of `torch.save`, one or several
+/// with an index.
 pub struct Published {
     folder: Location,
     buffers: Buffers,
@@ -47,16 +46,11 @@ impl Published {
 
         let mut tensors = BTreeMap::new();
         for (file, location) in files.iter().enumerate() {
-            let header = Header::read(&mut ReadAhead::open(location.clone(), &buffers)?)?;
-            for (name, info) in header.table.tensors() {
-                let (start, end) = info.data_offsets;
-                let stored = Stored {
-                    file,
-                    bytes: header.file_offset(start)..header.file_offset(end),
-                    dtype: info.dtype,
-                    shape: info.shape.clone(),
-                };
-                if tensors.insert(name.clone(), stored).is_some() {
+            for (name, tensor) in tensors_in(location, &buffers)? {
+                if tensors
+                    .insert(name.clone(), Stored { file, tensor })
+                    .is_some()
+                {
                     let reason = format!("`{name}` is also in another file");
                     return Err(Error::damaged(&location.describe(), reason));
                 }
@@ -80,16 +74,16 @@ impl Published {
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors
             .iter()
-            .map(|(name, stored)| (name.as_str(), stored.shape.as_slice()))
+            .map(|(name, stored)| (name.as_str(), stored.tensor.shape.as_slice()))
     }
 
     /// How the tensor `name` is stored, if it exists and in a way that can be read.
     pub fn dtype(&self, name: &str) -> Result<Dtype> {
         let stored = self.stored(name)?;
-        Dtype::from_header(stored.dtype).ok_or_else(|| {
+        Dtype::from_header(stored.tensor.dtype).ok_or_else(|| {
             let reason = format!(
                 "`{name}` is stored as {:?}; use weights in f32, f16 or bf16",
-                stored.dtype
+                stored.tensor.dtype
             );
             Error::unsupported(&self.files[stored.file].describe(), reason)
         })
@@ -99,17 +93,17 @@ impl Published {
     pub fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
         let dtype = self.dtype(name)?;
         let stored = self.stored(name)?;
-        region.check(name, &stored.shape, out.len())?;
+        region.check(name, &stored.tensor.shape, out.len())?;
         let file_index = stored.file;
-        let bytes = stored.bytes.clone();
-        let whole = Region::whole(&stored.shape);
+        let bytes = stored.tensor.bytes.clone();
+        let whole = Region::whole(&stored.tensor.shape);
 
         let mut file = self.take_file(file_index)?;
         let mut encoded = Vec::new();
         for run in region.runs_in(whole.ranges()) {
             let mut offset = bytes.start + (run.source * dtype.size()) as u64;
             let run_end = offset + (run.len * dtype.size()) as u64;
-            file.expect(run_end, bytes.end);
+            file.hint_read_ahead(run_end, bytes.end);
 
             for values in out[run.target..][..run.len].chunks_mut(DECODED_AT_ONCE) {
                 encoded.resize(values.len() * dtype.size(), 0);
@@ -139,23 +133,50 @@ impl Published {
     }
 }
 
+fn tensors_in(location: &Location, buffers: &Buffers) -> Result<Vec<(String, StoredTensor)>> {
+    let mut file = ReadAhead::open(location.clone(), buffers)?;
+    if location
+        .path()
+        .extension()
+        .is_some_and(|extension| extension == "bin")
+    {
+        return torch::tensors_in(&mut file);
+    }
+
+    let header = Header::read(&mut file)?;
+    let mut tensors = Vec::new();
+    for (name, info) in header.table.tensors() {
+        let (start, end) = info.data_offsets;
+        let tensor = StoredTensor {
+            bytes: header.file_offset(start)..header.file_offset(end),
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+        };
+        tensors.push((name, tensor));
+    }
+    Ok(tensors)
+}
+
 fn file_names(folder: &Location) -> Result<BTreeSet<String>> {
+    for (single_file, index) in WEIGHT_FILES {
+        if folder.join(single_file).is_file()? {
+            return Ok(BTreeSet::from([single_file.to_owned()]));
+        }
+        if folder.join(index).is_file()? {
+            return shards_in(&folder.join(index));
+        }
+    }
+    let reason = format!(
+        "it has neither {SINGLE_FILE} nor {INDEX}, and no pytorch_model.bin. Save the model as \
+         safetensors, or name its config.json to start from fresh weights"
+    );
+    Err(Error::unsupported(&folder.describe(), reason))
+}
+
+fn shards_in(file: &Location) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
-    }
-
-    // transformers prefers the single file too.
-    if folder.join(SINGLE_FILE).is_file()? {
-        return Ok(BTreeSet::from([SINGLE_FILE.to_owned()]));
-    }
-    let file = folder.join(INDEX);
-    if !file.is_file()? {
-        let reason = format!(
-            "it has neither {SINGLE_FILE} nor {INDEX}. Save the model as safetensors, \
-             or name its config.json to start from fresh weights"
-        );
-        return Err(Error::unsupported(&folder.describe(), reason));
     }
 
     let bytes = file.read(LARGEST_INDEX)?;

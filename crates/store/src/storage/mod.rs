@@ -1,5 +1,7 @@
 //! Where bytes are kept. Implement [`Storage`] to put checkpoints somewhere of your own.
 
+#[cfg(feature = "s3")]
+mod aws_profile;
 mod buffer;
 mod disk;
 mod interface;

@@ -12,19 +12,23 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
 use object_store::{
-    GetOptions, MultipartId, ObjectStore as _, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+    ClientConfigKey, GetOptions, MultipartId, ObjectStore as _, ObjectStoreExt, PutMode,
+    PutPayload, RetryConfig,
 };
 use tokio::runtime::Runtime;
 
+use super::aws_profile;
 use super::buffer::Buffer;
 use super::interface::{Kind, ObjectStore, Sink, Source, Storage};
 
 /// S3's own limit.
 const LEAST_PART: usize = 5 << 20;
+/// The store copies a whole shard of gigabytes within one request.
+const COPY_TIMEOUT: &str = "30m";
 
 #[derive(Clone)]
 pub(crate) struct S3 {
@@ -33,6 +37,8 @@ pub(crate) struct S3 {
     impatient_client: AmazonS3,
     /// Waits out an outage. It is used once the store has answered a request.
     patient_client: AmazonS3,
+    /// Lets a request take up to [`COPY_TIMEOUT`].
+    copying_client: AmazonS3,
     has_answered: Arc<AtomicBool>,
     runtime: Arc<Runtime>,
 }
@@ -52,12 +58,29 @@ fn key_of(path: &Path) -> Result<Key> {
 }
 
 impl S3 {
-    /// `settings` have the names of the `AWS_` variables, in lower case, and override them.
+    /// `settings` have the names of the `AWS_` variables, in lower case, and override them. Both
+    /// override the profile in `~/.aws`.
     pub(crate) fn connect(bucket: &str, settings: &[(&str, &str)]) -> Result<Self> {
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+        // Objects are deleted one at a time anyway, and some stores, such as Alibaba's, refuse the bulk request.
+        builder = builder.with_config(AmazonS3ConfigKey::DisableBulkDelete, "true");
         for (name, value) in settings {
             builder = builder.with_config(name.parse().map_err(convert)?, *value);
         }
+        let has_role = builder
+            .get_config_value(&AmazonS3ConfigKey::WebIdentityTokenFile)
+            .is_some();
+        let needs_keys = !has_role
+            && builder
+                .get_config_value(&AmazonS3ConfigKey::AccessKeyId)
+                .is_none();
+        for (name, value) in aws_profile::settings(needs_keys)? {
+            let key = name.parse().map_err(convert)?;
+            if builder.get_config_value(&key).is_none() {
+                builder = builder.with_config(key, value);
+            }
+        }
+
         // Whoever writes an http:// endpoint means it.
         let is_http = ["aws_endpoint", "aws_endpoint_url_s3"]
             .into_iter()
@@ -71,7 +94,7 @@ impl S3 {
             .thread_name("s3")
             .enable_all()
             .build()?;
-        let client = |max_retries, seconds| {
+        let client = |builder: &AmazonS3Builder, max_retries, seconds| {
             let retry = RetryConfig {
                 max_retries,
                 retry_timeout: Duration::from_secs(seconds),
@@ -79,10 +102,13 @@ impl S3 {
             };
             builder.clone().with_retry(retry).build().map_err(convert)
         };
+        let timeout = AmazonS3ConfigKey::Client(ClientConfigKey::Timeout);
+        let slow_builder = builder.clone().with_config(timeout, COPY_TIMEOUT);
         Ok(Self {
             bucket: bucket.to_owned(),
-            impatient_client: client(4, 10)?,
-            patient_client: client(100, 60)?,
+            impatient_client: client(&builder, 4, 10)?,
+            patient_client: client(&builder, 100, 60)?,
+            copying_client: client(&slow_builder, 100, 60)?,
             has_answered: Arc::default(),
             runtime: runtime.into(),
         })
@@ -188,7 +214,7 @@ impl ObjectStore for S3 {
     }
 
     fn copy(&self, from: &Path, to: &Path) -> Result<()> {
-        self.run(self.client().copy(&key_of(from)?, &key_of(to)?))
+        self.run(self.copying_client.copy(&key_of(from)?, &key_of(to)?))
     }
 }
 

@@ -117,7 +117,7 @@ impl ReadAhead {
     }
 
     /// Says that reading will surely go on to `sure_end`, and perhaps to `wanted_end`.
-    pub(crate) fn expect(&mut self, sure_end: u64, wanted_end: u64) {
+    pub(crate) fn hint_read_ahead(&mut self, sure_end: u64, wanted_end: u64) {
         self.sure_end = sure_end;
         self.wanted_end = wanted_end;
     }

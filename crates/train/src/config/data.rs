@@ -16,9 +16,15 @@ pub struct DataSection {
     pub paths: Vec<PathBuf>,
     /// `bytes`, the path of a `tokenizer.json`, or a name on the hub; by default the model's own.
     pub tokenizer: Option<String>,
-    /// The field of JSON Lines, or column of Parquet, that holds a document. By default it is `text`, unless the
-    /// records are examples for fine-tuning.
+    /// The field or column of a record that holds a document. By default it is `text`, unless the records have
+    /// another known shape.
     pub field: Option<String>,
+    /// How the files are read; by default as their names say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub format: Option<DataFormat>,
+    /// What the records are; by default as their fields say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<RecordShape>,
     /// The token after each document, as its text or its id; by default the tokenizer's own.
     #[serde(deserialize_with = "text_or_number")]
     pub end_of_text: Option<String>,
@@ -31,6 +37,53 @@ pub struct DataSection {
     /// A mixture, in place of `paths`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub source: Vec<MixtureSource>,
+}
+
+/// A way to read a file, whatever its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DataFormat {
+    /// One document of plain text, even if it looks structured.
+    Text,
+    /// JSON Lines, or a JSON array of records.
+    #[serde(alias = "jsonl")]
+    Json,
+    /// Comma-separated values, with a header.
+    Csv,
+    /// Tab-separated values, with a header.
+    Tsv,
+    /// Apache Parquet.
+    Parquet,
+    /// An Arrow stream or file.
+    Arrow,
+    /// Token ids, of 16 bits unless the file has a header or an index.
+    Uint16,
+    /// Token ids, of 32 bits unless the file has a header or an index.
+    Uint32,
+    /// Token ids, of 64 bits unless the file has a header or an index.
+    Uint64,
+}
+
+/// What the fields of a record stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum RecordShape {
+    /// A document in `text`.
+    Text,
+    /// A conversation in `messages`.
+    Messages,
+    /// A `prompt`, and its `completion` or `response`.
+    Completion,
+    /// A conversation in `conversations`, as ShareGPT has them.
+    Sharegpt,
+    /// An `instruction`, an optional `input` and an `output`.
+    Alpaca,
+    /// A list of `segments`, each a `text` and a `label` that says whether it is trained.
+    Segments,
+    /// Token ids in `input_ids`, with or without `labels` or a mask.
+    Tokens,
 }
 
 /// `[[data.source]]`.
@@ -47,6 +100,12 @@ pub struct MixtureSource {
     pub weight: f64,
     /// Replaces `data.field`.
     pub field: Option<String>,
+    /// Replaces `data.format`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format: Option<DataFormat>,
+    /// Replaces `data.shape`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<RecordShape>,
 }
 
 impl MixtureSource {
@@ -61,6 +120,8 @@ impl MixtureSource {
             paths: paths.into_iter().map(Into::into).collect(),
             weight,
             field: None,
+            format: None,
+            shape: None,
         }
     }
 }
@@ -101,6 +162,12 @@ pub struct EvalSet {
     pub paths: Vec<PathBuf>,
     /// Replaces `data.field`.
     pub field: Option<String>,
+    /// Replaces `data.format`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format: Option<DataFormat>,
+    /// Replaces `data.shape`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<RecordShape>,
 }
 
 impl EvalSet {
@@ -110,6 +177,8 @@ impl EvalSet {
             name: name.into(),
             paths: paths.into_iter().map(Into::into).collect(),
             field: None,
+            format: None,
+            shape: None,
         }
     }
 }

@@ -8,6 +8,6 @@ mod optim;
 mod read;
 mod sections;
 
-pub use data::{DataSection, EvalSection, EvalSet, MixtureSource};
+pub use data::{DataFormat, DataSection, EvalSection, EvalSet, MixtureSource, RecordShape};
 pub use optim::{OptimSection, ParamGroup};
 pub use sections::{CheckpointSection, LoadSection, RunConfig, RunSection};

@@ -74,8 +74,13 @@ impl RunConfig {
                 "{path}, line {line}, is not valid TOML ({problem}); correct it there"
             ))
         })?;
-        Self::from_json(to_json(table.into()))
-            .map_err(|problem| Error::Input(format!("{path}: {problem}")))
+        let json = to_json(table.into());
+        let mut config = Self::from_json(json.clone())
+            .map_err(|problem| Error::Input(format!("{path}: {problem}")))?;
+        if let Some(section) = json["checkpoint"].as_object() {
+            config.checkpoint.stated.0.extend(section.keys().cloned());
+        }
+        Ok(config)
     }
 
     /// Applies `section.key=value`, where the value is TOML or else plain text.
@@ -97,7 +102,13 @@ impl RunConfig {
                 .or_else(|problem| as_text().or(Err(problem))),
             Err(_) => as_text(),
         };
-        *self = changed.map_err(Error::Input)?;
+        let mut changed = changed.map_err(Error::Input)?;
+
+        changed.checkpoint.stated = self.checkpoint.stated.clone();
+        if let Some(name) = key.strip_prefix("checkpoint.") {
+            changed.checkpoint.stated.0.insert(name.to_owned());
+        }
+        *self = changed;
         Ok(())
     }
 

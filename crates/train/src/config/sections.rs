@@ -1,6 +1,6 @@
 //! The configuration as a whole, and its sections on the run, on loading and on saving.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use ashloom_core::Pattern;
@@ -42,7 +42,36 @@ impl RunConfig {
         rules.initialize = self.load.initialize.clone();
         rules.ignore = self.load.ignore.clone();
         rules.budget = self.checkpoint.memory_budget;
+        rules.grow_vocabulary = self.model.contains_key("vocab_size");
         rules
+    }
+
+    /// The files and folders of all training and validation data.
+    pub(crate) fn data_paths(&self) -> Vec<&PathBuf> {
+        let of_sources = self.data.source.iter().flat_map(|source| &source.paths);
+        let of_sets = self.eval.set.iter().flat_map(|set| &set.paths);
+        self.data
+            .paths
+            .iter()
+            .chain(of_sources)
+            .chain(of_sets)
+            .collect()
+    }
+
+    /// [`RunConfig::data_paths`], for changing them.
+    pub(crate) fn data_paths_mut(&mut self) -> Vec<&mut PathBuf> {
+        let of_sources = self
+            .data
+            .source
+            .iter_mut()
+            .flat_map(|source| &mut source.paths);
+        let of_sets = self.eval.set.iter_mut().flat_map(|set| &mut set.paths);
+        self.data
+            .paths
+            .iter_mut()
+            .chain(of_sources)
+            .chain(of_sets)
+            .collect()
     }
 }
 
@@ -123,6 +152,9 @@ pub struct LoadSection {
 }
 
 /// `[checkpoint]`. The last step is always saved.
+///
+/// A resumed run keeps its earlier value of each setting that is left at its default. To go back to
+/// a default, state it in a file or with [`RunConfig::set`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -141,6 +173,40 @@ pub struct CheckpointSection {
     pub memory_budget: Budget,
     /// An object store such as `s3://bucket/run`, which then holds them in place of the run folder.
     pub url: Option<String>,
+    #[serde(skip)]
+    pub(super) stated: StatedKeys,
+}
+
+/// The keys that a file or a setting gave. They play no part in comparing configurations.
+#[derive(Clone, Debug, Default)]
+pub(super) struct StatedKeys(pub BTreeSet<String>);
+
+impl PartialEq for StatedKeys {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl CheckpointSection {
+    /// Takes from `earlier` each setting that was neither stated nor changed from its default.
+    pub(crate) fn inherit(&mut self, earlier: &Self) {
+        let default = Self::default();
+        macro_rules! inherit {
+            ($($key:ident),*) => {$(
+                if self.$key == default.$key && !self.stated.0.contains(stringify!($key)) {
+                    self.$key = earlier.$key;
+                }
+            )*};
+        }
+        inherit!(
+            every,
+            every_minutes,
+            keep,
+            keep_every,
+            background,
+            memory_budget
+        );
+    }
 }
 
 impl Default for CheckpointSection {
@@ -153,6 +219,7 @@ impl Default for CheckpointSection {
             background: true,
             memory_budget: Budget::default(),
             url: None,
+            stated: StatedKeys::default(),
         }
     }
 }

@@ -4,17 +4,13 @@
 //! is removed first and a new marker arrives last, so a conversion that is killed never leaves
 //! something that looks like a model and is not.
 
-use std::path::PathBuf;
+use std::fs::{File, TryLockError};
 
-use ashloom_parallel::Weights;
-use ashloom_store::{Budget, Location, MANIFEST};
+use ashloom_store::{Budget, Location};
 
-use crate::model_files::{CONFIG_FILE, is_companion};
+use crate::outputs::Guard;
+use crate::outputs::model_folder::{JOURNAL, NewModel, STAGING_FOLDER, is_marker};
 use crate::{Error, ModelSource, Result};
-
-/// Where new files are written first. The folder lies within the destination, so that renaming
-/// never crosses file systems.
-const STAGING_FOLDER: &str = ".ashloom-partial";
 
 /// Where a conversion writes.
 #[derive(Clone, Debug)]
@@ -22,8 +18,8 @@ const STAGING_FOLDER: &str = ".ashloom-partial";
 pub struct Destination {
     /// The folder, which must be empty or absent.
     pub folder: Location,
-    /// Allows a folder that is not empty. A model's files in it are then replaced, and all other
-    /// files are left alone.
+    /// Allows a folder that is not empty. A checkpoint or export that Ashloom wrote there is then
+    /// replaced, and all other files are left alone.
     pub overwrite: bool,
 }
 
@@ -41,27 +37,30 @@ impl Destination {
     pub(super) fn fill(
         &self,
         source: &ModelSource,
+        new: &NewModel,
         budget: Budget,
         write: impl FnOnce(&Location) -> Result<()>,
     ) -> Result<()> {
         let folder = &self.folder;
         budget.check_for(folder)?;
-        if holds_weights_of(folder, source) || folder.is_file()? {
-            return Err(Error::Input(format!(
-                "{folder} is the model itself, or a file; name another folder with --to"
-            )));
-        }
-        let old_files = self.files_to_replace()?;
+        let guard = Guard::new(source.inputs());
+        let check = || guard.check_model_folder(folder, new, self.overwrite);
+        let old_files = check()?;
 
         // An object store cannot rename, so there the files are written in place.
         if folder.is_in_object_store() {
-            self.remove(&old_files)?;
-            return write(folder);
+            return self.replace(&old_files, &new.known_names(), || write(folder));
         }
+
+        folder.create_folder()?;
+        let _lock = self.lock()?;
+        // Another conversion may have finished just before this one got the lock.
+        check()?;
 
         let staging = folder.join(STAGING_FOLDER);
         staging.remove()?;
-        let result = write(&staging).and_then(|()| self.move_in(&staging, &old_files));
+        // Writing takes long, so the folder is checked once more before anything in it changes.
+        let result = write(&staging).and_then(|()| self.move_in(&staging, &check()?));
 
         // The staging folder goes even after a failure, whose error is the one to report.
         let cleanup = staging.remove();
@@ -69,64 +68,62 @@ impl Destination {
         Ok(cleanup?)
     }
 
-    /// The files of an old model in the folder, markers first. Without `overwrite`, any file in the
-    /// folder is an error.
-    fn files_to_replace(&self) -> Result<Vec<String>> {
+    /// Locks the folder against other conversions, where its file system has locks.
+    fn lock(&self) -> Result<Option<FolderLock>> {
         let folder = &self.folder;
-        let mut names = folder.list()?;
-        names.retain(|name| name != STAGING_FOLDER);
-
-        if !self.overwrite
-            && let Some(name) = names.iter().min()
-        {
-            return Err(Error::Input(format!(
-                "{folder} is not empty (it has {name}); name another folder, or add --overwrite"
-            )));
+        if !folder.is_on_disk() {
+            return Ok(None);
         }
-
-        names.retain(|name| is_model_file(name));
-        names.sort_by_key(|name| !is_marker(name));
-        Ok(names)
-    }
-
-    fn remove(&self, names: &[String]) -> Result<()> {
-        for name in names {
-            self.folder.join(name).remove()?;
+        let Ok(file) = File::open(folder.path()) else {
+            return Ok(None);
+        };
+        match file.try_lock() {
+            Ok(()) => Ok(Some(FolderLock(file))),
+            Err(TryLockError::Error(_)) => Ok(None),
+            Err(TryLockError::WouldBlock) => Err(Error::Input(format!(
+                "another command is writing a model into {folder}; wait for it, or name another \
+                 folder with --to"
+            ))),
         }
-        Ok(())
     }
 
     /// Replaces `old_files` with the files in `staging`, markers last.
     fn move_in(&self, staging: &Location, old_files: &[String]) -> Result<()> {
-        self.remove(old_files)?;
-
         let mut new_files = staging.list()?;
         new_files.sort_by_key(|name| is_marker(name));
-        for name in &new_files {
-            staging.join(name).rename(&self.folder.join(name))?;
+
+        self.replace(old_files, &new_files, || {
+            for name in &new_files {
+                staging.join(name).rename(&self.folder.join(name))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Removes `old_files` and calls `add_new_files`, with a journal of both for as long as it takes.
+    fn replace(
+        &self,
+        old_files: &[String],
+        new_files: &[String],
+        add_new_files: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let journal = self.folder.join(JOURNAL);
+        let names = serde_json::json!([old_files, new_files].concat());
+        journal.replace(names.to_string().as_bytes())?;
+
+        for name in old_files {
+            self.folder.join(name).remove()?;
         }
-        Ok(())
+        add_new_files()?;
+        Ok(journal.remove()?)
     }
 }
 
-fn is_marker(name: &str) -> bool {
-    name == MANIFEST || name == CONFIG_FILE
-}
+struct FolderLock(File);
 
-fn is_model_file(name: &str) -> bool {
-    let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-    is_weights || is_marker(name) || is_companion(name)
-}
-
-/// Whether `folder` is where the weights of `source` are read from, under any path.
-fn holds_weights_of(folder: &Location, source: &ModelSource) -> bool {
-    match source.weights() {
-        Weights::Published(own) | Weights::Checkpoint(own) => canonical(own) == canonical(folder),
-        _ => false,
+impl Drop for FolderLock {
+    /// Closing is not enough while a child that is being started has a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
     }
-}
-
-fn canonical(location: &Location) -> PathBuf {
-    let path = location.describe();
-    path.canonicalize().unwrap_or(path)
 }

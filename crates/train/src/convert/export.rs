@@ -9,10 +9,12 @@ use std::ops::Range;
 
 use ashloom_core::Param;
 use ashloom_parallel::WeightReader;
-use ashloom_store::{Dtype, Location, Region, write_published};
+use ashloom_store::{Dtype, Region, write_published};
 
 use super::destination::Destination;
+use super::settings::small_files;
 use crate::model_files::CONFIG_FILE;
+use crate::outputs::model_folder::{ModelFormat, NewModel, record_in_index};
 use crate::progress::ByteProgress;
 use crate::{Error, ModelSource, Result, RunConfig};
 
@@ -71,7 +73,13 @@ pub fn export(
     let largest_tensor = tensors.values().max_by_key(|tensor| tensor_bytes(tensor));
     let model_dtype = largest_tensor.map_or(Dtype::F32, |(dtype, _)| *dtype);
 
-    to.fill(&source, rules.budget, |folder| {
+    let small_files = small_files(&source, model_dtype)?;
+    let new = NewModel {
+        format: ModelFormat::HuggingFace,
+        small_files: small_files.keys().cloned().collect(),
+        is_resumable: false,
+    };
+    to.fill(&source, &new, rules.budget, |folder| {
         let mut progress = ByteProgress::new("written", total_bytes);
         let mut scratch = Vec::new();
         let read_region = |name: &str, region: &Region, out: &mut [f32]| -> Result<()> {
@@ -91,9 +99,15 @@ pub fn export(
             read_region,
         )?;
 
-        write_companions(&source, folder)?;
+        record_in_index(folder, &small_files)?;
+
         // The configuration comes last, because it marks the folder as a model.
-        write_config(&source, model_dtype, folder)
+        let mut in_order: Vec<_> = small_files.iter().collect();
+        in_order.sort_by_key(|(name, _)| *name == CONFIG_FILE);
+        for (name, bytes) in in_order {
+            folder.join(name).replace(bytes)?;
+        }
+        Ok(())
     })
 }
 
@@ -108,37 +122,6 @@ fn check_fits_dtype(name: &str, dtype: Dtype, values: &[f32]) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-/// Writes the tokenizer's files and the generation settings.
-fn write_companions(source: &ModelSource, folder: &Location) -> Result<()> {
-    if let Some(tokenizer) = source.tokenizer() {
-        for (name, bytes) in &tokenizer.files_for_export() {
-            folder.join(name).replace(bytes)?;
-        }
-    }
-    for (name, bytes) in source.files() {
-        folder.join(name).replace(bytes)?;
-    }
-    Ok(())
-}
-
-fn write_config(source: &ModelSource, dtype: Dtype, folder: &Location) -> Result<()> {
-    let dtype_name = match dtype {
-        Dtype::F16 => "float16",
-        Dtype::Bf16 => "bfloat16",
-        _ => "float32",
-    };
-
-    let mut config = source.config().clone();
-    config["dtype"] = dtype_name.into();
-    // transformers 5 renamed `torch_dtype` to `dtype`, and reads either.
-    if let Some(torch_dtype) = config.get_mut("torch_dtype") {
-        *torch_dtype = dtype_name.into();
-    }
-
-    let json = format!("{config:#}\n");
-    Ok(folder.join(CONFIG_FILE).replace(json.as_bytes())?)
 }
 
 /// Fills the places of `param` in `out`, which is a `window` of the flattened published tensor that

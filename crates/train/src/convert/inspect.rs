@@ -6,12 +6,12 @@
 use std::fmt;
 
 use ashloom_parallel::{LAYOUT, WeightReader, Weights, param_of_state};
-use ashloom_store::{Budget, Checkpoint, Dtype, Region};
+use ashloom_store::{Budget, Checkpoint, Dtype, Lease, Region};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::model_files::RUN;
 use crate::progress::ByteProgress;
-use crate::run::RUN;
 use crate::source::MODEL;
 use crate::{Registry, Result, RunConfig};
 
@@ -76,6 +76,7 @@ pub fn verify(registry: &Registry, model: &str, budget: Budget) -> Result<Inspec
         return describe_model(registry, model, budget, true);
     };
 
+    let _lease = Lease::for_reading(&folder);
     let mut checkpoint = Checkpoint::open(folder, budget)?;
     let mut progress = ByteProgress::new("verified", checkpoint.manifest().tensor_bytes());
     checkpoint.verify(|done| progress.set(done))?;

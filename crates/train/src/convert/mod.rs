@@ -14,6 +14,7 @@ mod destination;
 mod export;
 mod inspect;
 mod reshard;
+mod settings;
 
 pub use destination::Destination;
 pub use export::{Export, export};

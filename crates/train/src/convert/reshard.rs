@@ -10,7 +10,9 @@ use ashloom_parallel::{LAYOUT, Layout, SplitRules, WeightReader, param_of_state}
 use ashloom_store::{Checkpoint, Manifest, Region, TensorRecord, write_shard};
 
 use super::destination::Destination;
+use crate::model_files::RUN;
 use crate::model_files::{Files, is_companion};
+use crate::outputs::model_folder::{ModelFormat, NewModel};
 use crate::progress::ByteProgress;
 use crate::{ModelSource, Result, RunConfig};
 
@@ -71,7 +73,12 @@ fn write_checkpoint(
     metadata.insert(LAYOUT.to_owned(), layout.to_string().into());
 
     let budget = load_rules.budget;
-    to.fill(&source, budget, |folder| {
+    let new = NewModel {
+        format: ModelFormat::Checkpoint,
+        small_files: attachments.keys().cloned().collect(),
+        is_resumable: manifest.metadata.contains_key(RUN),
+    };
+    to.fill(&source, &new, budget, |folder| {
         let mut progress = ByteProgress::new("written", manifest.tensor_bytes());
         for rank in 0..layout.ranks() {
             let read_region = |name: &str, region: &Region, out: &mut [f32]| -> Result<()> {

@@ -12,12 +12,13 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::files::{DataFile, total_bytes};
 use super::partial;
+use crate::outputs::Guard;
 use crate::{Error, Result};
 
 /// Less text than this is tokenized anew each time, which takes a moment and leaves nothing behind.
 const MIN_CACHED_BYTES: u64 = 1 << 20;
 /// Raise this when the same files and settings come to give other tokens.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 /// The place for the tokens that are made from some files.
 pub(super) struct CacheEntry {
@@ -50,6 +51,7 @@ impl CacheEntry {
             )));
         };
 
+        Guard::default().check_folder(&folder, "data.cache")?;
         let prefix = folder.join(format!("{key:032x}"));
         partial::create_parent(&prefix, remedy)?;
         Ok(Self {
@@ -77,7 +79,8 @@ fn cache_key(files: &[DataFile], settings: impl Hash) -> Result<u128> {
     CACHE_VERSION.hash(&mut hasher);
     settings.hash(&mut hasher);
 
-    for DataFile { path, .. } in files {
+    for DataFile { path, format } in files {
+        format.hash(&mut hasher);
         let metadata = path.metadata().map_err(Error::unreadable(path))?;
         path.canonicalize().ok().hash(&mut hasher);
         metadata.len().hash(&mut hasher);

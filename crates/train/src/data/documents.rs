@@ -17,7 +17,9 @@
 
 use super::files::{DataFile, Format};
 use super::meter::Meter;
+use super::read_options::ReadOptions;
 use super::records::{self, Records};
+use crate::reading::Reading;
 use crate::text::TextReader;
 use crate::{Error, Result, Tokenizer};
 
@@ -40,8 +42,7 @@ pub(super) struct Piece {
 
 pub(super) struct PieceReader<'a> {
     files: std::slice::Iter<'a, DataFile>,
-    /// The field that holds the text of a record.
-    field: &'a str,
+    options: &'a ReadOptions,
     tokenizer: &'a Tokenizer,
     meter: Meter,
     /// The rest of the current file, if it is a file of records.
@@ -55,13 +56,13 @@ pub(super) struct PieceReader<'a> {
 impl<'a> PieceReader<'a> {
     pub(super) fn new(
         files: &'a [DataFile],
-        field: &'a str,
+        options: &'a ReadOptions,
         tokenizer: &'a Tokenizer,
         meter: Meter,
     ) -> Self {
         Self {
             files: files.iter(),
-            field,
+            options,
             tokenizer,
             meter,
             records: None,
@@ -98,7 +99,7 @@ impl<'a> PieceReader<'a> {
                 && let Some(record) = records.next()
             {
                 let record = record?;
-                let text = record.text(self.field)?;
+                let text = record.text(self.options.text_field())?;
                 return Ok(Some(Document::new(text, None, record.origin())));
             }
             self.records = None;
@@ -107,12 +108,35 @@ impl<'a> PieceReader<'a> {
                 return Ok(None);
             };
             if file.format == Format::Text {
-                let reader = self.meter.open_text(&file.path)?;
-                let origin = file.path.display().to_string();
-                return Ok(Some(Document::new(String::new(), Some(reader), origin)));
+                return self.open_text(file).map(Some);
             }
-            self.records = Some(records::open(file, &[self.field], &self.meter)?);
+            let fields = [self.options.text_field()];
+            self.records = Some(records::open(
+                file,
+                &fields,
+                self.options.reading,
+                &self.meter,
+            )?);
         }
+    }
+
+    /// A file of plain text. One that holds records under another name is refused.
+    fn open_text(&self, file: &DataFile) -> Result<Document> {
+        let reader = self.meter.open_text(&file.path)?;
+        let origin = file.path.display().to_string();
+        let mut document = Document::new(String::new(), Some(reader), origin);
+
+        if self.options.format.is_none() && self.options.reading == Reading::Current {
+            document.read_ahead(PIECE_BYTES)?;
+            if records::starts_like_records(&document.text) {
+                return Err(Error::Input(format!(
+                    "{}, line 1, looks like JSON and not like plain text; add --format json to read \
+                     its records, or --format text to train on it as it is",
+                    document.origin
+                )));
+            }
+        }
+        Ok(document)
     }
 }
 

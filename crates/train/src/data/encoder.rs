@@ -7,9 +7,10 @@
 use super::documents::{Piece, PieceReader};
 use super::files::DataFile;
 use super::megatron::MegatronWriter;
-use super::meter::Meter;
+use super::meter::{Meter, Watch};
 use super::parallel_map::map_in_order;
-use super::records::TEXT_FIELD;
+use super::read_options::ReadOptions;
+use super::{records, shapes};
 use crate::progress::say;
 use crate::{Result, Tokenizer};
 
@@ -57,18 +58,17 @@ impl<'a> DocumentEncoder<'a> {
         Some(warning.into())
     }
 
-    /// Tokenizes the documents of `files` into `writer`. `field` holds the text of a record.
+    /// Tokenizes the documents of `files` into `writer`.
     pub(super) fn write(
         &self,
         files: &[DataFile],
-        field: Option<&str>,
+        options: &ReadOptions,
         writer: &mut MegatronWriter,
-        shows_progress: bool,
+        watch: &Watch,
     ) -> Result<()> {
         let meter = Meter::default();
-        let mut update_progress = meter.progress_updater(files, shows_progress);
-        let field = field.unwrap_or(TEXT_FIELD);
-        let mut pieces = PieceReader::new(files, field, self.tokenizer, meter);
+        let mut update_progress = meter.progress_updater(files, watch);
+        let mut pieces = PieceReader::new(files, options, self.tokenizer, meter);
 
         // Reading one piece ahead tells whether another document follows.
         let mut upcoming = pieces.next()?;
@@ -83,7 +83,7 @@ impl<'a> DocumentEncoder<'a> {
             if needs_separator && !piece.text.ends_with('\n') {
                 piece.text.push('\n');
             }
-            update_progress();
+            update_progress()?;
             Ok(Some(piece))
         };
         let write_piece = |piece: EncodedPiece| {
@@ -100,7 +100,7 @@ impl<'a> DocumentEncoder<'a> {
             write_piece,
         )?;
 
-        if shows_progress && pieces.empty_documents > 0 && writer.token_count > 0 {
+        if watch.is_shown && pieces.empty_documents > 0 && writer.token_count > 0 {
             say(&format!(
                 "left out {} document(s) that are empty or null",
                 pieces.empty_documents
@@ -125,4 +125,22 @@ impl<'a> DocumentEncoder<'a> {
             ends_document: piece.is_last,
         })
     }
+}
+
+/// Copies the `input_ids` of the records in `files` into `writer`. No token is added to them.
+pub(super) fn copy_ids(
+    files: &[DataFile],
+    options: &ReadOptions,
+    vocab_size: usize,
+    writer: &mut MegatronWriter,
+    watch: &Watch,
+) -> Result<()> {
+    let meter = Meter::default();
+    let mut update_progress = meter.progress_updater(files, watch);
+    for record in records::open_all(files, &shapes::KNOWN_FIELDS, options.reading, &meter) {
+        writer.extend(&shapes::token_ids(&record?, vocab_size)?)?;
+        writer.end_document()?;
+        update_progress()?;
+    }
+    Ok(())
 }

@@ -1,29 +1,25 @@
 //! Tokenizes an example for supervised fine-tuning, and makes its loss mask.
 //!
-//! An example is a prompt with its completion, or a conversation. The loss covers only the answers:
-//! the completion or the assistant's messages, each with the token that ends it, so that the model
-//! also learns when to stop.
+//! The loss covers only the answers: a completion or the assistant's messages, each with the token
+//! that ends it, so that the model also learns when to stop. Where a chat template or the record
+//! itself marks the answers, exactly the marked tokens are trained.
 
 use std::ops::Range;
 
-use minijinja::Value;
-use minijinja::value::ValueKind;
-
+use super::read_options::ReadOptions;
 use super::records::Record;
-use crate::tokenizer::chat::ChatTemplate;
+use super::shapes::{Example, RawExample};
+use crate::tokenizer::chat::{ChatTemplate, Conversation};
 use crate::{Result, Tokenizer};
 
 /// An example is tokenized whole, which takes about a hundred times its size in memory.
 const MAX_EXAMPLE_BYTES: usize = 8 << 20;
 
-pub(super) struct Example {
-    pub tokens: Vec<u32>,
-    /// The loss mask: for each token, whether the model is trained to predict it.
-    pub is_answer: Vec<bool>,
-}
-
 pub(super) struct ExampleEncoder<'a> {
     tokenizer: &'a Tokenizer,
+    pub options: &'a ReadOptions,
+    vocab_size: usize,
+    has_template: bool,
     /// A missing or broken template is an error only once a conversation needs it.
     template: Result<ChatTemplate>,
     start_tokens: Vec<u32>,
@@ -31,10 +27,18 @@ pub(super) struct ExampleEncoder<'a> {
 }
 
 impl<'a> ExampleEncoder<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer, end_of_text: Option<u32>) -> Result<Self> {
+    pub(super) fn new(
+        tokenizer: &'a Tokenizer,
+        options: &'a ReadOptions,
+        vocab_size: usize,
+        end_of_text: Option<u32>,
+    ) -> Result<Self> {
         let (start_tokens, _) = tokenizer.frame()?;
         Ok(Self {
             tokenizer,
+            options,
+            vocab_size,
+            has_template: tokenizer.has_chat_template()?,
             template: tokenizer.chat_template(),
             start_tokens,
             end_of_text,
@@ -49,28 +53,27 @@ impl<'a> ExampleEncoder<'a> {
             )));
         }
 
-        if let Some(messages) = record.get("messages") {
-            let messages = parse_messages(record, &messages)?;
-            return self.encode_conversation(record, &messages, 0);
+        match RawExample::of(record, self.options, self.has_template, self.vocab_size)? {
+            RawExample::Completion { prompt, completion } => {
+                self.encode_completion(&prompt, &completion)
+            }
+            RawExample::Conversation(conversation) => {
+                self.encode_conversation(record, &conversation)
+            }
+            RawExample::Segments(segments) => self.encode_segments(&segments),
+            RawExample::Tokenized(example) => Ok(example),
         }
+    }
 
-        let (Some(prompt), Some(completion)) = (record.get("prompt"), record.get("completion"))
-        else {
-            return Err(record.error(format!(
-                "has the fields {}; give every example `messages`, or `prompt` and `completion`, \
-                 or name a text with --field",
-                record.field_names()
-            )));
-        };
-        if let (Some(prompt), Some(completion)) = (prompt.as_str(), completion.as_str()) {
-            return self.encode_completion(prompt, completion);
+    /// As in axolotl, each segment is tokenized alone, and no token is added.
+    fn encode_segments(&self, segments: &[(String, bool)]) -> Result<Example> {
+        let mut tokens = Vec::new();
+        let mut is_answer = Vec::new();
+        for (text, is_trained) in segments {
+            tokens.extend(self.tokenizer.encode(text)?);
+            is_answer.resize(tokens.len(), *is_trained);
         }
-
-        // Both are lists of messages, and the assistant's messages in the prompt are no answers.
-        let mut messages = parse_messages(record, &prompt)?;
-        let first_answer = messages.len();
-        messages.extend(parse_messages(record, &completion)?);
-        self.encode_conversation(record, &messages, first_answer)
+        Ok(Example { tokens, is_answer })
     }
 
     fn encode_completion(&self, prompt: &str, completion: &str) -> Result<Example> {
@@ -95,19 +98,13 @@ impl<'a> ExampleEncoder<'a> {
         Ok(Example { tokens, is_answer })
     }
 
-    /// The answers are the assistant's messages from the index `first_answer` on.
-    fn encode_conversation(
-        &self,
-        record: &Record,
-        messages: &[Value],
-        first_answer: usize,
-    ) -> Result<Example> {
+    fn encode_conversation(&self, record: &Record, conversation: &Conversation) -> Result<Example> {
         let template = self
             .template
             .as_ref()
             .map_err(|error| record.error(format!("is a conversation, and {error}")))?;
         let conversation = template
-            .render_with_answers(messages, record.get("tools"), first_answer)
+            .render_with_answers(conversation)
             .map_err(|problem| record.error(problem))?;
 
         let (tokens, spans) = self.tokenizer.encode_with_spans(&conversation.text)?;
@@ -123,7 +120,8 @@ impl<'a> ExampleEncoder<'a> {
             // Include the special token that closes the answer. White space may come before that
             // token, as in Llama 2's template.
             let next_token = (answer.end..tokens.len()).find(|&token| !is_blank(token));
-            if let Some(next_token) = next_token
+            if !conversation.includes_ends
+                && let Some(next_token) = next_token
                 && self.tokenizer.is_special(tokens[next_token])
             {
                 answer.end = next_token + 1;
@@ -140,27 +138,4 @@ fn tokens_overlapping(spans: &[Range<usize>], bytes: &Range<usize>) -> Range<usi
     let first = spans.partition_point(|span| span.end <= bytes.start && span.start < bytes.start);
     let end = spans.partition_point(|span| span.start < bytes.end);
     first..end.max(first)
-}
-
-/// The messages in `list`, which is a field of `record`.
-fn parse_messages(record: &Record, list: &Value) -> Result<Vec<Value>> {
-    let messages: Vec<Value> = match list.try_iter() {
-        Ok(items) if list.kind() == ValueKind::Seq => items.collect(),
-        _ => Vec::new(),
-    };
-    if messages.is_empty() || !messages.iter().all(is_valid_message) {
-        return Err(record.error(
-            "has no proper conversation; write a list such as \
-             [{\"role\": \"user\", \"content\": \"...\"}, ...], or `prompt` and `completion` as \
-             two strings",
-        ));
-    }
-    Ok(messages)
-}
-
-fn is_valid_message(message: &Value) -> bool {
-    let field = |name| message.get_attr(name).unwrap_or_default();
-    let has_role = field("role").as_str().is_some();
-    let has_content = matches!(field("content").kind(), ValueKind::String | ValueKind::Seq);
-    has_role && (has_content || field("tool_calls").is_true())
 }

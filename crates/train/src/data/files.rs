@@ -1,17 +1,24 @@
 //! A file of data, and the format that its name implies.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
+
+use super::read_options::ReadOptions;
+use crate::config::DataFormat;
+use crate::reading::Reading;
 
 const COMPRESSION_SUFFIXES: [&str; 4] = [".gz", ".gzip", ".zst", ".zstd"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Format {
     /// One document of plain text.
     Text,
-    /// One record on each line.
-    JsonLines,
-    /// One record in each row.
+    /// JSON Lines, or a JSON array.
+    Json,
+    Csv,
+    Tsv,
     Parquet,
+    Arrow,
     /// Token ids, which need no tokenizer.
     Tokens,
 }
@@ -23,8 +30,22 @@ pub(super) struct DataFile {
 }
 
 impl Format {
+    /// The format that the user states, or else the one that the file's name implies.
+    pub(super) fn of(path: &Path, options: &ReadOptions) -> Self {
+        match options.format {
+            None => Self::from_path(path, options.reading),
+            Some(DataFormat::Text) => Self::Text,
+            Some(DataFormat::Json) => Self::Json,
+            Some(DataFormat::Csv) => Self::Csv,
+            Some(DataFormat::Tsv) => Self::Tsv,
+            Some(DataFormat::Parquet) => Self::Parquet,
+            Some(DataFormat::Arrow) => Self::Arrow,
+            Some(DataFormat::Uint16 | DataFormat::Uint32 | DataFormat::Uint64) => Self::Tokens,
+        }
+    }
+
     /// The format that a file's extension stands for, under any suffix of compression.
-    pub(super) fn from_path(path: &Path) -> Self {
+    pub(super) fn from_path(path: &Path, reading: Reading) -> Self {
         let name = lower_case_name(path);
         let decompressed_name = COMPRESSION_SUFFIXES
             .iter()
@@ -35,17 +56,37 @@ impl Format {
             return Self::Text;
         };
         match extension {
-            "jsonl" | "ndjson" | "json" => Self::JsonLines,
+            "jsonl" | "ndjson" | "json" => Self::Json,
             "parquet" => Self::Parquet,
             // Token files are mapped into memory, which a compressed file cannot be.
             "bin" | "idx" if !is_compressed => Self::Tokens,
+            _ if reading == Reading::First => Self::Text,
+            "csv" => Self::Csv,
+            "tsv" => Self::Tsv,
+            "arrow" | "arrows" | "feather" => Self::Arrow,
+            "pq" => Self::Parquet,
+            "npy" if !is_compressed => Self::Tokens,
             _ => Self::Text,
         }
     }
 
     /// Whether a file of this format holds records with named fields.
     pub(super) fn has_records(self) -> bool {
-        matches!(self, Self::JsonLines | Self::Parquet)
+        !matches!(self, Self::Text | Self::Tokens)
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Text => "plain text",
+            Self::Json => "JSON",
+            Self::Csv => "CSV",
+            Self::Tsv => "TSV",
+            Self::Parquet => "Parquet",
+            Self::Arrow => "Arrow",
+            Self::Tokens => "token ids",
+        })
     }
 }
 

@@ -1,15 +1,21 @@
 //! From the paths that a user names to the files that are read.
 //!
 //! A file that is named is always read. A folder is searched at any depth, and whatever does not
-//! look like part of the corpus is skipped. The files' order decides the order of the tokens, so a
-//! folder is listed by name and never in the file system's own order.
+//! look like part of the corpus is skipped, as is all that Ashloom's own runs and conversions wrote.
+//! The files' order decides the order of the tokens, so a folder is listed by name and never in
+//! the file system's own order.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
 use super::files::{DataFile, Format, lower_case_name, sibling};
-use super::records;
+use super::json_files::{holds_records, may_describe_others};
+use super::read_options::ReadOptions;
+use super::saved_dataset::SavedDataset;
+use crate::outputs::{is_trace, model_files_in, run_files_in};
+use crate::reading::Reading;
 use crate::{Error, Result, text};
 
 /// Files that Windows leaves in folders, and does not hide with a leading dot.
@@ -23,7 +29,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn new(paths: &[PathBuf]) -> Result<Self> {
+    pub(super) fn new(paths: &[PathBuf], options: &ReadOptions) -> Result<Self> {
         if paths.is_empty() {
             return Err(Error::Input(
                 "there is no data; give files or folders with --data".into(),
@@ -39,7 +45,7 @@ impl Listing {
             let metadata = path.metadata().map_err(Error::unreadable(&path))?;
 
             if metadata.is_dir() {
-                listing.add_folder(&path)?;
+                listing.add_folder(&path, options)?;
             } else if lower_case_name(&path).ends_with(".idx") {
                 // An index stands for its `.bin`, unless a shell's wildcard has named both.
                 let bin = sibling(&path, "bin").unwrap_or_else(|| path.with_extension("bin"));
@@ -50,7 +56,7 @@ impl Listing {
                     });
                 }
             } else {
-                let format = Format::from_path(&path);
+                let format = Format::of(&path, options);
                 listing.files.push(DataFile { path, format });
             }
         }
@@ -58,8 +64,12 @@ impl Listing {
     }
 
     /// Adds a folder's text and records, or its token files if it has neither.
-    fn add_folder(&mut self, folder: &Path) -> Result<()> {
-        let found = self.search(folder)?;
+    fn add_folder(&mut self, folder: &Path, options: &ReadOptions) -> Result<()> {
+        let mut found = self.search(folder, options)?;
+
+        if options.reading == Reading::Current {
+            self.skip_descriptions(&mut found, options);
+        }
 
         let has_text = found
             .iter()
@@ -80,49 +90,92 @@ impl Listing {
             }
         }
 
-        if self.files.len() == count_before {
+        // A README that is all there is to read, beside JSON that was passed over, is not the corpus.
+        let is_json =
+            |path: &PathBuf| path.starts_with(folder) && lower_case_name(path).ends_with(".json");
+        let has_only_documentation = self.files[count_before..]
+            .iter()
+            .all(looks_like_documentation)
+            && options.reading == Reading::Current
+            && self.skipped.iter().any(is_json);
+        if self.files.len() == count_before || has_only_documentation {
             return Err(Error::Input(format!(
-                "{} holds no text or token files; name a folder that does",
+                "{} holds no text or token files, and no records of a known shape; name a folder that \
+                 does, or name the files themselves",
                 folder.display()
             )));
         }
         Ok(())
     }
 
-    /// The files in `folder` that could be data, by name. Binary files are recorded as skipped.
-    fn search(&mut self, folder: &Path) -> Result<Vec<DataFile>> {
-        let entries = WalkDir::new(folder)
+    /// Skips the files of records that only describe other files in `found`.
+    fn skip_descriptions(&mut self, found: &mut Vec<DataFile>, options: &ReadOptions) {
+        // OLMo lists the documents of `NAME.npy` in `NAME.csv.gz`.
+        let is_offsets = |file: &DataFile| {
+            let name = file.path.to_string_lossy();
+            name.strip_suffix(".csv.gz")
+                .is_some_and(|stem| Path::new(&format!("{stem}.npy")).is_file())
+        };
+        let offsets = found.extract_if(.., |file| is_offsets(file));
+        self.skipped.extend(offsets.map(|file| file.path));
+
+        if found
+            .iter()
+            .any(|file| file.format.has_records() && !may_describe_others(file, options))
+        {
+            let descriptions = found.extract_if(.., |file| may_describe_others(file, options));
+            self.skipped.extend(descriptions.map(|file| file.path));
+        }
+    }
+
+    /// The files in `folder` that could be data, by name. Other files are recorded as skipped.
+    fn search(&mut self, folder: &Path, options: &ReadOptions) -> Result<Vec<DataFile>> {
+        let mut entries = WalkDir::new(folder)
             .follow_links(true)
             .sort_by_file_name()
-            .into_iter()
-            .filter_entry(|entry| !is_hidden(entry));
-
+            .into_iter();
+        let mut outputs = BTreeSet::new();
         let mut found = Vec::new();
-        for entry in entries {
+
+        while let Some(entry) = entries.next() {
             let entry = entry.map_err(|error| {
                 Error::Input(format!(
                     "cannot list {}: {error}; mend or remove that entry",
                     folder.display()
                 ))
             })?;
-            let name = lower_case_name(entry.path());
+            let path = entry.path();
+            let is_folder = entry.file_type().is_dir();
+
+            if is_hidden(&entry) || outputs.contains(path) {
+                if is_folder {
+                    entries.skip_current_dir();
+                }
+            } else if is_folder {
+                outputs.extend(run_files_in(path));
+                if options.reading == Reading::Current {
+                    outputs.extend(model_files_in(path));
+                }
+                if options.reading == Reading::Current
+                    && let Some(dataset) = SavedDataset::open(path)?
+                {
+                    let arrow_file = |path| DataFile {
+                        path,
+                        format: Format::Arrow,
+                    };
+                    found.extend(dataset.files.into_iter().map(arrow_file));
+                    self.skipped.extend(dataset.other_splits);
+                    entries.skip_current_dir();
+                }
             // An index is read together with its `.bin`.
-            if !entry.file_type().is_file() || name.ends_with(".idx") {
-                continue;
-            }
-
-            let path = entry.into_path();
-            let format = if name.ends_with(".json") && !records::has_a_record_per_line(&path) {
-                Format::Text
-            } else {
-                Format::from_path(&path)
-            };
-
-            let is_system_file = SYSTEM_FILES.contains(&name.as_str());
-            if is_system_file || (format == Format::Text && text::is_binary(&path)?) {
-                self.skipped.push(path);
-            } else {
-                found.push(DataFile { path, format });
+            } else if entry.file_type().is_file() && !lower_case_name(path).ends_with(".idx") {
+                match format_in_folder(path, options)? {
+                    Some(format) => found.push(DataFile {
+                        path: path.into(),
+                        format,
+                    }),
+                    None => self.skipped.push(path.into()),
+                }
             }
         }
         Ok(found)
@@ -136,6 +189,37 @@ impl Listing {
             "passed over {count} file(s) that are not part of the text, such as {first}"
         ))
     }
+}
+
+/// The format of a file that was found in a folder, or `None` if the file is no data.
+fn format_in_folder(path: &Path, options: &ReadOptions) -> Result<Option<Format>> {
+    let name = lower_case_name(path);
+    if SYSTEM_FILES.contains(&name.as_str())
+        || (options.reading == Reading::Current && is_trace(path))
+    {
+        return Ok(None);
+    }
+
+    let by_name = Format::from_path(path, options.reading);
+    let mut format = Format::of(path, options);
+    if options.format.is_some() {
+        // A stated format is not meant for a README, or for files whose names say another.
+        let is_described = is_documentation_name(&name) && format != Format::Text;
+        let is_other = by_name != format && by_name != Format::Text && format != Format::Text;
+        // Any bytes can pass for token ids, so only the name can show that a file holds them.
+        let is_no_token_file = format == Format::Tokens && by_name != Format::Tokens;
+        if is_described || is_other || is_no_token_file {
+            return Ok(None);
+        }
+    } else if name.ends_with(".json") && !holds_records(path, options) {
+        match options.reading {
+            Reading::First => format = Format::Text,
+            Reading::Current => return Ok(None),
+        }
+    }
+
+    let is_binary = format == Format::Text && text::is_binary(path)?;
+    Ok((!is_binary).then_some(format))
 }
 
 /// Megatron names its pair of files by their common prefix. Such a prefix becomes the index's path,
@@ -157,6 +241,9 @@ fn is_hidden(entry: &DirEntry) -> bool {
 /// Whether a file is of the kind that describes a published dataset.
 fn looks_like_documentation(file: &DataFile) -> bool {
     let name = lower_case_name(&file.path);
-    file.format == Format::Text
-        && (name.starts_with("readme") || name.starts_with("license") || name.ends_with(".json"))
+    file.format == Format::Text && (is_documentation_name(&name) || name.ends_with(".json"))
+}
+
+fn is_documentation_name(lower_case_name: &str) -> bool {
+    lower_case_name.starts_with("readme") || lower_case_name.starts_with("license")
 }

@@ -32,23 +32,31 @@ const MIN_VOCAB_FOR_32_BITS: usize = 65_500;
 /// The size of one token id in a `.bin`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TokenWidth {
+    Bits8,
     Bits16,
     Bits32,
+    Bits64,
 }
 
 impl TokenWidth {
+    pub(super) const ALL: [Self; 4] = [Self::Bits8, Self::Bits16, Self::Bits32, Self::Bits64];
+
     pub(super) fn bytes(self) -> u64 {
         match self {
+            Self::Bits8 => 1,
             Self::Bits16 => 2,
             Self::Bits32 => 4,
+            Self::Bits64 => 8,
         }
     }
 
-    /// Megatron's code for `uint16` or `int32`.
+    /// Megatron's code for `uint8`, `uint16`, `int32` or `int64`.
     fn code(self) -> u8 {
         match self {
+            Self::Bits8 => 1,
             Self::Bits16 => 8,
             Self::Bits32 => 4,
+            Self::Bits64 => 5,
         }
     }
 }
@@ -66,10 +74,10 @@ pub(super) fn read_index(path: &Path) -> io::Result<IndexSummary> {
     let file_bytes = file.metadata()?.len();
 
     let [magic_and_version @ .., code] = read_at::<18>(&mut file, 0)?;
-    let width = [TokenWidth::Bits16, TokenWidth::Bits32]
+    let width = TokenWidth::ALL
         .into_iter()
         .find(|width| magic_and_version == MAGIC_AND_VERSION && code == width.code())
-        .ok_or_else(|| io::Error::other("its header is not one of 16- or 32-bit tokens"))?;
+        .ok_or_else(|| io::Error::other("its header is not one of whole numbers"))?;
 
     let sequences = u64::from_le_bytes(read_at(&mut file, SEQUENCE_COUNT_OFFSET)?);
     let boundaries = u64::from_le_bytes(read_at(&mut file, BOUNDARY_COUNT_OFFSET)?);
@@ -112,6 +120,8 @@ pub(super) struct MegatronWriter {
     /// The tokens that were written since the last document ended.
     document_len: u64,
     pub token_count: u64,
+    /// Whether files at the prefix may hold other tokens, which is never so in the cache.
+    pub replaces: bool,
 }
 
 impl MegatronWriter {
@@ -131,6 +141,7 @@ impl MegatronWriter {
             continuations: Vec::new(),
             document_len: 0,
             token_count: 0,
+            replaces: false,
         })
     }
 
@@ -143,11 +154,11 @@ impl MegatronWriter {
         self.document_len += tokens.len() as u64;
         self.token_count += tokens.len() as u64;
 
-        let tokens = tokens.iter().copied();
-        let bytes: Vec<u8> = match self.width {
-            TokenWidth::Bits16 => tokens.flat_map(|id| (id as u16).to_le_bytes()).collect(),
-            TokenWidth::Bits32 => tokens.flat_map(u32::to_le_bytes).collect(),
-        };
+        let width = self.width.bytes() as usize;
+        let mut bytes = Vec::with_capacity(tokens.len() * width);
+        for &id in tokens {
+            bytes.extend_from_slice(&u64::from(id).to_le_bytes()[..width]);
+        }
         self.bin.write(&bytes)
     }
 
@@ -174,8 +185,14 @@ impl MegatronWriter {
             self.bin.sync()?;
         }
 
+        // A failed write must show before anything is replaced.
+        index.flushed()?;
+        self.bin.flushed()?;
+
         // An older `.bin` would otherwise lie beside the new index for a moment.
-        let _ = fs::remove_file(self.prefix.with_added_extension("bin"));
+        if self.replaces {
+            let _ = fs::remove_file(self.prefix.with_added_extension("bin"));
+        }
         index.commit()?;
         self.bin.commit()
     }

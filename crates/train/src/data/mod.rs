@@ -4,7 +4,8 @@
 //! in these steps:
 //!
 //! 1. `listing` turns the paths that the user names into files, each with its format.
-//! 2. `opener` decides whether the files are a stream of tokens or examples for fine-tuning.
+//! 2. `records` reads any container as records, and `shapes` says what their fields stand for. From
+//!    that, `opener` decides whether the files are a stream of tokens or examples for fine-tuning.
 //! 3. Text is cut into pieces (`documents`), tokenized (`encoder`) and written as a token file
 //!    (`megatron`). Examples are tokenized (`examples`) and packed into samples (`packer`). Either
 //!    result is kept in the `cache`.
@@ -22,11 +23,13 @@ mod documents;
 mod encoder;
 mod examples;
 mod files;
+mod json_files;
 mod listing;
 mod mapped;
 mod megatron;
 mod meter;
 mod mixture;
+mod numpy;
 mod opener;
 mod order;
 mod packed;
@@ -35,13 +38,17 @@ mod parallel_map;
 mod partial;
 mod prefetch;
 mod prepare;
+mod read_options;
 mod records;
+mod saved_dataset;
 mod sets;
+mod shapes;
 mod split;
 mod token_file;
 mod tokens;
 
 pub use data_source::DataSource;
+pub(crate) use meter::Watch;
 pub(crate) use mixture::Position;
 pub use order::SampleOrder;
 pub(crate) use prefetch::Prefetcher;

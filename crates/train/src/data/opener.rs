@@ -4,22 +4,27 @@
 //! file is therefore written under a lock: the first process does the work, and the others wait for
 //! the lock and then find the finished file.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::cache::CacheEntry;
 use super::data_source::DataSource;
-use super::encoder::DocumentEncoder;
+use super::encoder::{DocumentEncoder, copy_ids};
 use super::examples::ExampleEncoder;
 use super::files::{DataFile, Format};
 use super::listing::Listing;
 use super::megatron::MegatronWriter;
+use super::meter::Watch;
 use super::packed::PackedExamples;
+use super::packer;
 use super::partial::PartialFile;
+use super::read_options::ReadOptions;
+use super::shapes::Contents;
 use super::split::Split;
 use super::token_file::TokenFile;
 use super::tokens::TokenStream;
-use super::{packer, records};
+use crate::config::RecordShape;
 use crate::{Error, ModelSource, Result, RunConfig, Tokenizer};
 
 /// Opened files, before any validation data is held out.
@@ -40,48 +45,90 @@ impl Corpus {
 
 pub(super) struct Opener<'a> {
     pub config: &'a RunConfig,
-    pub source: &'a ModelSource,
-    /// Whether to show the progress of tokenizing.
-    pub shows_progress: bool,
+    source: &'a ModelSource,
+    watch: &'a Watch,
     /// Lines for the log on how the files were read.
     pub notes: Vec<String>,
+    /// The tokens that end a document or an answer in the data so far.
+    pub end_tokens: BTreeSet<u32>,
 }
 
-impl Opener<'_> {
+impl<'a> Opener<'a> {
+    pub(super) fn new(config: &'a RunConfig, source: &'a ModelSource, watch: &'a Watch) -> Self {
+        Self {
+            config,
+            source,
+            watch,
+            notes: Vec::new(),
+            end_tokens: BTreeSet::new(),
+        }
+    }
+
     /// Opens `paths` as one corpus, which messages call `name`.
-    ///
-    /// `field` is the field of a record that holds its text, and overrides `data.field`. With
-    /// neither, the first record decides whether the corpus is examples for fine-tuning.
     pub(super) fn open(
         &mut self,
         paths: &[PathBuf],
-        field: Option<&str>,
+        options: &ReadOptions,
         name: &str,
     ) -> Result<Corpus> {
-        let listing = Listing::new(paths)?;
+        let listing = Listing::new(paths, options)?;
+        let files = &listing.files;
+        let contents = Contents::of(files, options)?;
+        self.notes
+            .push(format!("reading {name}: {}", describe(files, &contents)));
         self.notes.extend(listing.note());
 
-        let field = field.or(self.config.data.field.as_deref());
-        if field.is_none() && records::holds_examples(&listing.files[0])? {
-            let examples = self.open_examples(&listing.files)?;
-            self.notes.push(examples.note(name));
-            return Ok(Corpus::Examples(examples));
+        let Contents::Examples {
+            shape,
+            is_conversation,
+        } = contents
+        else {
+            return Ok(Corpus::Stream(self.open_stream(files, options, &contents)?));
+        };
+        check_all_have_records(files, "examples for fine-tuning")?;
+        // Token ids need no tokenizer, so any will do.
+        let tokenizer = match self.tokenizer_for(&files[0], options) {
+            Err(_) if shape == RecordShape::Tokens => Tokenizer::bytes(),
+            tokenizer => tokenizer?,
+        };
+
+        let examples = self.open_examples(files, options, &tokenizer)?;
+        if is_conversation && tokenizer.has_chat_template()? {
+            self.end_tokens.extend(tokenizer.end_of_turn());
+        } else if shape == RecordShape::Alpaca {
+            let note = "the tokenizer has no chat template, so each instruction stands between \
+                        `### Instruction:` and `### Response:`";
+            self.notes.push(note.into());
         }
-        Ok(Corpus::Stream(self.open_stream(&listing.files, field)?))
+        self.notes.push(examples.note(name));
+        Ok(Corpus::Examples(examples))
     }
 
-    fn open_stream(&mut self, files: &[DataFile], field: Option<&str>) -> Result<TokenStream> {
+    fn open_stream(
+        &mut self,
+        files: &[DataFile],
+        options: &ReadOptions,
+        contents: &Contents,
+    ) -> Result<TokenStream> {
         // Neighbouring files of text are tokenized into one token file. A file that is tokens
         // already forms a group of its own.
         let is_text = |file: &DataFile| file.format != Format::Tokens;
         let mut token_files = Vec::new();
+        let mut widths = BTreeSet::new();
         for group in files.chunk_by(|a, b| is_text(a) && is_text(b)) {
-            let token_file = if is_text(&group[0]) {
-                self.open_text(group, field)?
+            let token_file = if !is_text(&group[0]) {
+                let file = TokenFile::open(group[0].path.clone(), options)?;
+                widths.insert(file.bits_per_token());
+                file
+            } else if *contents == Contents::Ids {
+                self.open_ids(group, options)?
             } else {
-                TokenFile::open(group[0].path.clone())?
+                self.open_text(group, options)?
             };
             token_files.push(token_file);
+        }
+        for bits in widths {
+            self.note_once(format!("token files have {bits} bits to an id"));
         }
 
         let model = self.source.model();
@@ -94,69 +141,108 @@ impl Opener<'_> {
     }
 
     /// The tokens of `files`, which are tokenized first unless the cache has them.
-    fn open_text(&mut self, files: &[DataFile], field: Option<&str>) -> Result<TokenFile> {
+    fn open_text(&mut self, files: &[DataFile], options: &ReadOptions) -> Result<TokenFile> {
         let data_config = &self.config.data;
-        let tokenizer = self.tokenizer_for(&files[0])?;
+        let tokenizer = self.tokenizer_for(&files[0], options)?;
         let encoder = DocumentEncoder::new(&tokenizer, data_config.end_of_text.as_deref())?;
-        if let Some(note) = encoder.note()
-            && !self.notes.contains(&note)
-        {
-            self.notes.push(note);
+        if let Some(note) = encoder.note() {
+            self.note_once(note);
         }
+        self.end_tokens.extend(encoder.end_of_text);
 
-        let settings = (tokenizer.files(), field, encoder.end_of_text);
+        let settings = (tokenizer.files(), options, encoder.end_of_text);
         let entry = CacheEntry::new(files, settings, data_config.cache.as_deref())?;
-        let path = entry.prefix.with_added_extension("bin");
-        if !path.exists() {
-            let mut writer = MegatronWriter::create(&entry.prefix, tokenizer.vocab_size()?)?;
-            // Another process may have written the file while this one waited for the lock.
-            if !path.exists() {
-                encoder.write(files, field, &mut writer, self.shows_progress)?;
-                writer.finish(entry.is_persistent())?;
-            }
-        }
-
-        if entry.is_persistent() {
-            let note = format!("the tokenized text is cached in {}", path.display());
-            self.notes.push(note);
-        }
-        TokenFile::open(path)
+        let watch = self.watch;
+        self.cached_tokens(&entry, tokenizer.vocab_size()?, |writer| {
+            encoder.write(files, options, writer, watch)
+        })
     }
 
-    /// The examples in `files`, which are tokenized and packed first unless the cache has them.
-    fn open_examples(&self, files: &[DataFile]) -> Result<PackedExamples> {
-        if let Some(other) = files.iter().find(|file| !file.format.has_records()) {
-            return Err(Error::Input(format!(
-                "{} holds examples for fine-tuning and {} does not; leave one out, or make each a \
-                 [[data.source]]",
-                files[0].path.display(),
-                other.path.display()
-            )));
+    /// The `input_ids` of the records in `files`, as a token file.
+    fn open_ids(&mut self, files: &[DataFile], options: &ReadOptions) -> Result<TokenFile> {
+        check_all_have_records(files, "token ids")?;
+        let vocab_size = self.source.model().vocab_size();
+        let entry = CacheEntry::new(
+            files,
+            (options, vocab_size),
+            self.config.data.cache.as_deref(),
+        )?;
+        let watch = self.watch;
+        self.cached_tokens(&entry, vocab_size, |writer| {
+            copy_ids(files, options, vocab_size, writer, watch)
+        })
+    }
+
+    /// The token file of `entry`. If it is absent or damaged, `write` makes it.
+    fn cached_tokens(
+        &mut self,
+        entry: &CacheEntry,
+        vocab_size: usize,
+        write: impl FnOnce(&mut MegatronWriter) -> Result<()>,
+    ) -> Result<TokenFile> {
+        let path = entry.prefix.with_added_extension("bin");
+        if entry.is_persistent() {
+            self.notes.push(format!(
+                "the tokenized text is cached in {}",
+                path.display()
+            ));
         }
 
-        let data_config = &self.config.data;
-        let tokenizer = self.tokenizer_for(&files[0])?;
-        let seq_len = self.config.seq_len(self.source.model());
-        let end_of_text = tokenizer.end_of_text(data_config.end_of_text.as_deref())?;
+        // Without its index, a file that is cut short would pass for a bare one.
+        let open = || TokenFile::open(path.clone(), &ReadOptions::default());
+        let open_whole = || open().ok().filter(|_| path.with_extension("idx").is_file());
+        if let Some(file) = open_whole() {
+            return Ok(file);
+        }
+        let mut writer = MegatronWriter::create(&entry.prefix, vocab_size)?;
+        // Another process may have written the file while this one waited for the lock.
+        if let Some(file) = open_whole() {
+            return Ok(file);
+        }
+        write(&mut writer)?;
+        writer.finish(entry.is_persistent())?;
+        open()
+    }
 
-        let settings = (tokenizer.files(), seq_len, end_of_text);
+    /// The examples in `files`, which are tokenized and packed first unless the cache has them whole.
+    fn open_examples(
+        &mut self,
+        files: &[DataFile],
+        options: &ReadOptions,
+        tokenizer: &Tokenizer,
+    ) -> Result<PackedExamples> {
+        let data_config = &self.config.data;
+        let model = self.source.model();
+        let seq_len = self.config.seq_len(model);
+        let end_of_text = tokenizer.end_of_text(data_config.end_of_text.as_deref())?;
+        self.end_tokens.extend(end_of_text);
+
+        let settings = (
+            tokenizer.files(),
+            options,
+            seq_len,
+            end_of_text,
+            model.vocab_size(),
+        );
         let entry = CacheEntry::new(files, settings, data_config.cache.as_deref())?;
         let path = entry.prefix.with_added_extension("examples");
-        if !path.exists() {
-            let mut output = PartialFile::create(path.clone())?;
-            // Another process may have written the file while this one waited for the lock.
-            if !path.exists() {
-                let encoder = ExampleEncoder::new(&tokenizer, end_of_text)?;
-                packer::pack(files, &encoder, seq_len, &mut output, self.shows_progress)?;
-                output.sync()?;
-                output.commit()?;
-            }
+        if let Ok(examples) = PackedExamples::open(&path, seq_len) {
+            return Ok(examples);
         }
+        let mut output = PartialFile::create(path.clone())?;
+        // Another process may have written the file while this one waited for the lock.
+        if let Ok(examples) = PackedExamples::open(&path, seq_len) {
+            return Ok(examples);
+        }
+        let encoder = ExampleEncoder::new(tokenizer, options, model.vocab_size(), end_of_text)?;
+        packer::pack(files, &encoder, seq_len, &mut output, self.watch)?;
+        output.sync()?;
+        output.commit()?;
         PackedExamples::open(&path, seq_len)
     }
 
     /// The model's tokenizer. If it has none, the error names `file` as the reason to need one.
-    fn tokenizer_for(&self, file: &DataFile) -> Result<Tokenizer> {
+    fn tokenizer_for(&self, file: &DataFile, options: &ReadOptions) -> Result<Tokenizer> {
         let Some(tokenizer) = self.source.tokenizer() else {
             return Err(Error::Input(format!(
                 "{} is text, and the model has no tokenizer of its own; add --tokenizer bytes, or \
@@ -165,6 +251,49 @@ impl Opener<'_> {
             )));
         };
         tokenizer.check_fits(self.source.model())?;
-        Ok(tokenizer)
+        Ok(tokenizer.for_reading(options.reading))
     }
+
+    fn note_once(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+}
+
+/// Refuses plain text or token files beside records that hold `what`.
+pub(super) fn check_all_have_records(files: &[DataFile], what: &str) -> Result<()> {
+    match files.iter().find(|file| !file.format.has_records()) {
+        Some(other) => Err(Error::Input(format!(
+            "{} holds {what} and {} does not; leave one out, or make each a [[data.source]]",
+            files[0].path.display(),
+            other.path.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// How files are understood, such as "2 files of CSV, as documents in `text`".
+pub(super) fn describe(files: &[DataFile], contents: &Contents) -> String {
+    let mut counts: Vec<(Format, usize)> = Vec::new();
+    for file in files {
+        match counts.iter_mut().find(|(format, _)| *format == file.format) {
+            Some((_, count)) => *count += 1,
+            None => counts.push((file.format, 1)),
+        }
+    }
+
+    let describe = |(format, count): (Format, usize)| {
+        let files = if count == 1 { "file" } else { "files" };
+        if format.has_records() {
+            format!("{count} {files} of {format}, as {contents}")
+        } else {
+            format!("{count} {files} of {format}")
+        }
+    };
+    counts
+        .into_iter()
+        .map(describe)
+        .collect::<Vec<_>>()
+        .join("; ")
 }

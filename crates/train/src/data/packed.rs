@@ -1,6 +1,6 @@
 //! A file of fine-tuning examples that are packed into samples of one length, and its reader.
 //!
-//! The file holds the samples one after another, and then a [`Tally`] as three `u64`. Each of a
+//! The file holds the samples one after another, and then a [`Tally`] as four `u64`. Each of a
 //! sample's `seq_len` positions is two `u32`, an input token and its target. All numbers are
 //! little-endian. [`super::packer`] writes the file.
 
@@ -22,7 +22,7 @@ pub(super) const EXAMPLE_START: u32 = 1 << 31;
 /// The target of a position that the loss does not cover, like PyTorch's `ignore_index`.
 pub(super) const IGNORED_TARGET: u32 = u32::MAX;
 const POSITION_BYTES: usize = 8;
-const TALLY_BYTES: usize = 24;
+const TALLY_BYTES: usize = 32;
 
 /// How the examples fitted into the samples.
 #[derive(Default)]
@@ -32,11 +32,13 @@ pub(super) struct Tally {
     pub truncated: u64,
     /// The examples that have no answer token within the sequence length.
     pub dropped: u64,
+    /// The number of samples, which shows whether the file is whole.
+    pub samples: u64,
 }
 
 impl Tally {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
-        let counts = [self.examples, self.truncated, self.dropped];
+        let counts = [self.examples, self.truncated, self.dropped, self.samples];
         counts.map(u64::to_le_bytes).concat()
     }
 
@@ -46,6 +48,7 @@ impl Tally {
             examples: u64::from_le_bytes(counts[0]),
             truncated: u64::from_le_bytes(counts[1]),
             dropped: u64::from_le_bytes(counts[2]),
+            samples: u64::from_le_bytes(counts[3]),
         }
     }
 }
@@ -63,17 +66,20 @@ impl PackedExamples {
         let map = mapped::map(path)?;
         let sample_bytes = seq_len * POSITION_BYTES;
 
-        match map.len().checked_sub(TALLY_BYTES) {
-            Some(data_bytes) if data_bytes.is_multiple_of(sample_bytes) => Ok(Self {
+        if let Some(data_bytes) = map.len().checked_sub(TALLY_BYTES)
+            && let samples = Tally::from_bytes(&map[data_bytes..]).samples
+            && samples.checked_mul(sample_bytes as u64) == Some(data_bytes as u64)
+        {
+            return Ok(Self {
                 map: Arc::new(map),
                 seq_len,
-                samples: 0..(data_bytes / sample_bytes) as u64,
-            }),
-            _ => Err(Error::Input(format!(
-                "{} in the cache is damaged; delete it",
-                path.display()
-            ))),
+                samples: 0..samples,
+            });
         }
+        Err(Error::Input(format!(
+            "{} in the cache is damaged; delete it",
+            path.display()
+        )))
     }
 
     /// A line for the log on how the examples fitted. `name` is what messages call the data.
@@ -82,6 +88,7 @@ impl PackedExamples {
             examples,
             truncated,
             dropped,
+            ..
         } = Tally::from_bytes(&self.map[self.map.len() - TALLY_BYTES..]);
         let has_losses = truncated + dropped > 0;
         let prefix = if has_losses { "warning: " } else { "" };

@@ -4,13 +4,14 @@
 //! constant memory. An example is never divided between samples. [`super::packed`] describes the
 //! file that is written.
 
-use super::examples::{Example, ExampleEncoder};
+use super::examples::ExampleEncoder;
 use super::files::DataFile;
-use super::meter::Meter;
+use super::meter::{Meter, Watch};
 use super::packed::{EXAMPLE_START, IGNORED_TARGET, Tally};
 use super::parallel_map::map_in_order;
 use super::partial::PartialFile;
-use super::records::{self, EXAMPLE_FIELDS, Records};
+use super::records;
+use super::shapes::{Example, KNOWN_FIELDS};
 use crate::Result;
 
 /// The most unfinished samples that an example can choose among.
@@ -28,19 +29,14 @@ pub(super) fn pack(
     encoder: &ExampleEncoder,
     seq_len: usize,
     output: &mut PartialFile,
-    shows_progress: bool,
+    watch: &Watch,
 ) -> Result<()> {
     let meter = Meter::default();
-    let mut update_progress = meter.progress_updater(files, shows_progress);
+    let mut update_progress = meter.progress_updater(files, watch);
 
-    let mut all_records = files.iter().flat_map(|file| -> Records {
-        match records::open(file, &EXAMPLE_FIELDS, &meter) {
-            Ok(records) => records,
-            Err(error) => Box::new(std::iter::once(Err(error))),
-        }
-    });
+    let mut all_records = records::open_all(files, &KNOWN_FIELDS, encoder.options.reading, &meter);
     let next_record = || {
-        update_progress();
+        update_progress()?;
         all_records.next().transpose()
     };
 
@@ -133,6 +129,7 @@ impl Packer<'_> {
     fn write_sample(&mut self, index: usize) -> Result<()> {
         let mut sample = self.open_samples.remove(index);
         sample.resize(self.seq_len, PADDING);
+        self.tally.samples += 1;
 
         let bytes: Vec<u8> = sample
             .into_iter()

@@ -3,6 +3,9 @@
 //! The bytes go to a hidden `.NAME.partial` beside the destination, which is renamed at the end.
 //! The hidden file is locked while it is open, so processes that write the same file take turns.
 //! If a killed process leaves a hidden file behind, the next attempt reuses it.
+//!
+//! On a file system without locks, each process writes a hidden file of its own. They all write the
+//! same bytes, so it does not matter whose is renamed last.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -27,7 +30,7 @@ impl PartialFile {
     pub(super) fn create(path: PathBuf) -> Result<Self> {
         let name = path.file_name().unwrap_or_default();
         let partial_path = path.with_file_name(format!(".{}.partial", name.display()));
-        let file = open_locked(&partial_path).map_err(|error| {
+        let (file, partial_path) = open_exclusive(partial_path).map_err(|error| {
             Error::Input(format!(
                 "cannot write {}: {error}; choose another place",
                 path.display()
@@ -63,8 +66,10 @@ impl PartialFile {
             .map_err(Error::io("write", &self.path))
     }
 
-    /// Gives the file its name. Call [`PartialFile::sync`] first.
+    /// Gives the file its name. Call [`PartialFile::sync`] first if it must survive a power cut.
     pub(super) fn commit(mut self) -> Result<()> {
+        // Dropping the buffer would flush it too, but lose the error.
+        self.flushed()?;
         fs::rename(&self.partial_path, &self.path).map_err(Error::io("write", &self.path))?;
         self.is_committed = true;
         Ok(())
@@ -89,22 +94,29 @@ pub(super) fn create_parent(path: &Path, remedy: &str) -> Result<()> {
     }
 }
 
-/// Opens or creates the file at `path`, waits for its lock, and only then empties it.
-fn open_locked(path: &Path) -> io::Result<File> {
+/// Opens or creates the file at `path`, waits for its lock, and only then empties it. Returns
+/// another file, and its path, if there are no locks.
+fn open_exclusive(path: PathBuf) -> io::Result<(File, PathBuf)> {
     loop {
         let file = File::options()
             .create(true)
             .truncate(false)
             .read(true)
             .write(true)
-            .open(path)?;
-        // Some cluster file systems have no locks, and must still be usable.
-        let _ = file.lock();
+            .open(&path)?;
+        if file.lock().is_err() {
+            let _ = fs::remove_file(&path);
+            let folder = path.parent().unwrap_or(Path::new("."));
+            let mut own = tempfile::Builder::new();
+            own.prefix(path.file_name().unwrap_or_default());
+            let created = own.make_in(folder, |path| File::create_new(path))?;
+            return created.keep().map_err(|error| error.error);
+        }
 
         // The process that held the lock may have renamed or removed the file. Then start again.
-        if is_still_at(&file, path) {
+        if is_still_at(&file, &path) {
             file.set_len(0)?;
-            return Ok(file);
+            return Ok((file, path));
         }
     }
 }

@@ -3,14 +3,18 @@
 //! Validation data is held out from the end of each training source (`data.validation`), or has
 //! files of its own (`[[eval.set]]`).
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::data_source::DataSource;
+use super::meter::Watch;
 use super::mixture::{Mixture, WeightedSource};
 use super::opener::Opener;
+use super::read_options::ReadOptions;
 use super::split::Split;
 use crate::progress::say;
+use crate::reading::Reading;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// What messages call a source that has no name.
@@ -23,13 +27,10 @@ pub fn open(source: &ModelSource, config: &RunConfig) -> Result<Arc<dyn DataSour
     let source = source.configured(config)?;
     config.check_seq_len(source.model())?;
 
-    let mut opener = Opener {
-        config,
-        source: &source,
-        shows_progress: true,
-        notes: Vec::new(),
-    };
-    let corpus = opener.open(&config.data.paths, None, UNNAMED)?;
+    let watch = Watch::shown(true);
+    let mut opener = Opener::new(config, &source, &watch);
+    let options = ReadOptions::new(&config.data, Reading::Current);
+    let corpus = opener.open(&config.data.paths, &options, UNNAMED)?;
     let data = corpus.split(Split::ALL, UNNAMED)?;
 
     for note in &opener.notes {
@@ -53,6 +54,9 @@ pub(crate) struct Data {
     pub validation: Vec<ValidationSet>,
     /// Lines for the log on how the files were read.
     pub notes: Vec<String>,
+    pub reading: Reading,
+    /// The tokens that end a document or an answer in the training data.
+    pub end_tokens: BTreeSet<u32>,
 }
 
 /// A user's own sources: one to train on, and perhaps one to validate on.
@@ -65,27 +69,26 @@ impl Data {
         config: &RunConfig,
         source: &ModelSource,
         own: Option<OwnData>,
-        shows_progress: bool,
+        reading: Reading,
+        watch: &Watch,
     ) -> Result<Self> {
-        let mut opener = Opener {
-            config,
-            source,
-            shows_progress,
-            notes: Vec::new(),
-        };
+        let mut opener = Opener::new(config, source, watch);
+        let options = ReadOptions::new(&config.data, reading);
         let Splits {
             train,
             mut validation,
         } = match own {
             Some(own) => Splits::from_own(own),
-            None => Splits::open(&mut opener)?,
+            None => Splits::open(&mut opener, &options)?,
         };
+        let end_tokens = opener.end_tokens.clone();
 
         // `val_loss` is over the held-out splits if there are any, and otherwise over these sets.
         let is_pooled = validation.is_empty();
         for set in &config.eval.set {
             let label = format!("the validation set `{}`", set.name);
-            let corpus = opener.open(&set.paths, set.field.as_deref(), &label)?;
+            let options = options.with(set.field.as_ref(), set.format, set.shape);
+            let corpus = opener.open(&set.paths, &options, &label)?;
             validation.push(ValidationSet {
                 name: Some(set.name.clone()),
                 data: corpus.split(Split::ALL, &label)?,
@@ -102,6 +105,8 @@ impl Data {
             train: Mixture::new(train)?,
             validation,
             notes: opener.notes,
+            reading,
+            end_tokens,
         })
     }
 }
@@ -131,17 +136,17 @@ impl Splits {
         splits
     }
 
-    fn open(opener: &mut Opener) -> Result<Self> {
+    fn open(opener: &mut Opener, options: &ReadOptions) -> Result<Self> {
         let config = opener.config;
         let held_out = config.data.validation;
 
         let mut splits = Self::default();
-        for source in configured_sources(config) {
+        for source in configured_sources(config, options) {
             let label = match source.name {
                 Some(name) => format!("the source `{name}`"),
                 None => UNNAMED.to_owned(),
             };
-            let corpus = opener.open(source.paths, source.field, &label)?;
+            let corpus = opener.open(source.paths, &source.options, &label)?;
 
             splits.train.push(WeightedSource {
                 label: label.clone(),
@@ -164,17 +169,17 @@ impl Splits {
 struct SourceConfig<'a> {
     name: Option<&'a str>,
     paths: &'a [PathBuf],
-    field: Option<&'a str>,
+    options: ReadOptions,
     weight: f64,
 }
 
 /// Each `[[data.source]]` with a positive weight, or `data.paths` if there is no mixture.
-fn configured_sources(config: &RunConfig) -> Vec<SourceConfig<'_>> {
+fn configured_sources<'a>(config: &'a RunConfig, options: &ReadOptions) -> Vec<SourceConfig<'a>> {
     if config.data.source.is_empty() {
         return vec![SourceConfig {
             name: None,
             paths: &config.data.paths,
-            field: None,
+            options: options.clone(),
             weight: 1.0,
         }];
     }
@@ -185,7 +190,7 @@ fn configured_sources(config: &RunConfig) -> Vec<SourceConfig<'_>> {
         .map(|source| SourceConfig {
             name: Some(&source.name),
             paths: &source.paths,
-            field: source.field.as_deref(),
+            options: options.with(source.field.as_ref(), source.format, source.shape),
             weight: source.weight,
         })
         .collect()

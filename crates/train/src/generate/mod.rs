@@ -42,6 +42,7 @@ pub fn generate_with(
 
     let mut stop_tokens = source.stop_tokens()?;
     stop_tokens.extend(tokenizer.end_of_text(config.data.end_of_text.as_deref())?);
+    stop_tokens.extend(&source.end_tokens);
     let decoder = Decoder {
         tokenizer: &tokenizer,
         sampling,

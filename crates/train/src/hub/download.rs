@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use ashloom_store::published_names::WEIGHT_FILES;
+
 use super::name::HubName;
 use super::repository::{Repository, WEIGHTS_FILE};
 use super::snapshot::{Snapshot, Wanted};
 use crate::model_files::{
-    CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_FILES, parse_config,
+    CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, parse_config,
 };
 use crate::{Result, text};
 
-const INDEX_FILE: &str = "model.safetensors.index.json";
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 
 /// Downloads the `wanted` files of a repository that the cache does not have yet.
@@ -20,7 +21,7 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
 
     // The first file fixes the commit, so that the others match it even if the branch moves on.
     // The cache keeps a commit's files in a folder that is named after the commit.
-    let first_path = repository.require(match wanted {
+    let first_path = repository.require_first(match wanted {
         Wanted::Config | Wanted::Model => CONFIG_FILE,
         Wanted::Tokenizer => TOKENIZER_FILE,
     })?;
@@ -29,7 +30,7 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     repository.revision = commit.to_string_lossy().into_owned();
 
     if wanted != Wanted::Config {
-        for file in TOKENIZER_FILES {
+        for file in TOKENIZER_FILES.into_iter().chain([TOOL_TEMPLATE_FILE]) {
             repository.find(file)?;
         }
     }
@@ -45,19 +46,24 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     Ok(Snapshot { folder, pinned })
 }
 
-/// Downloads the one safetensors file, or else the index and every shard that it lists.
+/// Downloads the one file of weights, or else an index and every shard that it lists.
 fn fetch_weights(repository: &mut Repository) -> Result<()> {
-    if repository.find(WEIGHTS_FILE)?.is_some() {
-        return Ok(());
+    for (single_file, index_file) in WEIGHT_FILES {
+        if repository.find(single_file)?.is_some() {
+            return Ok(());
+        }
+        if let Some(index_path) = repository.find(index_file)? {
+            return fetch_shards(repository, &index_path);
+        }
     }
-    let Some(index_path) = repository.find(INDEX_FILE)? else {
-        // Requiring the missing file gives the error that says why it is missing.
-        repository.require(WEIGHTS_FILE)?;
-        return Ok(());
-    };
+    // Requiring the missing file gives the error that says why it is missing.
+    repository.require(WEIGHTS_FILE)?;
+    Ok(())
+}
 
-    let json = text::read(&index_path, MAX_INDEX_BYTES, "check the repository")?;
-    let index = parse_config(&json, INDEX_FILE)?;
+fn fetch_shards(repository: &Repository, index_path: &Path) -> Result<()> {
+    let json = text::read(index_path, MAX_INDEX_BYTES, "check the repository")?;
+    let index = parse_config(&json, &index_path.display().to_string())?;
     let Some(weight_map) = index["weight_map"].as_object() else {
         return Ok(());
     };

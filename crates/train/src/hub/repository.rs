@@ -3,10 +3,11 @@
 //! The Hub's client would wait for a silent server for ever. Each download therefore runs on a
 //! thread of its own and reports over a channel, and the caller gives up when the reports stop.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
@@ -17,6 +18,8 @@ use crate::{Error, Result};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
+/// The most that a silent Hub is waited for when the cache can answer instead.
+const TIMEOUT_WITH_CACHE_SECONDS: u64 = 10;
 
 pub(super) struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
@@ -26,6 +29,10 @@ pub(super) struct Repository {
     pub revision: String,
     /// Whether only the cache is used, by the user's choice or because the Hub cannot be reached.
     is_offline: bool,
+    /// Whether the first file was in the cache already, so that an earlier download can be used.
+    was_cached: bool,
+    /// Whether the last download got as far as a transfer, which shows that the file exists.
+    has_begun: Cell<bool>,
 }
 
 impl Repository {
@@ -41,30 +48,59 @@ impl Repository {
             name: name.clone(),
             revision: name.revision.clone().unwrap_or_else(|| "main".into()),
             is_offline: is_offline_by_choice(),
+            was_cached: false,
+            has_begun: Cell::new(false),
         })
+    }
+
+    /// The path of the first file that is wanted. The Hub is asked, since a branch may have moved.
+    pub(super) fn require_first(&mut self, file: &str) -> Result<PathBuf> {
+        let Ok(cached) = self.download(file, true)? else {
+            return self.require(file);
+        };
+        self.was_cached = true;
+        match self.ask_hub(file)? {
+            Some(found) => found.map_err(|error| self.explain(file, &error)),
+            None => Ok(cached),
+        }
     }
 
     /// The path of a file that the repository need not have. The cache is asked first.
     pub(super) fn find(&mut self, file: &str) -> Result<Option<PathBuf>> {
         let mut found = self.download(file, true)?;
-        let is_uncached = matches!(found, Err(HFError::LocalEntryNotFound { .. }));
-        if is_uncached && !self.is_offline {
-            found = self.download(file, false)?;
+        if matches!(found, Err(HFError::LocalEntryNotFound { .. }))
+            && let Some(answer) = self.ask_hub(file)?
+        {
+            found = answer;
         }
 
         match found {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(HFError::Request { source, .. }) if source.is_connect() => {
-                say(&format!(
-                    "warning: cannot reach the hub; using the cached files of {}",
-                    self.name
-                ));
-                self.is_offline = true;
-                Ok(None)
-            }
             Err(error) => Err(self.explain(file, &error)),
         }
+    }
+
+    /// The Hub's answer about a file, or `None` if the cache must do.
+    ///
+    /// The cache does for a model that was downloaded before, whatever keeps the Hub from answering:
+    /// no network, dropped packets, an expired token or a rate limit.
+    fn ask_hub(&mut self, file: &str) -> Result<Option<HFResult<PathBuf>>> {
+        if self.is_offline {
+            return Ok(None);
+        }
+        let cause = match self.download(file, false) {
+            Ok(answer @ (Ok(_) | Err(HFError::EntryNotFound { .. }))) => return Ok(Some(answer)),
+            answer if !self.was_cached || self.has_begun.get() => return answer.map(Some),
+            Ok(Err(error)) => root_cause(&error),
+            Err(_) => "it does not answer".to_owned(),
+        };
+        say(&format!(
+            "warning: cannot reach the hub ({cause}); using the cached files of {}",
+            self.name
+        ));
+        self.is_offline = true;
+        Ok(None)
     }
 
     /// The path of a file that the repository must have.
@@ -77,7 +113,11 @@ impl Repository {
     /// the wrong bytes; the inner result is the client's own answer.
     fn download(&self, file: &str, cache_only: bool) -> Result<HFResult<PathBuf>> {
         let events = self.start_download(file, cache_only);
-        let timeout = timeout_seconds();
+        self.has_begun.set(false);
+        let mut timeout = timeout_seconds();
+        if self.was_cached {
+            timeout = timeout.min(TIMEOUT_WITH_CACHE_SECONDS);
+        }
         let status = format!("of {file} downloaded");
 
         let mut expected_bytes = 0;
@@ -88,6 +128,8 @@ impl Repository {
             };
             match event {
                 Event::Started { total_bytes } => {
+                    self.has_begun.set(true);
+                    timeout = timeout_seconds();
                     expected_bytes = total_bytes;
                     progress = Some(ByteProgress::new(&status, total_bytes));
                 }
@@ -173,6 +215,12 @@ impl Repository {
                 "the hub does not grant it; check the name, and for a private or gated model \
                  accept its terms and set HF_TOKEN",
             ),
+            HFError::Io(error) if error.kind() == io::ErrorKind::Unsupported => {
+                return Error::Input(format!(
+                    "cannot download `{name}`: the hub's cache is on a file system without locks \
+                     ({error}); set HF_HUB_CACHE to a folder on another, such as a local disk"
+                ));
+            }
             _ => return self.failure(file, &root_cause(error)),
         };
         Error::Input(format!(

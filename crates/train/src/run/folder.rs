@@ -3,14 +3,13 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use ashloom_store::{Location, MANIFEST, Series};
+use ashloom_store::{Location, MANIFEST, Manifest, Series};
 
-use crate::{Error, Result, RunConfig, text};
-
-const CHECKPOINTS: &str = "checkpoints";
-const CONFIG: &str = "config.toml";
-const METRICS: &str = "metrics.jsonl";
-const LOGS: &str = "logs";
+use crate::model_files::CONFIG_FILE;
+use crate::outputs::run_folder::{
+    self, CHECKPOINTS, CONFIG, CONFIG_HEADER, LOCK, LOG_PREFIX, LOGS, METRICS,
+};
+use crate::{Error, Result, RunConfig};
 
 /// The checkpoints of a run whose folder, or `checkpoint.url`, is `run`.
 pub(crate) fn series_in(run: &Location) -> Series {
@@ -27,20 +26,24 @@ pub(crate) fn newest_of(run: &Location) -> Result<Option<Location>> {
 }
 
 /// The `checkpoint.url` in the run's configuration, if there is one that can be read.
-fn checkpoint_url_of(run: &Location) -> Option<String> {
-    let bytes = run.join(CONFIG).read(text::LARGEST_SETTINGS).ok()?;
-    let config: toml::Table = text::decode(bytes, CONFIG).ok()?.parse().ok()?;
+pub(crate) fn checkpoint_url_of(run: &Location) -> Option<String> {
+    let config: toml::Table = run_folder::config_text(run)?.parse().ok()?;
     let url = config.get("checkpoint")?.get("url")?.as_str()?;
     Some(url.to_owned())
 }
 
 /// The checkpoint at `place`, or the newest of the run there.
 pub(crate) fn checkpoint_at(place: &Location) -> Result<Option<Location>> {
-    // Without its manifest it is a damaged checkpoint, which the error of opening it should say.
-    let is_named_as_one = Series::step_of(place.path()).is_some()
-        && !place.list()?.is_empty()
-        && !place.join("config.json").is_file()?;
-    if is_named_as_one || place.join(MANIFEST).is_file()? {
+    let has_config = place.join(CONFIG_FILE).is_file()?;
+    let is_checkpoint = if place.join(MANIFEST).is_file()? {
+        // Other programs put a `manifest.json` of their own into an export or a run folder.
+        let may_be_foreign = has_config || run_folder::is_run(place);
+        !may_be_foreign || Manifest::read(place).is_ok()
+    } else {
+        // Without its manifest it is a damaged checkpoint, which the error of opening it should say.
+        !has_config && Series::step_of(place.path()).is_some() && !place.list()?.is_empty()
+    };
+    if is_checkpoint {
         Ok(Some(place.clone()))
     } else {
         newest_of(place)
@@ -63,19 +66,15 @@ impl RunFolder {
                 root.display()
             ))
         };
-        if let Some(name) = [CONFIG, METRICS]
-            .iter()
-            .find(|name| root.join(name).exists() && !root.join(LOGS).is_dir())
-        {
-            return Err(refuse(format!(
-                "it is not one, and its {name} would be replaced; move that file, or choose another --out"
-            )));
-        }
         let unwritable = |error| refuse(format!("{error}; choose another --out"));
         fs::create_dir_all(root.join(LOGS)).map_err(unwritable)?;
         // Once more, to make its name as durable as the checkpoints in it.
         Location::from(root).create_folder()?;
-        let lock = File::create(root.join(".lock")).map_err(unwritable)?;
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(root.join(LOCK));
+        let lock = lock.map_err(unwritable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => Err(refuse(
                 "another run is using it; stop that run, or choose another --out".into(),
@@ -106,12 +105,34 @@ impl RunFolder {
     }
 
     pub(crate) fn log(&self, rank: usize) -> PathBuf {
-        self.root.join(LOGS).join(format!("workerlog.{rank}"))
+        self.root.join(LOGS).join(format!("{LOG_PREFIX}{rank}"))
     }
 
+    /// Renames the metrics of an earlier start that left no checkpoint, and returns their new path.
+    pub(crate) fn set_metrics_aside(&self) -> Result<Option<PathBuf>> {
+        let metrics = self.metrics();
+        if !metrics.metadata().is_ok_and(|file| file.len() > 0) {
+            return Ok(None);
+        }
+        let mut number = 1;
+        let free_path = loop {
+            let path = self.root.join(format!("metrics.{number}.jsonl"));
+            if path.symlink_metadata().is_err() {
+                break path;
+            }
+            number += 1;
+        };
+        Location::from(metrics).rename(&free_path.clone().into())?;
+        Ok(Some(free_path))
+    }
+
+    /// Records the configuration, unless the user has put a `config.toml` of their own in its place.
     pub(crate) fn write_config(&self, config: &RunConfig) -> Result<()> {
+        if self.root.join(CONFIG).exists() && !run_folder::has_own_config(&self.location()) {
+            return Ok(());
+        }
         let text = format!(
-            "# The resolved configuration. `ashloom train` takes this file, and resumes.\n\n{}",
+            "{CONFIG_HEADER} `ashloom train` takes this file, and resumes.\n\n{}",
             config.to_toml()?
         );
         Ok(self.location().join(CONFIG).replace(text.as_bytes())?)

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::curve::Curve;
 use super::tensorboard::EventFile;
+use crate::outputs::run_folder::TENSORBOARD;
 use crate::{Error, Result};
 
 /// One line. Floats read back exactly, and one that is not finite is written as `null`.
@@ -54,7 +55,7 @@ impl MetricsFile {
     /// Opens the file to go on after `step`.
     pub(crate) fn continue_after(path: PathBuf, step: u64) -> Result<Self> {
         let (file, curve) = open_up_to(&path, step).map_err(Error::io("open", &path))?;
-        let events = EventFile::continue_after(&path.with_file_name("tensorboard"), step)?;
+        let events = EventFile::continue_after(&path.with_file_name(TENSORBOARD), step)?;
         Ok(Self {
             file,
             path,

@@ -4,10 +4,12 @@ mod curve;
 mod folder;
 mod log;
 mod metrics;
+mod moved;
 mod state;
 mod tensorboard;
 
-pub(crate) use folder::{RunFolder, checkpoint_at, newest_of, series_in};
+pub(crate) use folder::{RunFolder, checkpoint_at, checkpoint_url_of, newest_of, series_in};
 pub(crate) use log::Log;
 pub(crate) use metrics::{MetricsFile, StepMetrics};
-pub(crate) use state::{RUN, RunState};
+pub use moved::follow_moved_run;
+pub(crate) use state::RunState;

@@ -8,10 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::data::Position;
+use crate::model_files::RUN;
+use crate::reading::Reading;
 use crate::{Error, Result, RunConfig};
-
-/// Its key in the manifest's metadata.
-pub(crate) const RUN: &str = "run";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RunState {
@@ -22,8 +21,17 @@ pub(crate) struct RunState {
     #[serde(default)]
     pub samples_by_source: BTreeMap<String, u64>,
     pub tokens: u64,
-    /// Steps in a row whose gradient was not finite.
+    /// Steps in a row that showed signs of divergence.
     pub skips: u64,
+    /// The loss of the run's first step, which later losses are judged against.
+    #[serde(default)]
+    pub first_loss: Option<f64>,
+    /// The newest checkpoint whose weights gave a sound step. Retention keeps it.
+    #[serde(default)]
+    pub good_step: Option<u64>,
+    /// The rules by which the run reads its data.
+    #[serde(default = "Reading::first")]
+    pub reading: Reading,
     pub loss: Option<f64>,
     pub val_loss: Option<f64>,
     pub config: RunConfig,

@@ -2,7 +2,7 @@
 //! are needed, so they are encoded here.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -20,6 +20,7 @@ const VALUE_TAG: u8 = 1;
 const VALUE_SIMPLE_VALUE: u8 = 2;
 
 const STATUS_START: u64 = 1;
+const FILE_PREFIX: &str = "events.out.tfevents.";
 
 pub(super) struct EventFile {
     file: File,
@@ -27,17 +28,21 @@ pub(super) struct EventFile {
 }
 
 impl EventFile {
-    /// A new file in `folder`. It tells TensorBoard to forget what earlier files hold after `step`.
+    /// A new file in `folder`. What earlier files hold after `step` is cut off, because TensorBoard's
+    /// default reader ignores the event that says to forget it.
     pub(super) fn continue_after(folder: &Path, step: u64) -> Result<Self> {
         // TensorBoard reads files in the order of their names.
         let now = now();
         let name = format!(
-            "events.out.tfevents.{:010}.{:09}",
+            "{FILE_PREFIX}{:010}.{:09}",
             now.as_secs(),
             now.subsec_nanos()
         );
         let path = folder.join(name);
         fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
+        for earlier in own_files(folder).map_err(Error::io("list", folder))? {
+            cut_after(&earlier, step).map_err(Error::io("write", &earlier))?;
+        }
         let file = File::create(&path).map_err(Error::io("create", &path))?;
 
         let mut events = Self { file, path };
@@ -77,6 +82,59 @@ impl EventFile {
             .write_all(&record)
             .map_err(Error::io("write", &self.path))
     }
+}
+
+/// Other programs put a host's name after the time, where a run puts nanoseconds.
+fn own_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let time = name
+            .to_str()
+            .and_then(|name| name.strip_prefix(FILE_PREFIX)?.split_once('.'));
+        if time.is_some_and(|(_, nanos)| nanos.len() == 9 && nanos.parse::<u32>().is_ok()) {
+            paths.push(entry.path());
+        }
+    }
+    Ok(paths)
+}
+
+/// Ends the file before its first event of a step after `last_step`.
+fn cut_after(path: &Path, last_step: u64) -> io::Result<()> {
+    // A record is a length, its checksum, the event and its checksum. An event starts with its time.
+    const FRAME_BYTES: u64 = 8 + 4 + 4;
+    const STEP_OFFSET: usize = 4 + 1 + 8 + 1;
+
+    let file = File::options().read(true).write(true).open(path)?;
+    let mut reader = BufReader::new(&file);
+    let mut start = 0;
+    let mut len = [0; 8];
+    while reader.read_exact(&mut len).is_ok() {
+        let record_bytes = u64::from_le_bytes(len).saturating_add(FRAME_BYTES);
+        let mut rest = Vec::new();
+        reader
+            .by_ref()
+            .take(record_bytes - 8)
+            .read_to_end(&mut rest)?;
+        if read_varint(rest.get(STEP_OFFSET..).unwrap_or_default()) > last_step {
+            return file.set_len(start);
+        }
+        start = start.saturating_add(record_bytes);
+    }
+    Ok(())
+}
+
+/// The inverse of [`Message::varint`].
+fn read_varint(bytes: &[u8]) -> u64 {
+    let mut number = 0;
+    for (shift, &byte) in (0..64).step_by(7).zip(bytes) {
+        number |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            break;
+        }
+    }
+    number
 }
 
 fn now() -> Duration {

@@ -10,6 +10,8 @@ pub(crate) struct BuiltModel {
     pub model: Model,
     /// Every setting that the model's type reads, defaults included.
     pub settings: Map<String, Value>,
+    /// What an export changes in the configuration, or why there can be no export.
+    pub export_settings: ashloom_core::Result<Vec<(&'static str, Value)>>,
 }
 
 /// Builds one type of model from its `config.json`.
@@ -23,7 +25,11 @@ pub(crate) fn build<A: Architecture>(config: &Value) -> Result<BuiltModel, Strin
         return Err("a configuration must be a struct".into());
     };
     let model = architecture.build().map_err(|error| error.to_string())?;
-    Ok(BuiltModel { model, settings })
+    Ok(BuiltModel {
+        model,
+        settings,
+        export_settings: architecture.export_settings(),
+    })
 }
 
 /// The `config.json` of a model that did not come from one.

@@ -10,12 +10,13 @@
 pub(crate) mod architecture;
 mod stored;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use architecture::{Build, BuiltModel, build, config_of};
 use ashloom_core::{Architecture, Model};
 use ashloom_parallel::{Engine, EngineBuilder, Weights};
-use ashloom_store::Dtype;
+use ashloom_store::{Dtype, Lease, Location};
 use serde_json::{Map, Value};
 
 use crate::error::suggest;
@@ -30,6 +31,8 @@ pub(crate) const MODEL: &str = "model";
 ///
 /// It holds no weights, so it is cheap to make and to clone. Get one from
 /// [`ModelSource::fresh`] or from [`Registry::resolve`](crate::Registry::resolve).
+///
+/// While a source from a run's checkpoint exists, that run's retention leaves the checkpoint alone.
 #[derive(Clone)]
 pub struct ModelSource {
     /// The `config.json` as it was given, with any keys that the model does not read.
@@ -48,6 +51,12 @@ pub struct ModelSource {
     pub(crate) published_dtype: Option<Dtype>,
     /// The commit on the Hugging Face Hub that those published weights came from.
     pub(crate) pinned: Option<HubName>,
+    /// The `config.json` of a model with fresh weights, if it came from a file.
+    pub(crate) config_file: Option<Location>,
+    /// Keeps the checkpoint of the weights from being removed before they are read.
+    pub(crate) lease: Arc<Lease>,
+    /// The tokens that end a document or an answer in the data that the model was trained on.
+    pub(crate) end_tokens: BTreeSet<u32>,
 }
 
 impl ModelSource {
@@ -59,8 +68,9 @@ impl ModelSource {
 
     /// A model with fresh weights. `origin` is what messages call the configuration.
     pub(crate) fn new(config: Value, build: Build, origin: &str) -> Result<Self> {
-        let BuiltModel { model, settings } =
-            build(&config).map_err(|problem| Error::Input(format!("{origin}: {problem}")))?;
+        let BuiltModel {
+            model, settings, ..
+        } = build(&config).map_err(|problem| Error::Input(format!("{origin}: {problem}")))?;
         Ok(Self {
             config,
             settings,
@@ -72,6 +82,9 @@ impl ModelSource {
             files: Files::new(),
             published_dtype: None,
             pinned: None,
+            config_file: None,
+            lease: Arc::default(),
+            end_tokens: BTreeSet::new(),
         })
     }
 
@@ -104,6 +117,25 @@ impl ModelSource {
         &self.files
     }
 
+    /// The files and folders that the model is read from, which no output may replace.
+    pub(crate) fn inputs(&self) -> Vec<Location> {
+        let mut inputs = Vec::from_iter(self.config_file.clone());
+        match &self.weights {
+            Weights::Checkpoint(folder) => inputs.push(folder.clone()),
+            Weights::Published(folder) => {
+                inputs.push(folder.clone());
+                // A folder may be made of links to files elsewhere, as in the hub's cache.
+                let names = folder.list().unwrap_or_default();
+                inputs.extend(names.iter().map(|name| folder.join(name)));
+            }
+            _ => {}
+        }
+        if let Some(tokenizer) = &self.tokenizer {
+            inputs.extend(tokenizer.origin().map(Location::from));
+        }
+        inputs
+    }
+
     /// Whether the weights descend from the model of this `name` on the Hugging Face Hub.
     #[doc(hidden)]
     pub fn descends_from(&self, name: &str) -> bool {
@@ -115,6 +147,18 @@ impl ModelSource {
     /// The same model with another tokenizer, whose ids must fit the model's vocabulary.
     pub fn with_tokenizer(mut self, tokenizer: Tokenizer) -> Result<Self> {
         tokenizer.check_fits(&self.model)?;
+        // The ids of the special tokens in the settings mean nothing in another vocabulary.
+        if let Some(own) = &self.tokenizer
+            && !tokenizer.has_ids_of(own).unwrap_or(false)
+        {
+            self.files.clear();
+            self.end_tokens.clear();
+            for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+                if let Some(id) = self.config.get_mut(key) {
+                    *id = Value::Null;
+                }
+            }
+        }
         self.files.retain(|name, _| name == GENERATION_FILE);
         self.files.extend(tokenizer.files());
         self.tokenizer = Some(tokenizer);
@@ -136,10 +180,14 @@ impl ModelSource {
             source.model = rebuilt.model;
         }
 
-        match &config.data.tokenizer {
-            Some(name) => source.with_tokenizer(Tokenizer::named(name)?),
-            None => Ok(source),
+        if let Some(name) = &config.data.tokenizer {
+            source = source.with_tokenizer(Tokenizer::named(name)?)?;
+            // A new tokenizer clears the special tokens' ids, but not those that the user states.
+            for (key, value) in &config.model {
+                source.config[key] = value.clone();
+            }
         }
+        Ok(source)
     }
 
     /// Refuses an override of a key that nothing reads, which is most likely a typo.
@@ -171,17 +219,23 @@ impl ModelSource {
 
         let mut tokens = Vec::new();
         for config in [&self.config, &generation_config] {
-            let ids = match &config["eos_token_id"] {
-                Value::Array(list) => list.as_slice(),
-                single => std::slice::from_ref(single),
-            };
-            for id in ids.iter().filter_map(Value::as_u64) {
-                if id < self.model.vocab_size() as u64 {
-                    tokens.push(id as u32);
+            for id in ids_in(&config["eos_token_id"]) {
+                if (id as usize) < self.model.vocab_size() && !tokens.contains(&id) {
+                    tokens.push(id);
                 }
             }
         }
         Ok(tokens)
+    }
+
+    /// The configuration with the changes that transformers needs to build the same model.
+    pub(crate) fn config_for_transformers(&self) -> Result<Value> {
+        let built = (self.build)(&self.config).map_err(Error::Input)?;
+        let mut config = self.config.clone();
+        for (key, value) in built.export_settings? {
+            config[key] = value;
+        }
+        Ok(config)
     }
 
     /// An engine that loads this model as `config` says, with every parameter frozen.
@@ -199,4 +253,15 @@ impl ModelSource {
         }
         engine
     }
+}
+
+/// The token ids in a setting that holds one, a list or null.
+pub(crate) fn ids_in(setting: &Value) -> Vec<u32> {
+    let ids = match setting {
+        Value::Array(list) => list.as_slice(),
+        single => std::slice::from_ref(single),
+    };
+    ids.iter()
+        .filter_map(|id| id.as_u64()?.try_into().ok())
+        .collect()
 }

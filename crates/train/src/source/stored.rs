@@ -4,7 +4,7 @@
 //! manifest's metadata, and the companion files as attachments. A model can therefore be resumed or
 //! exported without the folder that it first came from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ashloom_core::Model;
 use ashloom_parallel::Weights;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{MODEL, ModelSource};
 use crate::hub::HubName;
-use crate::model_files::{Files, GENERATION_FILE, TOKENIZER_FILES, is_companion, read_files};
+use crate::model_files::{Files, GENERATION_FILE, RUN, TOKENIZER_FILES, is_companion, read_files};
 use crate::{Result, Tokenizer};
 
 /// The key of a manifest's metadata that holds the [`ModelRecord`].
@@ -30,6 +30,8 @@ struct ModelRecord {
     byte_tokenizer: bool,
     /// The commit on the Hugging Face Hub that the weights descend from.
     hub: Option<String>,
+    /// Absent from the checkpoints of the first release.
+    end_tokens: Option<BTreeSet<u32>>,
 }
 
 impl ModelSource {
@@ -72,6 +74,14 @@ impl ModelSource {
         self.context_len = context_len.clamp(1, self.model.max_positions());
         self.published_dtype = record.published_dtype;
         self.pinned = record.hub.as_deref().and_then(HubName::parse);
+        self.end_tokens = match (record.end_tokens, &self.tokenizer) {
+            (Some(recorded), _) => recorded,
+            // Such a run may have been on conversations, and a stop token too many does no harm.
+            (None, Some(tokenizer)) if manifest.metadata.contains_key(RUN) => {
+                tokenizer.end_of_turn().into_iter().collect()
+            }
+            (None, _) => BTreeSet::new(),
+        };
         self.weights = Weights::Checkpoint(folder.clone());
         Ok(self)
     }
@@ -86,6 +96,7 @@ impl ModelSource {
             "published_dtype": self.published_dtype,
             "byte_tokenizer": byte_tokenizer,
             "hub": self.pinned.as_ref().map(HubName::to_string),
+            "end_tokens": self.end_tokens,
         });
         BTreeMap::from([
             (MODEL.to_owned(), self.config.clone()),

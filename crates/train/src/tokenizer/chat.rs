@@ -1,202 +1,295 @@
 //! A model's chat template, run as transformers' `apply_chat_template` runs it.
 //!
 //! Fine-tuning must also know where the assistant's answers lie in the rendered text. A template
-//! may render a message differently once others follow it, so rendering ever longer prefixes of the
-//! conversation cannot show that. Instead the conversation is rendered twice, the second time with
-//! a marker in place of each answer, and the two texts are laid side by side:
-//!
-//! ```text
-//! text       <user>2+2?<end><assistant>It is 4.<end><user>3+3?<end><assistant>6<end>
-//! skeleton   <user>2+2?<end><assistant>MARKER<end><user>3+3?<end><assistant>MARKER<end>
-//! ```
-//!
-//! What lies between the markers is in both texts, and what is left over in the first is the
-//! answers. If the texts do not line up, the conversation is refused rather than given a wrong
-//! loss mask.
+//! with `{% generation %}` blocks says so itself, and the blocks are the answers, as in transformers'
+//! `assistant_masks`. For any other template, `answers` works them out.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Value, context};
 
+use super::answers::{self, ANSWER_MARKER};
 use super::jinja;
+use crate::reading::Reading;
 use crate::{Error, Result};
 
-const TEMPLATE_NAME: &str = "chat template";
-/// Stands for an answer. These are noncharacters, which Unicode reserves for such use.
-const ANSWER_MARKER: &str = "\u{fdd0}\u{fdd1}";
-/// How many bytes at the end of the skeleton's text before an answer may be missing from the real
-/// text. An answer's own opening, such as an empty block of reasoning, may differ in this way.
-const MAX_OPENING_BYTES: usize = 32;
-/// How much of the text after an answer is searched for to find the answer's end.
-const CLOSING_BYTES: usize = 24;
+const DEFAULT_TEMPLATE: &str = "chat template";
+const TOOL_TEMPLATE: &str = "chat template for tools";
 
-pub(crate) struct ChatTemplate {
-    environment: Environment<'static>,
+pub(crate) struct Message {
+    /// What the template sees: `role`, `content` and whatever else the message has.
+    pub fields: Value,
+    /// Whether the model is trained to write this message.
+    pub is_answer: bool,
+}
+
+pub(crate) struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Option<Value>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: Vec<(String, Value)>,
 }
 
 pub(crate) struct RenderedConversation {
     pub text: String,
     /// The bytes of `text` that each answer takes.
     pub answers: Vec<Range<usize>>,
+    /// Whether the answers already include the token that ends each, if that is to be trained.
+    pub includes_ends: bool,
+}
+
+/// The Jinja text of a tokenizer's templates.
+pub(super) struct TemplateSources {
+    pub default: String,
+    /// The template named `tool_use`, for conversations with tools.
+    pub for_tools: Option<String>,
+}
+
+pub(crate) struct ChatTemplate {
+    environment: Environment<'static>,
+    has_tool_template: bool,
+    /// Whether a message's content must be a list of parts, as for models that also see images.
+    needs_parts: bool,
+    reading: Reading,
+}
+
+/// The keys and values of a map, in order; none for any other value.
+pub(crate) fn entries_of(map: &Value) -> Vec<(String, Value)> {
+    let keys = map.try_iter().ok().filter(|_| map.kind() == ValueKind::Map);
+    let entry = |key: Value| (key.to_string(), map.get_item(&key).unwrap_or_default());
+    keys.into_iter().flatten().map(entry).collect()
+}
+
+fn is_of_assistant(message: &Value) -> bool {
+    message
+        .get_attr("role")
+        .is_ok_and(|role| role.as_str() == Some("assistant"))
+}
+
+/// The message with its content as a list of one part.
+fn with_parts(message: &Value) -> Value {
+    let convert = |(key, value): (String, Value)| match value.as_str() {
+        Some(text) if key == "content" => {
+            (key, Value::from(vec![context! { type => "text", text }]))
+        }
+        _ => (key, value),
+    };
+    Value::from_pairs(entries_of(message).into_iter().map(convert))
+}
+
+impl Conversation {
+    fn without_tools(messages: Vec<Message>) -> Self {
+        Self {
+            messages,
+            tools: None,
+            variables: Vec::new(),
+        }
+    }
+
+    /// A question, and [`ANSWER_MARKER`] as its answer.
+    pub(super) fn probe() -> Self {
+        let turn = |role: &str, content: &str| Message {
+            fields: context! { role, content },
+            is_answer: role == "assistant",
+        };
+        Self::without_tools(vec![
+            turn("user", "Hello"),
+            turn("assistant", ANSWER_MARKER),
+        ])
+    }
+
+    fn message_fields(&self) -> Vec<Value> {
+        self.messages
+            .iter()
+            .map(|message| message.fields.clone())
+            .collect()
+    }
 }
 
 impl ChatTemplate {
-    /// Compiles a template. `named_tokens`, such as `bos_token`, become its global variables.
-    pub(super) fn new(source: &str, named_tokens: BTreeMap<String, String>) -> Result<Self> {
-        let mut environment = jinja::environment();
+    /// Compiles the templates. `named_tokens`, such as `bos_token`, become their global variables.
+    pub(super) fn new(
+        sources: TemplateSources,
+        named_tokens: BTreeMap<String, String>,
+        reading: Reading,
+    ) -> Result<Self> {
+        let mut environment = jinja::environment(reading);
         for (name, token) in named_tokens {
             environment.add_global(name, token);
         }
-        environment
-            .add_template_owned(TEMPLATE_NAME, jinja::without_generation_tags(source))
-            .map_err(|error| {
+
+        let for_tools = sources.for_tools.filter(|_| reading == Reading::Current);
+        let has_tool_template = for_tools.is_some();
+        for (name, source) in [
+            (DEFAULT_TEMPLATE, Some(sources.default)),
+            (TOOL_TEMPLATE, for_tools),
+        ] {
+            let Some(source) = source else { continue };
+            let added =
+                environment.add_template_owned(name, jinja::with_generation_filters(&source));
+            added.map_err(|error| {
                 Error::Input(format!(
-                    "the chat template cannot be read ({error}); correct it in the tokenizer's \
-                     files"
+                    "the {name} cannot be read ({error}); correct it in the tokenizer's files"
                 ))
             })?;
-        Ok(Self { environment })
+        }
+
+        let mut template = Self {
+            environment,
+            has_tool_template,
+            needs_parts: false,
+            reading,
+        };
+        if reading == Reading::Current && !template.shows_content() {
+            template.needs_parts = true;
+            template.needs_parts = template.shows_content();
+        }
+        Ok(template)
+    }
+
+    /// Whether an answer's content reaches the text. A template that expects parts drops a string.
+    fn shows_content(&self) -> bool {
+        let probe = Conversation::probe();
+        let text = self.render(&probe, &probe.message_fields(), Mode::Whole);
+        text.is_ok_and(|text| text.contains(ANSWER_MARKER))
     }
 
     /// The text of one message from the user, up to where the answer starts.
     pub(crate) fn prompt(&self, message: &str) -> Result<String> {
         let messages = [context! { role => "user", content => message }];
-        self.render(&messages, None, true)
-            .map_err(|problem| Error::Input(format!("the prompt {problem}")))
+        self.render(
+            &Conversation::without_tools(Vec::new()),
+            &messages,
+            Mode::Prompt,
+        )
+        .map_err(|problem| Error::Input(format!("the prompt {problem}")))
     }
 
-    /// Renders a conversation and finds its answers, which are the assistant's messages from the
-    /// index `first_answer` on.
+    /// Renders a conversation and finds its answers.
     ///
     /// An error is the rest of a sentence whose subject is the conversation.
     pub(crate) fn render_with_answers(
         &self,
-        messages: &[Value],
-        tools: Option<Value>,
-        first_answer: usize,
+        conversation: &Conversation,
     ) -> Result<RenderedConversation, String> {
-        let mut marked_messages = messages.to_vec();
-        let mut contents = Vec::new();
-        let mut last_answer = None;
-        for (index, message) in messages.iter().enumerate().skip(first_answer) {
-            let role = message.get_attr("role").unwrap_or_default();
-            if role.as_str() == Some("assistant") {
-                marked_messages[index] = context! { role => "assistant", content => ANSWER_MARKER };
-                contents.push(message.get_attr("content").unwrap_or_default());
-                last_answer = Some(index);
-            }
-        }
-
-        let text = self.render(messages, tools.clone(), false)?;
-        let skeleton = self.render(&marked_messages, tools.clone(), false)?;
-        let Some(mut answers) = locate_answers(&text, &skeleton, &contents) else {
-            return Err(String::from(
-                "has answers whose place the chat template hides; write it as `prompt` and \
-                 `completion`",
-            ));
-        };
-
-        // Whatever the template puts between the generation prompt and the last answer, the model
-        // must write too, so the last answer starts where that prompt ends.
-        if let Some(last_index) = last_answer
-            && let Some(last_span) = answers.last_mut()
-            && let Some(prompt_len) =
-                self.generation_prompt_len(&messages[..last_index], tools, &text)
+        let messages = conversation.message_fields();
+        let text = self.render(conversation, &messages, Mode::Whole)?;
+        if self.reading == Reading::Current
+            && let Some(answers) = self.marked_answers(conversation, &text)
         {
-            last_span.start = last_span.start.min(prompt_len);
+            return Ok(RenderedConversation {
+                text,
+                answers,
+                includes_ends: true,
+            });
         }
-        Ok(RenderedConversation { text, answers })
+
+        let is_answer: Vec<bool> = conversation
+            .messages
+            .iter()
+            .map(|message| message.is_answer)
+            .collect();
+        let render = |messages: &[Value], is_prompt: bool| {
+            let mode = if is_prompt { Mode::Prompt } else { Mode::Whole };
+            // The first rules measured a generation prompt against a history without the tools.
+            if self.reading == Reading::First && !is_prompt && messages.len() < is_answer.len() {
+                return self.render(&Conversation::without_tools(Vec::new()), messages, mode);
+            }
+            self.render(conversation, messages, mode)
+        };
+        if let Some(answers) = answers::by_skeleton(&text, &messages, &is_answer, render)
+            && (self.reading == Reading::First
+                || !answers::has_results_within(&messages, &is_answer, render))
+        {
+            return Ok(RenderedConversation {
+                text,
+                answers,
+                includes_ends: false,
+            });
+        }
+        match answers::by_growth(&text, &messages, &is_answer, render) {
+            Some(answers) => Ok(RenderedConversation { text, answers, includes_ends: true }),
+            None => Err("has answers whose place the chat template hides; write it as `prompt` and `completion`".into()),
+        }
     }
 
-    /// The length of the prompt that generation would continue after `history`. It is `None` if the
-    /// template adds no generation prompt, or if the prompt is not how `text` starts.
-    fn generation_prompt_len(
-        &self,
-        history: &[Value],
-        tools: Option<Value>,
-        text: &str,
-    ) -> Option<usize> {
-        if history.is_empty() {
+    /// The template's `{% generation %}` blocks that are answers. It is `None` if there are no blocks,
+    /// or if only some of the assistant's messages are answers and the blocks are not one to a message.
+    fn marked_answers(&self, conversation: &Conversation, text: &str) -> Option<Vec<Range<usize>>> {
+        let marked = self
+            .render(conversation, &conversation.message_fields(), Mode::Marked)
+            .ok()?;
+        let (unmarked, blocks) = jinja::without_marks(&marked);
+        if blocks.is_empty() || unmarked != text {
             return None;
         }
-        let prompt = self.render(history, tools, true).ok()?;
-        let history_text = self.render(history, None, false).unwrap_or_default();
-        let is_usable = text.starts_with(&prompt) && prompt.len() > history_text.len();
-        is_usable.then_some(prompt.len())
+
+        let of_assistant = conversation
+            .messages
+            .iter()
+            .filter(|message| is_of_assistant(&message.fields));
+        let is_answer: Vec<bool> = of_assistant.map(|message| message.is_answer).collect();
+        if !is_answer.contains(&false) {
+            return Some(blocks);
+        }
+        if blocks.len() != is_answer.len() {
+            return None;
+        }
+        let kept = blocks
+            .into_iter()
+            .zip(is_answer)
+            .filter(|(_, is_answer)| *is_answer);
+        Some(kept.map(|(block, _)| block).collect())
     }
 
+    /// Renders `messages` with the tools and variables of `conversation`.
     fn render(
         &self,
+        conversation: &Conversation,
         messages: &[Value],
-        tools: Option<Value>,
-        add_generation_prompt: bool,
+        mode: Mode,
     ) -> Result<String, String> {
-        let variables = context! {
-            messages => messages.to_vec(),
-            tools,
-            documents => (),
-            add_generation_prompt,
+        let messages: Value = if self.needs_parts {
+            messages.iter().map(with_parts).collect()
+        } else {
+            messages.iter().cloned().collect()
+        };
+        let mut variables = BTreeMap::from([("documents", Value::from(()))]);
+        variables.extend(
+            conversation
+                .variables
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.clone())),
+        );
+        variables.extend([
+            ("messages", messages),
+            ("tools", conversation.tools.clone().into()),
+            ("add_generation_prompt", (mode == Mode::Prompt).into()),
+            (jinja::SHOWS_MARKS, (mode == Mode::Marked).into()),
+        ]);
+
+        let has_tools = conversation.tools.is_some();
+        let name = if has_tools && self.has_tool_template {
+            TOOL_TEMPLATE
+        } else {
+            DEFAULT_TEMPLATE
         };
         self.environment
-            .get_template(TEMPLATE_NAME)
-            .and_then(|template| template.render(variables))
+            .get_template(name)
+            .and_then(|template| template.render(Value::from_pairs(variables)))
             .map_err(|error| {
                 format!("is refused by the chat template ({error}); change it to suit")
             })
     }
 }
 
-/// The bytes of `text` that stand where `skeleton` has its markers, or `None` if the two do not
-/// line up. `contents` has the `content` field of each answer.
-fn locate_answers(text: &str, skeleton: &str, contents: &[Value]) -> Option<Vec<Range<usize>>> {
-    // Answer `i` lies between `surroundings[i]` and `surroundings[i + 1]`.
-    let surroundings: Vec<&str> = skeleton.split(ANSWER_MARKER).collect();
-    if surroundings.len() != contents.len() + 1 {
-        return None;
-    }
-
-    let mut answers = Vec::new();
-    let mut previous_end = 0;
-    for (i, content) in contents.iter().enumerate() {
-        let before = surroundings[i];
-        let after = surroundings[i + 1];
-
-        // The answer starts where the two texts stop agreeing.
-        let shared = common_prefix_len(&text[previous_end..], before);
-        if before.len() - shared > MAX_OPENING_BYTES {
-            return None;
-        }
-        let start = text.floor_char_boundary(previous_end + shared);
-
-        let is_last = i + 1 == contents.len();
-        let end = if is_last {
-            text.strip_suffix(after)?.len()
-        } else {
-            // The search starts after the content, in case the answer quotes the template's tags.
-            let rest = skip_content(&text[start..], content.as_str().unwrap_or_default());
-            let rest_start = text.len() - rest.len();
-            let closing = &after[..after.floor_char_boundary(CLOSING_BYTES)];
-            rest_start + rest.find(closing)?
-        };
-        if end < start {
-            return None;
-        }
-
-        answers.push(start..end);
-        previous_end = end;
-    }
-    Some(answers)
-}
-
-fn common_prefix_len(a: &str, b: &str) -> usize {
-    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count()
-}
-
-/// `text` after the `content` that it starts with, which the template may have trimmed. A `text`
-/// that starts with anything else is returned whole.
-fn skip_content<'a>(text: &'a str, content: &str) -> &'a str {
-    text.strip_prefix(content)
-        .or_else(|| text.trim_start().strip_prefix(content.trim()))
-        .unwrap_or(text)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Whole,
+    /// With the opening of a further answer, from which generation goes on.
+    Prompt,
+    /// With marks around the `{% generation %}` blocks.
+    Marked,
 }

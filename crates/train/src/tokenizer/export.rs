@@ -3,26 +3,46 @@
 use serde_json::{Map, Value, json};
 
 use super::Tokenizer;
-use crate::model_files::{Files, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE};
+use crate::Result;
+use crate::model_files::{Files, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, parse_config_in, put_json};
+
+/// The class of transformers that uses a `tokenizer.json` as it is.
+const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
 
 impl Tokenizer {
-    /// What transformers needs, besides [`Tokenizer::files`], to give a text the same ids.
-    pub(crate) fn files_for_export(&self) -> Files {
+    /// The files that transformers needs, besides or in place of [`Tokenizer::files`], to give a text
+    /// the same ids for a model of `model_type`.
+    pub(crate) fn files_for_export(&self, model_type: &str) -> Result<Files> {
         let mut files = Files::new();
-        let mut add = |name: &str, json: Value| {
-            files.insert(name.to_owned(), json.to_string().into_bytes().into());
-        };
-
         if self.is_bytes() {
-            add(TOKENIZER_FILE, byte_tokenizer_json());
+            put_json(&mut files, TOKENIZER_FILE, &byte_tokenizer_json());
         }
-        // Given a lone `tokenizer.json`, transformers would take the model type's usual tokenizer
-        // class, with special tokens that this tokenizer lacks.
-        if self.files().len() <= 1 {
-            let config = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
-            add(TOKENIZER_CONFIG_FILE, config);
+
+        let stored = parse_config_in(&self.files(), TOKENIZER_CONFIG_FILE)?;
+        let mut settings = stored.clone();
+        // Without a class, transformers would take the model type's usual one, which may have other
+        // rules and special tokens than this tokenizer.
+        let is_gpt2s_own = model_type == "gpt2" && self.files().contains_key("merges.txt");
+        if settings["tokenizer_class"].is_null() && !is_gpt2s_own && self.parsed().is_ok() {
+            settings["tokenizer_class"] = PLAIN_CLASS.into();
+            if self.named_token("eos_token")?.is_none()
+                && let Some(end) = self.end_of_text(None)?
+            {
+                settings["eos_token"] = self.decode(&[end])?.into();
+            }
         }
-        files
+
+        // For a Qwen2, transformers 5 distrusts the stated class and builds Qwen's own tokenizer from
+        // the vocabulary. It trusts the class where there is an `auto_map`, even an empty one.
+        let class = settings["tokenizer_class"].as_str().unwrap_or_default();
+        if model_type == "qwen2" && !class.starts_with("Qwen2") && settings["auto_map"].is_null() {
+            settings["auto_map"] = json!({"AutoTokenizer": [null, null]});
+        }
+
+        if settings != stored {
+            put_json(&mut files, TOKENIZER_CONFIG_FILE, &settings);
+        }
+        Ok(files)
     }
 }
 
@@ -58,7 +78,7 @@ fn byte_tokenizer_json() -> Value {
 
 #[test]
 fn the_exported_byte_tokenizer_gives_bytes() {
-    let files = Tokenizer::bytes().files_for_export();
+    let files = Tokenizer::bytes().files_for_export("llama").unwrap();
     let exported = Tokenizer::from_model_files(&files, &"exported".into()).unwrap();
 
     let text: String = ('\0'..'\u{900}').chain(['🦀']).collect();

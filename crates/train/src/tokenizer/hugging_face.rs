@@ -5,8 +5,12 @@
 
 use std::sync::OnceLock;
 
+use tokenizers::NormalizerWrapper;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+
 use crate::hub::HubName;
-use crate::model_files::{Files, TOKENIZER_FILE};
+use crate::model_files::{Files, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, parse_config_in};
+use crate::reading::Reading;
 use crate::{Error, Result, text};
 
 pub(super) struct HuggingFaceTokenizer {
@@ -14,8 +18,9 @@ pub(super) struct HuggingFaceTokenizer {
     pub files: Files,
     /// The commit that the files came from, if they were asked for by a name on the Hub.
     pub pinned: Option<HubName>,
-    /// What messages call the `tokenizer.json`.
-    origin: String,
+    /// The path or URL of the `tokenizer.json`.
+    pub origin: String,
+    pub reading: Reading,
     parsed: OnceLock<Result<tokenizers::Tokenizer, String>>,
 }
 
@@ -25,7 +30,15 @@ impl HuggingFaceTokenizer {
             files,
             pinned,
             origin,
+            reading: Reading::Current,
             parsed: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn for_reading(&self, reading: Reading) -> Self {
+        Self {
+            reading,
+            ..Self::new(self.files.clone(), self.origin.clone(), self.pinned.clone())
         }
     }
 
@@ -46,7 +59,37 @@ impl HuggingFaceTokenizer {
         let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
         // A file may ask to cut or pad each text, which would silently lose most of a corpus.
         tokenizer.with_padding(None).with_truncation(None)?;
+        if self.reading == Reading::Current {
+            self.undo_legacy_prefix(&mut tokenizer)?;
+        }
         Ok(tokenizer)
+    }
+
+    /// Llama 2's `tokenizer.json` puts a `▁` before the text after every special token. Unless its
+    /// settings say `legacy`, transformers puts one only before the start of the whole text.
+    fn undo_legacy_prefix(
+        &self,
+        tokenizer: &mut tokenizers::Tokenizer,
+    ) -> Result<(), tokenizers::Error> {
+        let settings = parse_config_in(&self.files, TOKENIZER_CONFIG_FILE).unwrap_or_default();
+        let class = settings["tokenizer_class"].as_str().unwrap_or_default();
+        let is_prepend = |step: &NormalizerWrapper| matches!(step, NormalizerWrapper::Prepend(_));
+        let prepends = match tokenizer.get_normalizer() {
+            Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().iter().any(is_prepend),
+            _ => false,
+        };
+        if !prepends || !class.starts_with("LlamaTokenizer") || settings["legacy"] == true {
+            return Ok(());
+        }
+
+        let scheme = if settings["add_prefix_space"] == false {
+            PrependScheme::Never
+        } else {
+            PrependScheme::First
+        };
+        tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+        Ok(())
     }
 }
 

@@ -3,19 +3,24 @@
 //! A difference of one space would change the tokens, so white space, Python's string methods and
 //! transformers' own filters and functions are all reproduced.
 
-use std::io;
+use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
+use super::python_json::{self, JsonStyle};
+use crate::reading::Reading;
+
+/// The variable that makes a rendering put marks around its `{% generation %}` blocks.
+pub(super) const SHOWS_MARKS: &str = "__shows_marks";
+/// These are noncharacters, which Unicode reserves for such use.
+const BLOCK_START: char = '\u{fdd2}';
+const BLOCK_END: char = '\u{fdd3}';
 /// The most instructions in one rendering, so that a template cannot run for ever.
 const FUEL: u64 = 200_000_000;
-const MAX_JSON_INDENT: usize = 64;
 
-pub(super) fn environment() -> Environment<'static> {
+pub(super) fn environment(reading: Reading) -> Environment<'static> {
     let syntax = SyntaxConfig::builder()
         .trim_blocks(true)
         .lstrip_blocks(true)
@@ -26,15 +31,22 @@ pub(super) fn environment() -> Environment<'static> {
     environment.set_syntax(syntax);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
+    environment.add_filter("tojson", move |value: &Value, options: Kwargs| {
+        Ok(python_json::dumps(
+            value,
+            &JsonStyle::new(&options, reading)?,
+        ))
+    });
+    environment.add_filter("__generation", mark_generation);
+    environment.add_test("iterable", is_iterable);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     environment
 }
 
-/// Turns transformers' `{% generation %}` blocks, which only mark their contents, into
-/// `{% if true %}` blocks. The tags' control of white space stays as it is.
-pub(super) fn without_generation_tags(source: &str) -> String {
+/// Turns transformers' `{% generation %}` blocks, into blocks of a filter that can mark their
+/// contents. The tags' control of white space stays as it is.
+pub(super) fn with_generation_filters(source: &str) -> String {
     let mut pieces = source.split("{%");
     let mut rewritten = pieces.next().unwrap_or_default().to_owned();
 
@@ -45,12 +57,45 @@ pub(super) fn without_generation_tags(source: &str) -> String {
             .map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
         rewritten += "{%";
         match tag {
-            Some("generation") => rewritten += &piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => rewritten += &piece.replacen("endgeneration", "endif", 1),
+            Some("generation") => {
+                rewritten += &piece.replacen("generation", "filter __generation", 1)
+            }
+            Some("endgeneration") => rewritten += &piece.replacen("endgeneration", "endfilter", 1),
             _ => rewritten += piece,
         }
     }
     rewritten
+}
+
+fn mark_generation(state: &State, block: String) -> String {
+    if state
+        .lookup(SHOWS_MARKS)
+        .is_some_and(|shows| shows.is_true())
+    {
+        format!("{BLOCK_START}{block}{BLOCK_END}")
+    } else {
+        block
+    }
+}
+
+/// A rendering without its marks, and the bytes of it that each `{% generation %}` block takes.
+pub(super) fn without_marks(marked: &str) -> (String, Vec<Range<usize>>) {
+    let mut text = String::with_capacity(marked.len());
+    let mut blocks = Vec::new();
+    let mut start = 0;
+    for character in marked.chars() {
+        match character {
+            BLOCK_START => start = text.len(),
+            BLOCK_END => blocks.push(start..text.len()),
+            other => text.push(other),
+        }
+    }
+    (text, blocks)
+}
+
+/// Python's `None` is not iterable, and MiniJinja's is.
+fn is_iterable(value: &Value) -> bool {
+    value.kind() != ValueKind::None && value.try_iter().is_ok()
 }
 
 fn raise_exception(message: String) -> Result<(), Error> {
@@ -66,48 +111,4 @@ fn strftime_now(format: String) -> String {
         .replace("%b", "Jul")
         .replace("%B", "July")
         .replace("%Y", "2024")
-}
-
-/// Python's `json.dumps`, which unlike Jinja's own filter escapes no HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    match options.get::<Option<usize>>("indent")? {
-        Some(width) => {
-            let indent = vec![b' '; width.min(MAX_JSON_INDENT)];
-            serialize(value, PrettyFormatter::with_indent(&indent))
-        }
-        None => serialize(value, PythonFormatter),
-    }
-}
-
-fn serialize(value: &Value, formatter: impl Formatter) -> Result<String, Error> {
-    let mut json = Vec::new();
-    value
-        .serialize(&mut Serializer::with_formatter(&mut json, formatter))
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&json).into_owned())
-}
-
-/// Writes JSON on one line, with a space after each comma and colon.
-struct PythonFormatter;
-
-impl Formatter for PythonFormatter {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
 }

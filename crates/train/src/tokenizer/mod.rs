@@ -7,11 +7,13 @@
 //! A text must get the ids that transformers gives it, so that a model sees the same tokens here as
 //! where it was trained or will be served.
 
+mod answers;
 pub(crate) mod chat;
 mod export;
 mod hugging_face;
 mod jinja;
 mod load;
+mod python_json;
 mod special;
 
 use std::ops::Range;
@@ -21,7 +23,8 @@ use ashloom_core::Model;
 use hugging_face::{HuggingFaceTokenizer, cannot_encode};
 
 use crate::hub::HubName;
-use crate::model_files::Files;
+use crate::model_files::{Files, TOKENIZER_FILE};
+use crate::reading::Reading;
 use crate::{Error, Result};
 
 /// Turns text into token ids and back. Clones share one parsed tokenizer.
@@ -101,8 +104,34 @@ impl Tokenizer {
         }
         Err(Error::Input(format!(
             "the tokenizer has {tokenizer_ids} ids and the model only {model_ids}; use the model's \
-             own tokenizer, or for fresh weights add --set model.vocab_size={tokenizer_ids}"
+             own tokenizer, or grow the vocabulary with --set model.vocab_size={tokenizer_ids}"
         )))
+    }
+
+    /// Whether each token of `other` has the same id here. Further tokens make no difference.
+    pub(crate) fn has_ids_of(&self, other: &Self) -> Result<bool> {
+        if self.files().get(TOKENIZER_FILE) == other.files().get(TOKENIZER_FILE) {
+            return Ok(true);
+        }
+        let (Some(own), Some(parsed_other)) = (self.parsed()?, other.parsed()?) else {
+            // One is the byte tokenizer, and the other may be its export.
+            let probe = "Aa 0\n\u{e9}";
+            return Ok(self.encode(probe)? == other.encode(probe)?);
+        };
+        let vocabulary = parsed_other.get_vocab(true);
+        Ok(vocabulary
+            .iter()
+            .all(|(token, &id)| own.token_to_id(token) == Some(id)))
+    }
+
+    /// The same tokenizer, as a run that reads its data by these rules has it.
+    pub(crate) fn for_reading(self, reading: Reading) -> Self {
+        match &self.hugging_face {
+            Some(own) if own.reading != reading => Self {
+                hugging_face: Some(Arc::new(own.for_reading(reading))),
+            },
+            _ => self,
+        }
     }
 
     pub(crate) fn is_bytes(&self) -> bool {
@@ -112,6 +141,11 @@ impl Tokenizer {
     /// The commit that the tokenizer came from, if it was asked for by its name on the Hub.
     pub(crate) fn pinned(&self) -> Option<&HubName> {
         self.hugging_face.as_ref()?.pinned.as_ref()
+    }
+
+    /// The path or URL of the `tokenizer.json`. The byte tokenizer has none.
+    pub(crate) fn origin(&self) -> Option<&str> {
+        Some(&self.hugging_face.as_ref()?.origin)
     }
 
     /// The files that the tokenizer came with. The byte tokenizer has none.

@@ -7,12 +7,14 @@ use serde_json::Value;
 use tokenizers::{Encoding, Token};
 
 use super::Tokenizer;
-use super::chat::ChatTemplate;
+use super::answers::ANSWER_MARKER;
+use super::chat::{ChatTemplate, Conversation, TemplateSources};
 use super::hugging_face::cannot_encode;
 use crate::model_files::{
     CHAT_TEMPLATE_JINJA_FILE, CHAT_TEMPLATE_JSON_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE,
     parse_config_in,
 };
+use crate::reading::Reading;
 use crate::{Error, Result, text};
 
 /// The end-of-text tokens to look for when the settings name none, as GPT-2's do not.
@@ -71,27 +73,57 @@ impl Tokenizer {
     }
 
     pub(crate) fn chat_template(&self) -> Result<ChatTemplate> {
-        let Some(source) = self.chat_template_source()? else {
+        let Some(sources) = self.chat_template_sources()? else {
             return Err(Error::Input(String::from(
                 "the tokenizer has no chat template; name one that has with --tokenizer, such as \
                  that of the model's instruction-tuned version",
             )));
         };
-        ChatTemplate::new(&source, self.named_tokens()?)
+        let reading = self
+            .hugging_face
+            .as_ref()
+            .map_or(Reading::Current, |own| own.reading);
+        ChatTemplate::new(sources, self.named_tokens()?, reading)
     }
 
-    /// The template's Jinja text, from the first of the three files that may hold it.
-    fn chat_template_source(&self) -> Result<Option<String>> {
+    pub(crate) fn has_chat_template(&self) -> Result<bool> {
+        Ok(self.chat_template_sources()?.is_some())
+    }
+
+    /// The special token with which the chat template ends an answer, such as `<|im_end|>`.
+    pub(crate) fn end_of_turn(&self) -> Option<u32> {
+        let rendered = self
+            .chat_template()
+            .ok()?
+            .render_with_answers(&Conversation::probe())
+            .ok()?;
+        let (_, after_answer) = rendered.text.split_once(ANSWER_MARKER)?;
+        let first = *self.encode(after_answer.trim_start()).ok()?.first()?;
+        self.is_special(first).then_some(first)
+    }
+
+    /// The id of the token that the settings name under a key such as `bos_token`.
+    pub(crate) fn named_token(&self, key: &str) -> Result<Option<u32>> {
+        let (Some(parsed), Some(token)) = (self.parsed()?, self.named_tokens()?.remove(key)) else {
+            return Ok(None);
+        };
+        Ok(parsed.token_to_id(&token))
+    }
+
+    /// The templates, from the first of the three files that may hold them.
+    fn chat_template_sources(&self) -> Result<Option<TemplateSources>> {
         let files = self.files();
         if let Some(bytes) = files.get(CHAT_TEMPLATE_JINJA_FILE) {
-            let source = text::decode(bytes.to_vec(), CHAT_TEMPLATE_JINJA_FILE)?;
-            return Ok(Some(source));
+            let default = text::decode(bytes.to_vec(), CHAT_TEMPLATE_JINJA_FILE)?;
+            return Ok(Some(TemplateSources {
+                default,
+                for_tools: None,
+            }));
         }
 
         let tokenizer_config = parse_config_in(&files, TOKENIZER_CONFIG_FILE)?;
         let template_config = parse_config_in(&files, CHAT_TEMPLATE_JSON_FILE)?;
-        let source = template_in(&tokenizer_config).or_else(|| template_in(&template_config));
-        Ok(source.map(str::to_owned))
+        Ok(templates_in(&tokenizer_config).or_else(|| templates_in(&template_config)))
     }
 
     /// The text of each token that the settings name, by keys such as `eos_token`.
@@ -118,13 +150,18 @@ impl Tokenizer {
     }
 }
 
-/// The `chat_template` of a JSON file: a string, or the one named `default` in a list of templates.
-fn template_in(config: &Value) -> Option<&str> {
-    match &config["chat_template"] {
-        Value::Array(templates) => {
-            let default = templates.iter().find(|entry| entry["name"] == "default")?;
-            default["template"].as_str()
-        }
-        template => template.as_str(),
-    }
+/// The `chat_template` of a JSON file: a string, or a list of named templates.
+fn templates_in(config: &Value) -> Option<TemplateSources> {
+    let stored = &config["chat_template"];
+    let named = |name: &str| {
+        let entry = stored
+            .as_array()?
+            .iter()
+            .find(|entry| entry["name"] == name)?;
+        entry["template"].as_str()
+    };
+    Some(TemplateSources {
+        default: stored.as_str().or_else(|| named("default"))?.to_owned(),
+        for_tools: named("tool_use").map(str::to_owned),
+    })
 }

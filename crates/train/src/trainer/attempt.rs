@@ -4,12 +4,13 @@
 //! checkpoint damaged, the first process moves that checkpoint aside, and all ranks make another
 //! attempt from the checkpoint before. The only checkpoint of a run is never moved.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use ashloom_parallel::{EngineBuilder, LoadRules, Trace, Weights, launch};
 
 use super::damage::{Damage, Outcome};
+use super::divergence;
 use super::plan::Plan;
 use super::rank::rank_main;
 use super::setup::Attempt;
@@ -23,10 +24,9 @@ pub(super) fn run(plan: &Plan, layout_warning: Option<String>) -> Result<Summary
     let mut notes = plan.data.notes.clone();
     notes.extend(layout_warning);
 
-    let Some(trace_path) = &plan.options.trace else {
+    let Some(trace_path) = plan.options.trace_of_process(plan.job.index()) else {
         return attempt_until_sound(plan, notes, None);
     };
-    let trace_path = trace_path_of_process(trace_path, plan.job.index());
     let trace = create_trace(&trace_path)?;
 
     // The trace is finished even if training fails, but the error of training comes first.
@@ -35,16 +35,6 @@ pub(super) fn run(plan: &Plan, layout_warning: Option<String>) -> Result<Summary
     let summary = trained?;
     finished.map_err(Error::io("write", &trace_path))?;
     Ok(summary)
-}
-
-/// Process 0 writes `trace.json`, process 1 writes `trace.1.json`, and so on.
-fn trace_path_of_process(path: &Path, process: usize) -> PathBuf {
-    if process == 0 {
-        return path.to_owned();
-    }
-    let extension = path.extension().unwrap_or_default();
-    path.with_extension(process.to_string())
-        .with_added_extension(extension)
 }
 
 fn create_trace(path: &Path) -> Result<Arc<Trace>> {
@@ -134,6 +124,13 @@ fn already_finished(plan: &Plan, start: &Start, notes: &[String]) -> Result<Summ
             )));
         }
     };
+
+    if divergence::is_ruined(&start.state) {
+        let remedy = divergence::remedy(&start.state, &plan.series);
+        return Err(Error::Diverged(format!(
+            "training diverged, and ended at step {step}. {remedy}"
+        )));
+    }
 
     let is_shown = !plan.options.is_quiet && plan.job.index() == 0;
     let progress = Progress::new("step", 0, 1, is_shown);

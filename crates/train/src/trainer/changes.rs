@@ -1,6 +1,7 @@
 //! Which differences between a checkpoint's run and the run asked for would alter its course.
 //!
-//! A changed setting needs `--allow-change`. A changed model is always refused.
+//! A changed setting needs `--allow-change`. A changed model is refused, unless only its handling of
+//! positions differs, which is how a context is extended.
 
 use ashloom_store::Checkpoint;
 use serde_json::{Value, json};
@@ -8,6 +9,15 @@ use serde_json::{Value, json};
 use crate::config::diff::{Difference, Settings, differences, flatten};
 use crate::source::MODEL;
 use crate::{Error, ModelSource, Result, RunConfig};
+
+/// The settings of a model that decide how it sees positions, and change no weight's shape.
+const POSITION_SETTINGS: [&str; 5] = [
+    "max_position_embeddings",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "sliding_window",
+];
 
 /// The differences, in words, between the settings that decide the numbers of two runs.
 pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
@@ -46,7 +56,9 @@ fn describe_changes(old: &Settings, new: &Settings) -> Vec<String> {
     differences(old, new).into_iter().map(describe).collect()
 }
 
-pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<()> {
+/// The differences, in words, from the model in `checkpoint`. Any that make it another model are an
+/// error.
+pub(super) fn of_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<Vec<String>> {
     let metadata = &checkpoint.manifest().metadata;
     let saved_config = metadata.get(MODEL).unwrap_or(&Value::Null);
 
@@ -54,7 +66,12 @@ pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) ->
         Some(saved_settings) => {
             let old = Settings::from_iter(saved_settings);
             let new = Settings::from_iter(source.settings.clone());
-            describe_changes(&old, &new)
+            let changes = describe_changes(&old, &new);
+            let is_allowed = |found: &Difference| POSITION_SETTINGS.contains(&found.key.as_str());
+            if differences(&old, &new).iter().all(is_allowed) {
+                return Ok(changes);
+            }
+            changes
         }
         None => {
             let old = &saved_config["model_type"];
@@ -62,12 +79,10 @@ pub(super) fn check_same_model(source: &ModelSource, checkpoint: &Checkpoint) ->
             vec![format!("model_type was {old} and is {new}")]
         }
     };
-    if changes.is_empty() {
-        return Ok(());
-    }
 
     Err(Error::Input(format!(
-        "{} is a checkpoint of another model: {}. Give the same model to resume it, or another --out for a new run",
+        "{} is a checkpoint of another model: {}. Give the same model to resume it. To start \
+         from its weights with other settings, give it as --model of a run in another --out",
         checkpoint.folder(),
         changes.join("; ")
     )))

@@ -16,6 +16,7 @@
 mod attempt;
 mod changes;
 mod damage;
+mod divergence;
 mod hooks;
 mod options;
 mod plan;
@@ -130,6 +131,9 @@ impl Trainer {
     }
 
     /// Saves and returns after the first step that ends with `flag` set, as by a signal handler.
+    ///
+    /// If the flag is set while a large corpus is being tokenized, there is nothing to save yet, and
+    /// the run ends with [`Error::Interrupted`](crate::Error::Interrupted).
     pub fn stop_on(mut self, flag: Arc<AtomicBool>) -> Self {
         self.options.stop_flag = flag;
         self

@@ -45,6 +45,19 @@ impl Options {
         builder
     }
 
+    /// Process 0 writes `trace.json`, process 1 writes `trace.1.json`, and so on.
+    pub(super) fn trace_of_process(&self, process: usize) -> Option<PathBuf> {
+        let path = self.trace.as_ref()?;
+        if process == 0 {
+            return Some(path.clone());
+        }
+        let extension = path.extension().unwrap_or_default();
+        Some(
+            path.with_extension(process.to_string())
+                .with_added_extension(extension),
+        )
+    }
+
     /// The schedule that `optim.schedule` names. A custom schedule hides a built-in one of its name.
     pub(super) fn lr_schedule(&self, config: &RunConfig) -> Result<Arc<dyn LrSchedule>> {
         match self.lr_schedules.get(&config.optim.schedule) {

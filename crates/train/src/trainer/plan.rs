@@ -3,18 +3,20 @@
 //! Cheap checks come first, so that a wrong setting is reported before a corpus is tokenized. The
 //! run folder is created and locked last, so that a refused run leaves no folder behind.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ashloom_parallel::estimate::flops_per_token;
 use ashloom_parallel::{Job, LoadRules, Training, Weights};
-use ashloom_store::{Location, Series};
+use ashloom_store::{Budget, Checkpoint, Location, Series};
 use serde_json::json;
 
 use super::hooks;
 use super::options::Options;
 use super::resolve::resolve;
-use crate::data::Data;
-use crate::run::{self, RunFolder};
+use crate::data::{Data, Watch};
+use crate::outputs::Guard;
+use crate::reading::Reading;
+use crate::run::{self, RunFolder, RunState};
 use crate::{Error, ModelSource, Result, RunConfig, agreement, memory, optim};
 
 /// A run that has passed every check.
@@ -38,14 +40,19 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub(super) fn new(
         source: &ModelSource,
-        config: RunConfig,
+        mut config: RunConfig,
         options: &'a Options,
         job: &'a Job,
     ) -> Result<Self> {
-        let out = run_folder_path(&config)?;
+        let out = &run_folder_path(&config)?.to_owned();
         check_options(options, out)?;
+        // A run stays in its object store, unless it is being moved out with `--resume-from`.
+        if config.checkpoint.url.is_none() && options.resume_from.is_none() {
+            config.checkpoint.url = run::checkpoint_url_of(&out.into());
+        }
 
         let source = source.configured(&config)?;
+        check_outputs(&source, &config, options, job, out)?;
         let model = source.model();
         let micro_batch = config.check_shape(model)?;
         config.check_training()?;
@@ -56,11 +63,10 @@ impl<'a> Plan<'a> {
         hooks::check_names(&options.hooks)?;
         let memory_note = memory::check_training(job, &source, &config, &training, micro_batch)?;
 
-        let is_shown = !options.is_quiet && job.index() == 0;
-        let mut data = Data::open(&config, &source, options.data.clone(), is_shown)?;
+        let series = checkpoint_series(&config, options, out)?;
+        let mut data = open_data(&source, &config, options, job, &series)?;
         data.notes.extend(memory_note);
 
-        let series = checkpoint_series(&config, options, out)?;
         config.checkpoint.memory_budget.check_for(series.root())?;
         check_engine(&source, &config, options, &series)?;
 
@@ -127,6 +133,84 @@ fn check_options(options: &Options, out: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Refuses a run folder or a trace that would replace an input, or a file of someone else's.
+fn check_outputs(
+    source: &ModelSource,
+    config: &RunConfig,
+    options: &Options,
+    job: &Job,
+    out: &Path,
+) -> Result<()> {
+    let tokenizer_path = config.data.tokenizer.as_ref().map(PathBuf::from);
+    let mut data_paths = config.data_paths();
+    data_paths.extend(&tokenizer_path);
+    let mut inputs = source.inputs();
+    inputs.extend(data_paths.iter().map(|&path| Location::from(path)));
+
+    let guard = Guard::new(inputs);
+    guard.check_run_folder(out, &data_paths)?;
+    match options.trace_of_process(job.index()) {
+        Some(trace) => guard.check_trace(&trace, out),
+        None => Ok(()),
+    }
+}
+
+/// Opens the data by the rules that the run began with, as long as it is still that run's data.
+fn open_data(
+    source: &ModelSource,
+    config: &RunConfig,
+    options: &Options,
+    job: &Job,
+    series: &Series,
+) -> Result<Data> {
+    let watch = Watch {
+        is_shown: !options.is_quiet && job.index() == 0,
+        stop_flag: options.stop_flag.clone(),
+    };
+    let open = |reading| Data::open(config, source, options.data.clone(), reading, &watch);
+
+    if let Some(state) = stored_state(options, series)?
+        && state.reading != Reading::Current
+    {
+        let known = state.position().by_source;
+        match open(state.reading) {
+            Ok(data)
+                if data
+                    .train
+                    .sources()
+                    .any(|source| known.contains_key(&source.fingerprint())) =>
+            {
+                return Ok(data);
+            }
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            _ => {}
+        }
+    }
+    open(Reading::Current)
+}
+
+/// The state in the run's newest checkpoint that can be opened, or else in the one to resume from.
+/// Whatever is wrong with a checkpoint is reported later, when the run finds its start.
+fn stored_state(options: &Options, series: &Series) -> Result<Option<RunState>> {
+    let own = series
+        .steps()?
+        .into_iter()
+        .rev()
+        .map(|step| series.at(step));
+    let named = options
+        .resume_from
+        .iter()
+        .filter_map(|named| named_checkpoint(named).ok());
+    for location in own.chain(named) {
+        if let Ok(checkpoint) = Checkpoint::open(location, Budget::default())
+            && let Ok(Some(state)) = RunState::of(&checkpoint)
+        {
+            return Ok(Some(state));
+        }
+    }
+    Ok(None)
 }
 
 /// Checkpoints go to the storage given in code, or else to `checkpoint.url`, or else to `out`.

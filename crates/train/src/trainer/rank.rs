@@ -20,6 +20,7 @@ use ashloom_store::Retention;
 use indicatif::BinaryBytes;
 
 use super::damage::Outcome;
+use super::divergence::{self, Symptom};
 use super::hooks::{Moment, TrainHook};
 use super::setup::{Attempt, build_engine};
 use super::summary::Summary;
@@ -60,6 +61,8 @@ struct Rank<'a> {
     metrics: StepMetrics,
     /// Whether a hook on this rank has asked to stop.
     wants_stop: bool,
+    /// What is wrong with the current step.
+    symptom: Option<Symptom>,
     last_save: LastSave,
 }
 
@@ -67,6 +70,10 @@ struct Rank<'a> {
 struct LastSave {
     step: u64,
     started: Instant,
+    /// Whether the save kept an older checkpoint only because this one was not yet known to be good.
+    has_spared: bool,
+    /// Whether this is a checkpoint of the run, and no step has been judged since.
+    awaits_verdict: bool,
 }
 
 /// What all ranks have agreed to do at the end of a step.
@@ -83,17 +90,22 @@ impl<'a> Rank<'a> {
         let is_first_rank = engine.rank() == 0;
 
         attempt.take_over_checkpoints(&engine)?;
+        // Every rank has its weights, so the checkpoint that they came from may now be removed.
+        attempt.plan.source.lease.release();
+
+        let is_shown = is_first_rank && !attempt.plan.options.is_quiet;
+        let progress = Progress::new("step", state.step, state.config.run.steps, is_shown)
+            .stopping_at(attempt.last_step);
         let metrics_file = if is_first_rank {
-            Some(attempt.prepare_folder()?)
+            Some(attempt.prepare_folder(|text| progress.say(text))?)
         } else {
             None
         };
-
-        let is_shown = is_first_rank && !attempt.plan.options.is_quiet;
-        let progress = Progress::new("step", state.step, attempt.last_step, is_shown);
         let last_save = LastSave {
             step: state.step,
             started: Instant::now(),
+            has_spared: false,
+            awaits_verdict: attempt.start.is_in_own_series,
         };
 
         let run = &state.config.run;
@@ -117,6 +129,7 @@ impl<'a> Rank<'a> {
             metrics_file,
             metrics: StepMetrics::default(),
             wants_stop: false,
+            symptom: None,
             last_save,
         })
     }
@@ -133,16 +146,18 @@ impl<'a> Rank<'a> {
 
             if decision.save {
                 self.finish_save()?;
-                self.start_save()?;
+                self.start_save(decision.stop)?;
             }
 
             // A background save that has ended is collected at once, so that an error shows early.
             let must_wait = decision.stop || !self.state.config.checkpoint.background;
             if must_wait || !self.engine.is_saving() {
                 self.finish_save()?;
+                self.remove_spared_checkpoint()?;
             }
 
             if decision.stop {
+                self.check_last_step()?;
                 return Ok(self.finish(decision.interrupted));
             }
         }
@@ -185,7 +200,23 @@ impl<'a> Rank<'a> {
         let tokens_per_second = tokens as f64 / started.elapsed().as_secs_f64();
         self.metrics.tokens_per_second = tokens_per_second;
         self.metrics.model_flops_per_second = tokens_per_second * plan.flops_per_token;
+
+        // No further step will show what new settings did to the weights, so the batch is scored again.
+        if self.is_first_under_new_settings()
+            && step == self.attempt.last_step
+            && self.symptom.is_none()
+        {
+            let after = self.engine.evaluate(step, &micro_batches)?;
+            let vocab_size = plan.source.model().vocab_size();
+            self.symptom = Symptom::of(after.loss, 0.0, self.state.first_loss, vocab_size);
+            self.state.skips += u64::from(self.symptom.is_some());
+        }
         self.check_divergence()
+    }
+
+    fn is_first_under_new_settings(&self) -> bool {
+        let start = self.attempt.start;
+        !start.changes.is_empty() && self.state.step == start.state.step + 1
     }
 
     /// Advances the run's state to `step`, and starts the step's metrics. The metrics also say
@@ -200,10 +231,13 @@ impl<'a> Rank<'a> {
             None
         };
 
+        if losses.targets > 0 || !is_finite {
+            self.judge(losses.loss, grad_norm);
+        }
+
         let state = &mut self.state;
         state.step = step;
         state.tokens += losses.tokens;
-        state.skips = if is_finite { 0 } else { state.skips + 1 };
         state.loss = is_finite.then_some(losses.loss);
         state.val_loss = None;
 
@@ -219,21 +253,49 @@ impl<'a> Rank<'a> {
         };
     }
 
-    /// Ends the run after `optim.max_skips` steps in a row whose gradient was not finite.
-    fn check_divergence(&mut self) -> Result<()> {
-        let RunState { step, skips, .. } = self.state;
-        if skips < self.state.config.optim.max_skips {
-            return Ok(());
+    /// Looks for signs of divergence. The first step after a save shows whether that checkpoint is good.
+    fn judge(&mut self, loss: f64, grad_norm: f64) {
+        let is_first_since_save = std::mem::take(&mut self.last_save.awaits_verdict);
+        let state = &mut self.state;
+        let vocab_size = self.attempt.plan.source.model().vocab_size();
+        self.symptom = Symptom::of(loss, grad_norm, state.first_loss, vocab_size);
+        if self.symptom.is_some() {
+            state.skips += 1;
+            return;
         }
 
-        self.report()?;
+        state.skips = 0;
+        state.first_loss.get_or_insert(loss);
+        if is_first_since_save {
+            state.good_step = Some(self.last_save.step);
+        }
+    }
+
+    /// Ends the run after `optim.max_skips` steps in a row with signs of divergence.
+    fn check_divergence(&mut self) -> Result<()> {
+        match self.symptom {
+            Some(symptom) if self.state.skips >= self.state.config.optim.max_skips => {
+                self.report()?;
+                self.give_up(symptom)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Does not let a run end as a success with ruined weights.
+    fn check_last_step(&mut self) -> Result<()> {
+        let is_last = self.state.step == self.attempt.last_step;
+        match self.symptom {
+            Some(symptom) if is_last && divergence::is_ruined(&self.state) => self.give_up(symptom),
+            _ => Ok(()),
+        }
+    }
+
+    fn give_up(&mut self, symptom: Symptom) -> Result<()> {
         self.finish_save()?;
         // A barrier: the first rank to fail stops the others, which may still be writing.
         self.engine.exchange("giving up", ())?;
-        Err(Error::Diverged(format!(
-            "training diverged at step {step}: the gradient was not finite for {skips} steps in a row. \
-             Resume with a lower --lr and --allow-change, from an earlier checkpoint if need be"
-        )))
+        Err(symptom.error(&self.state, &self.attempt.plan.series))
     }
 
     fn validate_if_due(&mut self) -> Result<()> {
@@ -319,8 +381,9 @@ impl<'a> Rank<'a> {
         })
     }
 
-    /// Starts to write a checkpoint of the current step, in the background.
-    fn start_save(&mut self) -> Result<()> {
+    /// Starts to write a checkpoint of the current step, in the background. `is_final` says that no
+    /// further step will show whether the checkpoint is good.
+    fn start_save(&mut self, is_final: bool) -> Result<()> {
         let step = self.state.step;
         let settings = &self.state.config.checkpoint;
         let source = &self.attempt.start.source;
@@ -330,7 +393,15 @@ impl<'a> Rank<'a> {
             Some(file) => Some(file.syncer()?),
             None => None,
         };
-        let retention = Retention::new(settings.keep, settings.keep_every);
+
+        // A final checkpoint is trusted if its step was sound, unless new settings are still untried.
+        let is_untried = self.is_first_under_new_settings() && step != self.attempt.last_step;
+        let is_trusted = is_final && self.symptom.is_none() && !is_untried;
+        let mut retention = Retention::new(settings.keep, settings.keep_every);
+        if !is_trusted {
+            retention.spared = self.state.good_step;
+        }
+
         let save = Save::new(series.staging(step))
             .budget(settings.memory_budget)
             .metadata(source.metadata(source.context_len))
@@ -347,13 +418,35 @@ impl<'a> Rank<'a> {
         self.last_save = LastSave {
             step,
             started: Instant::now(),
+            has_spared: retention.spared.is_some(),
+            awaits_verdict: true,
         };
         Ok(self.engine.start_save(save)?)
     }
 
+    /// Applies retention again once the last save is known to be good. No save may be under way.
+    fn remove_spared_checkpoint(&mut self) -> Result<()> {
+        let step = self.last_save.step;
+        if !self.last_save.has_spared || self.state.good_step != Some(step) {
+            return Ok(());
+        }
+        self.last_save.has_spared = false;
+        if self.engine.rank() == 0 {
+            let settings = &self.state.config.checkpoint;
+            let retention = Retention::new(settings.keep, settings.keep_every);
+            self.attempt.plan.series.apply_retention(step, retention)?;
+        }
+        Ok(())
+    }
+
     /// Waits for the save under way, if there is one, and reports it.
     fn finish_save(&mut self) -> Result<()> {
-        let Some(report) = self.engine.finish_save()? else {
+        let finished = self.engine.finish_save();
+        // A save refuses values that are not finite, which may end the run before `optim.max_skips`.
+        if finished.is_err() && self.symptom.is_some() {
+            self.say(&divergence::remedy(&self.state, &self.attempt.plan.series));
+        }
+        let Some(report) = finished? else {
             return Ok(());
         };
 

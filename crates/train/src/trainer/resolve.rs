@@ -14,13 +14,7 @@ pub(super) fn resolve(config: &RunConfig, source: &ModelSource) -> Result<RunCon
     let mut config = config.clone();
 
     make_absolute(&mut config.run.out)?;
-    for mixture_source in &mut config.data.source {
-        make_absolute(&mut mixture_source.paths)?;
-    }
-    make_absolute(&mut config.data.paths)?;
-    for set in &mut config.eval.set {
-        make_absolute(&mut set.paths)?;
-    }
+    make_absolute(config.data_paths_mut())?;
     make_absolute(&mut config.data.cache)?;
 
     if let Some(name) = &mut config.run.model {

@@ -70,7 +70,7 @@ impl Attempt<'_> {
     }
 
     /// Takes the run folder back to the starting step, and opens the metrics. For rank 0 only.
-    pub(super) fn prepare_folder(&self) -> Result<MetricsFile> {
+    pub(super) fn prepare_folder(&self, say: impl Fn(&str)) -> Result<MetricsFile> {
         let Plan { folder, series, .. } = self.plan;
         let state = &self.start.state;
         series.settle()?;
@@ -83,6 +83,14 @@ impl Attempt<'_> {
         }
 
         folder.write_config(&state.config)?;
+        if state.step == 0
+            && let Some(path) = folder.set_metrics_aside()?
+        {
+            say(&format!(
+                "the folder has metrics but no checkpoint, so the run starts again; they are now in {}",
+                path.display()
+            ));
+        }
         MetricsFile::continue_after(folder.metrics(), state.step)
     }
 
@@ -128,5 +136,27 @@ impl Attempt<'_> {
         for change in &self.start.changes {
             say(&format!("accepted a change: {change}"));
         }
+        if let Some(warning) = self.learning_rate_jump() {
+            say(&warning);
+        }
+    }
+
+    /// A warning if the next step's rate is far above the last step's, as when a run whose rate has
+    /// decayed is extended.
+    fn learning_rate_jump(&self) -> Option<String> {
+        let step = self.start.state.step;
+        let earlier_config = self.start.earlier_config.as_ref()?;
+        let earlier_schedule = self.plan.options.lr_schedule(earlier_config).ok()?;
+        let before = earlier_schedule.lr(step);
+        let after = self.lr_schedule.lr(step + 1);
+
+        // A warm-up may double the rate from one step to the next, so only a changed run counts.
+        let is_jump = !self.start.changes.is_empty() && after > 2.0 * before;
+        is_jump.then(|| {
+            format!(
+                "warning: the learning rate jumps from {before:.3e} at step {step} to {after:.3e} at \
+                 the next; to avoid that, lower --lr, or --resume-from a checkpoint before the decay"
+            )
+        })
     }
 }

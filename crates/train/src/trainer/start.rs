@@ -14,7 +14,7 @@ use ashloom_store::{Checkpoint, Location};
 use super::changes;
 use super::plan::{Plan, named_checkpoint};
 use crate::run::{self, RunState};
-use crate::{Error, ModelSource, Result};
+use crate::{Error, ModelSource, Result, RunConfig};
 
 pub(super) struct Start {
     pub state: RunState,
@@ -26,12 +26,16 @@ pub(super) struct Start {
     pub is_branch_or_rollback: bool,
     /// The settings that differ from the checkpoint's, in words.
     pub changes: Vec<String>,
+    /// The checkpoint's own configuration.
+    pub earlier_config: Option<RunConfig>,
+    /// Whether the checkpoint is one of this run's, and not the start of a branch.
+    pub is_in_own_series: bool,
 }
 
 impl Start {
     pub(super) fn find(plan: &Plan) -> Result<Self> {
         let newest = plan.series.newest()?;
-        let start = match (&plan.options.resume_from, newest) {
+        let mut start = match (&plan.options.resume_from, newest) {
             (None, None) => Self::new_run(plan)?,
             (None, Some(newest)) => Self::resume(plan, newest)?,
             (Some(named), newest) => Self::branch_or_roll_back(plan, named, newest)?,
@@ -47,6 +51,7 @@ impl Start {
                 start.changes.join("; ")
             )));
         }
+        start.source.end_tokens.extend(&plan.data.end_tokens);
         Ok(start)
     }
 
@@ -74,6 +79,7 @@ impl Start {
 
         let state = RunState {
             data: plan.data.train.fingerprint(),
+            reading: plan.data.reading,
             config,
             ..RunState::default()
         };
@@ -83,6 +89,8 @@ impl Start {
             checkpoint: None,
             is_branch_or_rollback: false,
             changes: Vec::new(),
+            earlier_config: None,
+            is_in_own_series: false,
         })
     }
 
@@ -94,13 +102,22 @@ impl Start {
                 "{location} holds weights but no run to resume; give it as --model of a new run"
             )));
         };
-        changes::check_same_model(&plan.source, &checkpoint)?;
+        let mut changes = changes::of_model(&plan.source, &checkpoint)?;
 
         // The default warm-up was fixed when the run began, and does not follow a new `run.steps`.
         let mut config = plan.resolved_config()?;
         config.optim.warmup = config.optim.warmup.or(state.config.optim.warmup);
 
-        let mut changes = changes::between(&state.config, &config);
+        let is_in_own_series = is_directly_in(&location, plan.series.root());
+        if is_in_own_series {
+            config.checkpoint.inherit(&state.config.checkpoint);
+        } else {
+            state.good_step = None;
+        }
+        // The first release recorded no first loss.
+        state.first_loss = state.first_loss.or(state.loss);
+
+        changes.extend(changes::between(&state.config, &config));
         let fingerprint = plan.data.train.fingerprint();
         if fingerprint != state.data {
             changes.push(format!(
@@ -125,7 +142,8 @@ impl Start {
         for change in &changes {
             state.changes.push((state.step, change.clone()));
         }
-        state.config = config;
+        let earlier_config = std::mem::replace(&mut state.config, config);
+        state.reading = plan.data.reading;
         state.data = fingerprint;
         Ok(Self {
             state,
@@ -133,6 +151,8 @@ impl Start {
             checkpoint: Some(location),
             is_branch_or_rollback: false,
             changes,
+            earlier_config: Some(earlier_config),
+            is_in_own_series,
         })
     }
 

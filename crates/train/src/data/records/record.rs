@@ -1,4 +1,4 @@
-//! One line of JSON Lines or one row of Parquet, which knows where it came from.
+//! One JSON object, or one row of a table, which knows where it came from.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -8,12 +8,9 @@ use minijinja::Value;
 
 use crate::{Error, Result};
 
-/// The field that holds a document, unless the user names another.
-pub(in crate::data) const TEXT_FIELD: &str = "text";
-/// The fields of an example for fine-tuning.
-pub(in crate::data) const EXAMPLE_FIELDS: [&str; 4] = ["messages", "prompt", "completion", "tools"];
+pub(super) const MAX_RECORD_BYTES: usize = 256 << 20;
 /// The most field names that a message lists.
-const MAX_LISTED_FIELDS: usize = 20;
+pub(super) const MAX_LISTED_FIELDS: usize = 20;
 
 pub(in crate::data) type Records = Box<dyn Iterator<Item = Result<Record>> + Send>;
 
@@ -21,9 +18,9 @@ pub(in crate::data) struct Record {
     /// A map in the chat template's own value type, which keeps the order of keys.
     pub(super) fields: Value,
     pub(super) path: Arc<Path>,
-    /// What the file's format calls a record: "line" or "row".
-    pub(super) unit: &'static str,
-    /// The number of that line or row, from 1.
+    /// What the file's format calls a record: "line", "record" or "row".
+    pub unit: &'static str,
+    /// The number of that line, record or row, from 1.
     pub(super) number: u64,
     /// About how much memory the record takes.
     pub bytes: usize,
@@ -39,13 +36,22 @@ impl Record {
         Some(value)
     }
 
-    /// Whether this is an example for fine-tuning rather than a document.
-    pub(super) fn is_example(&self) -> bool {
-        let has = |name| self.get(name).is_some();
-        let is_whole_example = has("messages") || (has("prompt") && has("completion"));
-        // Half an example counts too, so that the user's error message is about the missing half.
-        let is_half_example = (has("prompt") || has("completion")) && !has(TEXT_FIELD);
-        is_whole_example || is_half_example
+    /// Whether the record has this field, even as null.
+    pub(in crate::data) fn has_key(&self, name: &str) -> bool {
+        self.fields
+            .get_attr(name)
+            .is_ok_and(|value| !value.is_undefined())
+    }
+
+    /// A field that must be present and not null. `remedy` ends the message if it is not.
+    pub(in crate::data) fn require(&self, name: &str, remedy: &str) -> Result<Value> {
+        match self.get(name) {
+            Some(value) => Ok(value),
+            None if self.has_key(name) => Err(self.error(format!(
+                "has null as `{name}`; fill it in, or leave the record out"
+            ))),
+            None => Err(self.error(format!("has the fields {}; {remedy}", self.field_names()))),
+        }
     }
 
     /// The text in a field. A null gives the empty text.
@@ -55,7 +61,8 @@ impl Record {
             Some(text) => Ok(text.to_owned()),
             None if value.is_none() => Ok(String::new()),
             None if value.is_undefined() => Err(self.error(format!(
-                "has no field `{field}`, only {}; name the field of the text with --field",
+                "has no field `{field}`, only {}; name the field of the text with --field, or \
+                 add --format text to train on the file as it is",
                 self.field_names()
             ))),
             None => Err(self.error(format!(
@@ -87,4 +94,12 @@ impl Record {
     pub(in crate::data) fn error(&self, problem: impl Display) -> Error {
         Error::Input(format!("{} {problem}", self.origin()))
     }
+}
+
+/// The rest of a sentence about a record that is over [`MAX_RECORD_BYTES`].
+pub(super) fn too_long() -> String {
+    format!(
+        "is longer than the limit of {} MiB; split that document",
+        MAX_RECORD_BYTES >> 20
+    )
 }

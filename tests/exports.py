@@ -1,0 +1,170 @@
+"""Checks weights and tokenizers that go between PyTorch and Ashloom, in the forms that have gone wrong.
+
+usage: python exports.py ASHLOOM FIXTURES
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ASHLOOM = str(Path(sys.argv[1]).resolve())
+FIXTURES = Path(sys.argv[2]).resolve()
+TOKENIZER = FIXTURES / "text/byte-level"
+IDS = numpy.arange(16) ** 2 % 37
+TEXT = "In 2025 it's 1234 looms,\n\n  café"
+
+
+def ashloom(arguments: str, status: int = 0) -> str:
+    result = subprocess.run([ASHLOOM, *arguments.split()], capture_output=True, text=True)
+    assert result.returncode == status, (arguments, result.stderr)
+    return result.stderr if status else result.stdout
+
+
+def own_loss(model: str) -> float:
+    IDS.astype("uint16").tofile("ids.bin")
+    return float(json.loads(ashloom(f"eval {model} --data ids.bin --seq-len 15 --json"))["loss"])
+
+
+def assert_same_loss(model: Any, own_model: str) -> None:
+    ids = torch.tensor(IDS)[None]
+    with torch.no_grad():
+        expected = model.eval()(ids, labels=ids).loss.item()
+    assert abs(own_loss(own_model) - expected) < 1e-5 * expected, own_model
+
+
+def own_ids(text: str, tokenizer: Path | str) -> list[int]:
+    """Without the token that ends the document."""
+    Path("text.txt").write_text(text)
+    ashloom(f"prepare text.txt --tokenizer {tokenizer} --out tokens --overwrite --end-of-text 0")
+    return [int(id) for id in numpy.fromfile("tokens.bin", "uint16")[:-1]]
+
+
+def wrapped_and_tied_weights_load() -> None:
+    for name in ["llama", "gpt2"]:
+        model = AutoModelForCausalLM.from_pretrained(FIXTURES / name)
+        model.config.save_pretrained(name)
+        compiled: Any = torch.compile(model)
+        for wrapped in [model, compiled, torch.nn.DataParallel(compiled)]:
+            safetensors.torch.save_model(wrapped, f"{name}/model.safetensors")
+            assert_same_loss(model, name)
+
+
+def files_of_torch_save_load() -> None:
+    for name, dtype in [("llama", torch.float32), ("gpt2", torch.bfloat16), ("qwen3", torch.float16)]:
+        model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=dtype)
+        model.config.save_pretrained(name)
+        state = model.state_dict()
+        # These are views of one storage, as in a flat buffer.
+        pieces = torch.cat([tensor.flatten() for tensor in state.values()]).split([t.numel() for t in state.values()])
+        views = {key: piece.view_as(tensor) for (key, tensor), piece in zip(state.items(), pieces, strict=True)}
+        reference = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=dtype).float()
+        for saved, protocol in [
+            (state, 2),
+            ({"model": views, "step": 3, "lr": 0.1}, 4),
+            (dict(model.named_parameters()), 2),
+        ]:
+            torch.save(saved, f"{name}/pytorch_model.bin", pickle_protocol=protocol)
+            assert_same_loss(reference, name)
+
+    weights = Path("qwen3/pytorch_model.bin")
+    whole = weights.read_bytes()
+    torch.save({key: tensor.t().contiguous().t() for key, tensor in state.items()}, weights)
+    assert "no plain, contiguous tensor" in ashloom("checkpoint verify qwen3", status=2)
+    weights.write_bytes(whole[: len(whole) // 2])
+    assert "cut short" in ashloom("checkpoint verify qwen3", status=2)
+
+
+def a_vocabulary_grows_by_the_mean_row() -> None:
+    for name in ["llama", "gpt2", "qwen3"]:
+        model = AutoModelForCausalLM.from_pretrained(FIXTURES / name)
+        old_size = model.config.vocab_size
+        model.resize_token_embeddings(old_size + 30, mean_resizing=False)
+        for layer in [model.get_input_embeddings(), model.get_output_embeddings()]:
+            layer.weight.data[old_size:] = layer.weight.data[:old_size].mean(0)
+        for layout in ["", "--tp 2 --pp 2", "--dp 3 --zero 3"]:
+            assert_same_loss(model, f"{FIXTURES / name} --set model.vocab_size={old_size + 30} {layout}")
+
+
+def a_tuned_model_stops_at_the_end_of_its_turn() -> None:
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "the loom"}]
+    Path("chat.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 8)
+    base: Any = AutoTokenizer.from_pretrained(TOKENIZER)
+    base.backend_tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    base.save_pretrained("base")
+    model = "llama-tiny --set model.vocab_size=400 --set model.num_hidden_layers=1 --tokenizer base"
+    ashloom(f"train --model {model} --data chat.jsonl --out run --steps 40 --batch 1 --seq-len 64 --lr 0.01")
+    ashloom("checkpoint export run --to tuned")
+
+    tokenizer: Any = AutoTokenizer.from_pretrained("tuned")
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")
+    tuned: Any = AutoModelForCausalLM.from_pretrained("tuned")
+    answer = tuned.generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer).endswith("the loom<|end|>"), tokenizer.decode(answer)
+    assert ashloom("generate run --chat --prompt Hi --temperature 0") == tokenizer.decode(answer[:-1])
+
+
+def another_tokenizer_keeps_its_ids_and_its_end_token() -> None:
+    shutil.copy(TOKENIZER / "tokenizer.json", "lone.json")
+    for name in ["qwen2", "qwen3", "gpt2", "llama"]:
+        for number, source in enumerate([TOKENIZER, FIXTURES / "text/metaspace", Path("lone.json")]):
+            folder = f"{name}-{number}"
+            ashloom(
+                f"checkpoint export {FIXTURES / name} --set model.vocab_size=400 --tokenizer {source} --to {folder}"
+            )
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+            assert tokenizer(TEXT)["input_ids"] == own_ids(TEXT, source), folder
+
+    ashloom(f"checkpoint export gpt-tiny --set model.vocab_size=400 --tokenizer {TOKENIZER} --to fresh")
+    model = AutoModelForCausalLM.from_pretrained("fresh")
+    assert model.generation_config.eos_token_id == AutoTokenizer.from_pretrained("fresh").eos_token_id
+    assert model.config.n_ctx == model.config.n_positions
+
+
+def llama_2_gets_no_second_prefix() -> None:
+    shutil.copytree(FIXTURES / "text/prepended", "llama2")
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
+    Path("llama2/tokenizer_config.json").write_text(json.dumps(settings))
+    text = "the loom</s>the loom</s> and more"
+    assert AutoTokenizer.from_pretrained("llama2")(text)["input_ids"] == own_ids(text, "llama2")
+
+
+def a_width_that_the_heads_do_not_divide_loads() -> None:
+    model = "llama-tiny --set model.hidden_size=30 --set model.head_dim=8 --set model.initializer_range=0.2"
+    ashloom(f"checkpoint export {model} --to odd")
+    assert_same_loss(AutoModelForCausalLM.from_pretrained("odd"), model)
+    assert "no multiple" in ashloom(f"checkpoint export {model} --set model.mlp_bias=true --to biased", status=2)
+
+
+def the_output_of_transformers_is_not_overwritten() -> None:
+    AutoModelForCausalLM.from_pretrained(FIXTURES / "llama").save_pretrained("theirs", max_shard_size="20KB")
+    assert "in the way" in ashloom("checkpoint export llama-tiny --to theirs --overwrite", status=2)
+
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+for check in [
+    wrapped_and_tied_weights_load,
+    files_of_torch_save_load,
+    a_vocabulary_grows_by_the_mean_row,
+    a_tuned_model_stops_at_the_end_of_its_turn,
+    another_tokenizer_keeps_its_ids_and_its_end_token,
+    llama_2_gets_no_second_prefix,
+    a_width_that_the_heads_do_not_divide_loads,
+    the_output_of_transformers_is_not_overwritten,
+]:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        check()
+        print("ok:", check.__name__.replace("_", " "))
