@@ -49,6 +49,11 @@ def items_of(page: Path) -> Iterator[str]:
             yield signature
 
 
+def as_callers_see_it(line: str) -> str:
+    """Leaves out what no caller can depend on: the form of private fields, and the mark of an unused argument."""
+    return re.sub(r"\b_(\w+): ", r"\1: ", line.removesuffix("(/* private fields */);"))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("docs", type=Path, help="rustdoc's folder for the crate")
@@ -60,7 +65,8 @@ def main() -> int:
     if not args.includes:
         print("\n".join(sorted(api)))
         return 0
-    lost = [line for line in args.includes.read_text().splitlines() if line not in api]
+    offered = set(map(as_callers_see_it, api))
+    lost = [line for line in args.includes.read_text().splitlines() if as_callers_see_it(line) not in offered]
     for line in lost:
         print(f"error: gone or changed since the release: {line}", file=sys.stderr)
     return int(bool(lost))
