@@ -30,7 +30,7 @@
 //! manifest.commit(&location)?;
 //!
 //! let mut row = [0.0; 4];
-//! let checkpoint = Checkpoint::open(location, budget)?;
+//! let mut checkpoint = Checkpoint::open(location, budget)?;
 //! checkpoint.read("table", &Region::new([2..3, 0..4]), &mut row)?;
 //! assert_eq!(row, [0.0, 0.0, 1.0, 1.0]);
 //! # Ok::<(), Error>(())
