@@ -315,7 +315,7 @@ fn processes_give_the_same_bits_as_threads_and_share_their_checkpoints() {
             &format!("{RUN} --out {mixed} {layout} --stop-after 10 --save-every 3"),
         );
         assert!(
-            stdout.lines().count() == 1 && stderr.matches("step 10/10").count() == 1,
+            stdout.lines().count() == 1 && stderr.matches("step 10/12").count() == 1,
             "{stdout}{stderr}"
         );
         workspace.train(&format!("--out {mixed} --dp {dp} {layout}"));
