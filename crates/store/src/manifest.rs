@@ -16,7 +16,8 @@ use crate::{Dtype, Error, Location, Region, Result, SplitRule};
 pub const MANIFEST: &str = "manifest.json";
 
 const FORMAT: &str = "ashloom-checkpoint";
-const VERSION: u64 = 1;
+/// The latest version of the format. A checkpoint is written in the earliest that can express it.
+const VERSION: u64 = 2;
 /// What stands in the place of the manifest's own checksum while that is computed.
 const BLANK_CHECKSUM: &str = "0000000000000000";
 const LARGEST_MANIFEST: u64 = 256 << 20;
@@ -126,7 +127,7 @@ impl Default for Manifest {
         Self {
             checksum: BLANK_CHECKSUM.into(),
             format: FORMAT.into(),
-            version: VERSION,
+            version: 1,
             block_bytes: 256 << 10,
             entry_values: MOST_ENTRY_VALUES,
             metadata: BTreeMap::new(),
@@ -196,6 +197,11 @@ impl Manifest {
         self.check()
             .map_err(|reason| Error::Request(format!("cannot commit {folder}: {reason}")))?;
 
+        let versions = self
+            .tensors
+            .values()
+            .map(|tensor| tensor.split.format_version());
+        self.version = versions.max().unwrap_or(1);
         self.checksum = BLANK_CHECKSUM.into();
         let json =
             serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))?;

@@ -49,6 +49,9 @@ pub(crate) struct Piece {
 /// Dimension `dim` is cut into `parts` [`balanced`] ranges of whole `unit`s. Each part's values, in row-major order,
 /// are cut into `shares` balanced ranges. Share `s` of part `p` is written by
 /// `first_writer + p * part_stride + s * share_stride`.
+///
+/// A rule may also cut the first dimension into *slabs*, each of which is then cut as above, for
+/// writers of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SplitRule {
@@ -59,6 +62,17 @@ pub struct SplitRule {
     first_writer: usize,
     part_stride: usize,
     share_stride: usize,
+    /// Since version 2 of the format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    slabs: Option<Slabs>,
+}
+
+/// A cut of the first dimension into `count` balanced ranges, for writers `stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Slabs {
+    count: usize,
+    stride: usize,
 }
 
 impl SplitRule {
@@ -72,6 +86,7 @@ impl SplitRule {
             first_writer: writer,
             part_stride: 0,
             share_stride: 0,
+            slabs: None,
         }
     }
 
@@ -87,6 +102,36 @@ impl SplitRule {
         }
     }
 
+    /// Also cuts the first dimension into `count` slabs, for writers `stride` apart. Call it after
+    /// [`SplitRule::in_parts`], which must then name another dimension.
+    #[must_use]
+    pub fn in_slabs(self, count: usize, stride: usize) -> Self {
+        if count == 1 {
+            self
+        } else if self.parts == 1 {
+            // One cut is all that version 1 of the format can say, and here it is enough.
+            self.in_parts(0, 1, count, stride)
+        } else {
+            Self {
+                slabs: Some(Slabs { count, stride }),
+                ..self
+            }
+        }
+    }
+
+    /// The first version of the format that can express the rule.
+    pub(crate) fn format_version(&self) -> u64 {
+        if self.slabs.is_some() { 2 } else { 1 }
+    }
+
+    /// The slabs, of which there is one if the first dimension is not cut.
+    fn slabs(&self) -> Slabs {
+        self.slabs.unwrap_or(Slabs {
+            count: 1,
+            stride: 0,
+        })
+    }
+
     /// Cuts each part's values into `shares`, for writers `stride` apart.
     #[must_use]
     pub fn in_shares(self, shares: usize, stride: usize) -> Self {
@@ -99,20 +144,29 @@ impl SplitRule {
 
     /// Whether the rule can cut `shape`, with no count so large that arithmetic on it could overflow.
     pub(crate) fn fits(&self, shape: &[usize]) -> bool {
+        let slabs = self.slabs();
         let counts = [
             self.parts,
             self.shares,
             self.first_writer,
             self.part_stride,
             self.share_stride,
+            slabs.count,
+            slabs.stride,
         ];
         if counts.iter().any(|&count| count > LARGEST_COUNT)
-            || self.parts * self.shares > LARGEST_COUNT
+            || slabs.count * self.parts * self.shares > LARGEST_COUNT
         {
             return false;
         }
         if self.unit == 0 || self.parts == 0 || self.shares == 0 {
             return false;
+        }
+        if self.slabs.is_some() {
+            let rows = shape.first().copied().unwrap_or(0);
+            if self.dim == 0 || self.parts == 1 || !(2..=rows).contains(&slabs.count) {
+                return false;
+            }
         }
         if self.parts == 1 {
             return true;
@@ -127,26 +181,40 @@ impl SplitRule {
         self.parts * self.shares == 1
     }
 
-    /// The box of part number `part` within a tensor of `shape`.
+    /// The box of part number `part` within a tensor of `shape`. Parts are numbered through all slabs.
     pub(crate) fn part(&self, shape: &[usize], part: usize) -> Region {
         Region::new(shape.iter().enumerate().map(|(dim, &len)| {
-            if dim != self.dim || self.parts == 1 {
-                return 0..len;
+            if dim == self.dim && self.parts > 1 {
+                let units = balanced(len / self.unit, self.parts, part % self.parts);
+                units.start * self.unit..units.end * self.unit
+            } else if dim == 0 {
+                balanced(len, self.slabs().count, part / self.parts)
+            } else {
+                0..len
             }
-            let units = balanced(len / self.unit, self.parts, part);
-            units.start * self.unit..units.end * self.unit
         }))
     }
 
     /// The parts that a region, which is not empty, reaches into.
-    pub(crate) fn parts_of(&self, shape: &[usize], region: &Region) -> Range<usize> {
-        if self.parts == 1 {
-            return 0..1;
-        }
-        let unit_count = shape[self.dim] / self.unit;
-        let part_at = |at| balanced_index(unit_count, self.parts, at / self.unit);
-        let range = &region.ranges()[self.dim];
-        part_at(range.start)..part_at(range.end - 1) + 1
+    pub(crate) fn parts_of(
+        &self,
+        shape: &[usize],
+        region: &Region,
+    ) -> impl Iterator<Item = usize> + use<> {
+        // Which of `count` ranges of whole units along `dim` the region overlaps.
+        let overlapped = |dim: usize, unit: usize, count: usize| {
+            if count == 1 {
+                return 0..1;
+            }
+            let index_at = |at| balanced_index(shape[dim] / unit, count, at / unit);
+            let range = &region.ranges()[dim];
+            index_at(range.start)..index_at(range.end - 1) + 1
+        };
+        let slabs = overlapped(0, 1, self.slabs().count);
+        let within_slab = overlapped(self.dim, self.unit, self.parts);
+
+        let parts = self.parts;
+        slabs.flat_map(move |slab| within_slab.clone().map(move |part| slab * parts + part))
     }
 
     /// The share that holds value `at` of a part with `part_len` values.
@@ -160,7 +228,7 @@ impl SplitRule {
 
     /// The pieces that `writer` writes.
     pub(crate) fn pieces_of(self, shape: &[usize], writer: usize) -> impl Iterator<Item = Piece> {
-        (0..self.parts).flat_map(move |part| {
+        (0..self.slabs().count * self.parts).flat_map(move |part| {
             self.shares_of(part, writer).map(move |share| {
                 let whole_part = self.part(shape, part);
                 let range = balanced(whole_part.len(), self.shares, share);
@@ -189,6 +257,7 @@ impl SplitRule {
     }
 
     fn first_writer_of(&self, part: usize) -> usize {
-        self.first_writer + part * self.part_stride
+        let slab = part / self.parts;
+        self.first_writer + slab * self.slabs().stride + part % self.parts * self.part_stride
     }
 }

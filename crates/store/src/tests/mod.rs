@@ -119,6 +119,26 @@ proptest! {
     }
 
     #[test]
+    fn any_region_is_read_from_slabs(
+        (shape, region) in shape_and_region().prop_filter("slabs need two dimensions", |(shape, _)| shape.len() > 1),
+        (dim, slabs, parts, shares) in (0..2usize, 1..4usize, 1..3usize, 1..3usize),
+    ) {
+        let folder = tempfile::tempdir().unwrap();
+        let dim = 1 + dim % (shape.len() - 1);
+        let slabs = slabs.min(shape[0]);
+        let rule = SplitRule::whole(1).in_parts(dim, 1, parts, 1).in_slabs(slabs, 2).in_shares(shares, 6);
+        save(folder.path(), &shape, Dtype::F32, rule);
+
+        let mut checkpoint = Checkpoint::open(folder.path(), Budget::default()).unwrap();
+        let mut values = vec![f32::NAN; region.len()];
+        checkpoint.read("w", &region, &mut values).unwrap();
+        prop_assert_eq!(&values, &indices(&shape, &region));
+        checkpoint.verify(|_| ()).unwrap();
+        // Only two cuts at once need the newer version.
+        prop_assert_eq!(checkpoint.manifest().version(), if slabs > 1 && parts > 1 { 2 } else { 1 });
+    }
+
+    #[test]
     fn any_region_is_read_from_a_published_file((shape, region) in shape_and_region()) {
         let folder = tempfile::tempdir().unwrap();
         let bytes: Vec<u8> = indices(&shape, &Region::whole(&shape)).iter().flat_map(|&x| half::bf16::from_f32(x).to_le_bytes()).collect();
@@ -176,7 +196,7 @@ fn a_newer_version_is_refused_as_such() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(
         folder.path().join(MANIFEST),
-        r#"{"checksum":"","format":"ashloom-checkpoint","version":2}"#,
+        r#"{"checksum":"","format":"ashloom-checkpoint","version":3}"#,
     )
     .unwrap();
     assert!(
