@@ -1,5 +1,5 @@
-//! Write a transformer once, in Burn tensor code over named axes, and train it under any mix of data, tensor and
-//! pipeline parallelism.
+//! Write a transformer once, in Burn tensor code over named axes, and train it under any mix of data, tensor,
+//! pipeline, context and expert parallelism.
 //!
 //! ```no_run
 //! use ashloom::prelude::*;
@@ -68,7 +68,8 @@ pub fn registry() -> train::Registry {
     let mut registry = train::Registry::new()
         .with::<models::MistralConfig>()
         .with::<models::Qwen2Config>()
-        .with::<models::Qwen3Config>();
+        .with::<models::Qwen3Config>()
+        .with::<models::OlmoeConfig>();
 
     for (name, preset) in &models::Gpt2Config::presets() {
         registry = registry.with_preset(name, preset);
@@ -76,5 +77,8 @@ pub fn registry() -> train::Registry {
     for (name, preset) in &models::LlamaConfig::presets() {
         registry = registry.with_preset(name, preset);
     }
-    registry
+    for (name, preset) in &models::Qwen3MoeConfig::sparse_presets() {
+        registry = registry.with_preset(name, preset);
+    }
+    registry.with_preset("mixtral-8x7b", &models::MixtralConfig::mixtral_8x7b())
 }

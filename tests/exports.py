@@ -147,6 +147,34 @@ def a_width_that_the_heads_do_not_divide_loads() -> None:
     assert "no multiple" in ashloom(f"checkpoint export {model} --set model.mlp_bias=true --to biased", status=2)
 
 
+def experts_go_both_ways_in_both_layouts() -> None:
+    def load(folder: Path | str) -> Any:
+        # The default implementation needs wider experts than the fixtures have.
+        return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+    for name in ["mixtral", "qwen3-moe", "olmoe"]:
+        model = load(FIXTURES / name)
+        for flags, is_by_expert in [("", True), ("--fuse-experts", False)]:
+            theirs, ours = f"theirs-{name}{flags}", f"ours-{name}{flags}"
+            # transformers saves a model that it loaded in the layout that it found, and a fresh one as it is told.
+            fresh: Any = AutoModelForCausalLM.from_config(model.config)
+            fresh.load_state_dict(model.state_dict())
+            fresh.save_pretrained(theirs, save_original_format=is_by_expert)
+            assert_same_loss(model, f"{theirs} --dp 2 --tp 2 --ep 2 --zero 3")
+
+            ashloom(f"checkpoint reshard {theirs} --to {theirs}-sharded --dp 2 --tp 2 --ep 2")
+            ashloom(f"checkpoint export {theirs}-sharded --to {ours} {flags}")
+            expected = safetensors.torch.load_file(f"{theirs}/model.safetensors")
+            exported = safetensors.torch.load_file(next(Path(ours).glob("*.safetensors")))
+            assert exported.keys() == expected.keys(), exported.keys() ^ expected.keys()
+            assert all(torch.equal(exported[key], expected[key]) for key in expected), ours
+            assert_same_loss(load(ours), theirs)
+
+    preset = "moe-tiny --set model.initializer_range=0.1"
+    ashloom(f"checkpoint export {preset} --to fresh")
+    assert_same_loss(AutoModelForCausalLM.from_pretrained("fresh"), preset)
+
+
 def the_output_of_transformers_is_not_overwritten() -> None:
     AutoModelForCausalLM.from_pretrained(FIXTURES / "llama").save_pretrained("theirs", max_shard_size="20KB")
     assert "in the way" in ashloom("checkpoint export llama-tiny --to theirs --overwrite", status=2)
@@ -162,6 +190,7 @@ for check in [
     another_tokenizer_keeps_its_ids_and_its_end_token,
     llama_2_gets_no_second_prefix,
     a_width_that_the_heads_do_not_divide_loads,
+    experts_go_both_ways_in_both_layouts,
     the_output_of_transformers_is_not_overwritten,
 ]:
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,6 +5,7 @@ use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ashloom::models::Qwen3MoeConfig;
 use ashloom::parallel::{Error, LoadRules, Save, Weights};
 use ashloom::prelude::*;
 use ashloom::store::Budget;
@@ -51,32 +52,28 @@ fn peak_of(work: impl FnOnce()) -> f64 {
 }
 
 /// The peak of all ranks together, from before they start, over two AdamW steps of a Llama over bytes.
-fn training_peak(
-    blocks: usize,
-    layout: &Layout,
-    (batch, micro_batch): (usize, usize),
-    seq_len: usize,
-) -> f64 {
-    peak_of(|| {
-        let mut llama = LlamaConfig::tiny();
-        llama.num_hidden_layers = blocks;
-        llama.max_position_embeddings = 8192;
-        let builder = Engine::builder(llama.build().unwrap(), layout.clone())
-            .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
-        let sample =
-            Sample::next_token(&(0..=seq_len as u32).map(|at| at % 256).collect::<Vec<_>>());
-        launch(layout.ranks(), Some(1), |world| {
-            let mut engine = builder.build(world)?;
-            let micro_batches =
-                engine.micro_batches(batch, micro_batch, |_| Ok::<_, Error>(sample.clone()))?;
-            (1..=2).try_for_each(|step| {
-                engine
-                    .forward_backward(step, &micro_batches)
-                    .and_then(|_| engine.update(1e-3, 1.0))
-            })
+fn training_peak(blocks: usize, layout: &Layout, batch: (usize, usize), seq_len: usize) -> f64 {
+    let mut llama = LlamaConfig::tiny();
+    llama.num_hidden_layers = blocks;
+    llama.max_position_embeddings = 8192;
+    peak_of(|| train(llama.build().unwrap(), layout, batch, seq_len))
+}
+
+fn train(model: Model, layout: &Layout, (batch, micro_batch): (usize, usize), seq_len: usize) {
+    let builder = Engine::builder(model, layout.clone())
+        .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
+    let sample = Sample::next_token(&(0..=seq_len as u32).map(|at| at % 256).collect::<Vec<_>>());
+    launch(layout.ranks(), Some(1), |world| {
+        let mut engine = builder.build(world)?;
+        let micro_batches =
+            engine.micro_batches(batch, micro_batch, |_| Ok::<_, Error>(sample.clone()))?;
+        (1..=2).try_for_each(|step| {
+            engine
+                .forward_backward(step, &micro_batches)
+                .and_then(|_| engine.update(1e-3, 1.0))
         })
-        .unwrap();
     })
+    .unwrap();
 }
 
 #[test]
@@ -104,6 +101,40 @@ fn recomputation_cuts_activation_memory_at_least_four_times() {
         .map(|layout| training_peak(32, &layout, (16, 16), 128) - resident);
     println!("activations: {kept:.1} MiB kept, {recomputed:.1} MiB recomputed");
     assert!(kept >= 4.0 * recomputed);
+}
+
+#[test]
+fn a_rank_at_ep_4_holds_a_quarter_of_the_experts_state() {
+    let _alone = alone();
+    // What 32 more experts add is their weights, gradients and moments.
+    let added_per_rank = |layout: Layout| {
+        let [fewer, more] = [32, 64].map(|experts| {
+            let mut config = Qwen3MoeConfig::moe_tiny();
+            config.variant.experts.num_experts = Some(experts);
+            peak_of(|| train(config.build().unwrap(), &layout, (4, 1), 4))
+        });
+        (more - fewer) / layout.ranks() as f64
+    };
+    let mut spread = Layout::new(4, 1, 1);
+    spread.ep = 4;
+    let [one, four] = [Layout::default(), spread].map(added_per_rank);
+    println!("32 experts a block: {one:.1} MiB on one rank, {four:.1} MiB on each of four");
+    assert!(four <= 0.3 * one);
+}
+
+#[test]
+fn a_rank_at_cp_4_holds_a_quarter_of_the_activations() {
+    let _alone = alone();
+    // The peak on a very short sequence is that of the weights, gradients and moments.
+    let activations_per_rank = |layout: Layout| {
+        let [short, long] = [4, 4096].map(|seq_len| training_peak(4, &layout, (1, 1), seq_len));
+        (long - short) / layout.ranks() as f64
+    };
+    let mut split = Layout::default();
+    split.cp = 4;
+    let [one, four] = [Layout::default(), split].map(activations_per_rank);
+    println!("4,096 tokens: {one:.1} MiB on one rank, {four:.1} MiB on each of four");
+    assert!(four <= 0.3 * one);
 }
 
 #[test]

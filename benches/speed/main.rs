@@ -20,12 +20,14 @@ enum Part {
     Bf16,
     Layouts,
     Mpi,
+    Experts,
+    Context,
     Generate,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "generate"])]
+    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "experts", "context", "generate"])]
     parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', default_value = "tiny,small,wide", value_parser = ["tiny", "small", "wide"])]
     shapes: Vec<String>,
@@ -151,6 +153,43 @@ fn mpi(options: &Options, small: &Shape) -> Result<()> {
     Ok(())
 }
 
+/// `dense` has as many parameters as a token uses of `sparse`.
+fn experts(options: &Options, sparse: &Shape, dense: &Shape) -> Result<()> {
+    let train = |shape: &Shape, flags: &str| shape.train(&program(), 1, flags, options.steps);
+
+    let mut with_loop = PyTorch::new(&options.peers);
+    let mut with_groups = PyTorch::new(&options.peers);
+    alternate("experts against transformers", options.rounds, || {
+        let own = train(sparse, "")?;
+        let looped = with_loop.train_experts("eager", options.steps)?;
+        let grouped = with_groups.train_experts("grouped_mm", options.steps)?;
+        let is_loop_faster = looped.tokens_per_second > grouped.tokens_per_second;
+        Ok([own, if is_loop_faster { looped } else { grouped }])
+    })?;
+
+    let sparse = sparse.with_batch(32, 256);
+    let dense = dense.with_batch(32, 256);
+    alternate("experts against dense", options.rounds, || {
+        Ok([train(&sparse, "")?, train(&dense, "")?])
+    })?;
+    alternate("threads --ep 2", options.rounds, || {
+        let own = train(&sparse, "--threads 1 --dp 2 --ep 2")?;
+        Ok([own, train(&sparse, "--threads 1")?])
+    })
+}
+
+/// Two ranks of one thread each on one long sequence, against one such rank.
+fn context(options: &Options, small: &Shape) -> Result<()> {
+    let long = small.with_batch(1, 4096);
+    let train = |flags: &str| {
+        let flags = format!("--threads 1 --set model.max_position_embeddings=4096 {flags}");
+        long.train(&program(), 1, &flags, options.steps)
+    };
+    alternate("threads --cp 2", options.rounds, || {
+        Ok([train("--cp 2")?, train("")?])
+    })
+}
+
 fn generate(options: &Options) -> Result<()> {
     let mut pytorch = PyTorch::new(&options.peers);
     alternate("generate", options.rounds, || {
@@ -176,6 +215,8 @@ fn main() -> Result<()> {
             }
             Part::Layouts => layouts(options, &shape("small")?)?,
             Part::Mpi => mpi(options, &shape("small")?)?,
+            Part::Experts => experts(options, &shape("sparse")?, &shape("small")?)?,
+            Part::Context => context(options, &shape("small")?)?,
             Part::Generate => generate(options)?,
         }
     }

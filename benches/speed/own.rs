@@ -11,7 +11,12 @@ use ashloom::prelude::*;
 use crate::common::{Result, median_tokens_per_second, peak_mib_of, write_random_tokens};
 
 /// Each with its batch and sequence length, as in the peer's script.
-const SHAPES: [(&str, usize, usize); 3] = [("tiny", 12, 64), ("small", 8, 256), ("wide", 1, 1024)];
+const SHAPES: [(&str, usize, usize); 4] = [
+    ("tiny", 12, 64),
+    ("small", 8, 256),
+    ("wide", 1, 1024),
+    ("sparse", 8, 256),
+];
 const WARM_UP_STEPS: usize = 2;
 const MPIRUN_FLAGS: &str =
     "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader";
@@ -39,11 +44,13 @@ impl fmt::Display for Measurement {
     }
 }
 
+#[derive(Clone)]
 pub struct Shape {
     pub name: &'static str,
     batch: usize,
     seq_len: usize,
     path: PathBuf,
+    /// The sizes that all of the Llama family have.
     config: LlamaConfig,
 }
 
@@ -61,6 +68,15 @@ impl Shape {
             config: serde_json::from_slice(&fs::read(&path)?)?,
             path,
         })
+    }
+
+    /// The same model on other batches.
+    pub fn with_batch(&self, batch: usize, seq_len: usize) -> Self {
+        Self {
+            batch,
+            seq_len,
+            ..self.clone()
+        }
     }
 
     /// Forward and backward: six for each weight of a product, and causal attention.

@@ -66,6 +66,17 @@ impl<'a> PyTorch<'a> {
         })
     }
 
+    /// The `sparse` shape, with one of transformers' implementations of experts.
+    pub fn train_experts(&mut self, implementation: &str, steps: usize) -> Result<Measurement> {
+        let script = self.scripts.join("torch_train.py");
+        self.fastest(|command| {
+            command
+                .arg(&script)
+                .args(["sparse", "f32", "--experts", implementation]);
+            command.args(["--steps", &steps.to_string()]);
+        })
+    }
+
     pub fn generate(&mut self) -> Result<Measurement> {
         let (model, prompt, tokens) = GENERATION;
         self.fastest(|command| {

@@ -32,6 +32,9 @@ pub(super) enum Checkpoint {
         /// The most bytes in one file [default: 4GiB]
         #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = None)]
         max_shard_size: Option<u64>,
+        /// Stack each layer's experts in two tensors, which only transformers 5 reads
+        #[arg(long, help_heading = None)]
+        fuse_experts: bool,
     },
     /// Copy a checkpoint into the files that another layout would write
     Reshard {
@@ -160,9 +163,11 @@ impl Checkpoint {
                 convert: command,
                 dtype,
                 max_shard_size,
+                fuse_experts,
             } => {
                 let mut options = Export::default();
                 options.dtype = dtype.map(Dtype::from);
+                options.fuse_experts = fuse_experts;
                 override_with! { options.shard_bytes => max_shard_size }
                 command.run(registry, config, |source, to, config| {
                     convert::export(source, to, config, &options)

@@ -9,7 +9,7 @@ use crate::store::Budget;
 use crate::train::{Result, RunConfig};
 
 pub(super) const ABOUT_MODELS: &str = "\
-MODEL is a preset (gpt-tiny, llama-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
+MODEL is a preset (gpt-tiny, llama-tiny, moe-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
 Hugging Face folder, or a name on the hub (owner/name[@revision]); a checkpoint; or a run folder, meaning its newest checkpoint.";
 
 /// Replaces each setting whose flag was given.
@@ -100,7 +100,13 @@ pub(super) struct LayoutFlags {
     /// Ranks that divide the blocks [default: 1]
     #[arg(long, value_name = "N")]
     pp: Option<usize>,
-    /// Shard over dp: 1 optimizer state, 2 also gradients, 3 also weights [default: 0]
+    /// Ranks that divide the positions of each sequence [default: 1]
+    #[arg(long, value_name = "N")]
+    cp: Option<usize>,
+    /// How many of the dp x cp ranks divide the experts [default: 1]
+    #[arg(long, value_name = "N")]
+    ep: Option<usize>,
+    /// Shard over dp x cp: 1 optimizer state, 2 also gradients, 3 also weights [default: 0]
     #[arg(long, value_name = "0|1|2|3")]
     zero: Option<u8>,
     /// Let the tp ranks also divide the positions
@@ -129,6 +135,8 @@ impl LayoutFlags {
             layout.dp => self.dp,
             layout.tp => self.tp,
             layout.pp => self.pp,
+            layout.cp => self.cp,
+            layout.ep => self.ep,
             layout.zero => self.zero,
         }
         layout.sequence_parallel |= self.sequence_parallel;

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, override_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
 use super::output::{Reader, print, print_piece};
 use crate::train::{Registry, Result, RunConfig, Sampling, generate_with};
 
@@ -42,12 +42,15 @@ pub(super) struct Generate {
     #[arg(long, value_name = "P")]
     top_p: Option<f64>,
     #[command(flatten)]
+    layout: LayoutFlags,
+    #[command(flatten)]
     common: CommonFlags,
 }
 
 impl Generate {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
+        self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
         let mut sampling = Sampling::default();
         override_with! {

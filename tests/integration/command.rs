@@ -138,6 +138,36 @@ impl Workspace {
             .collect()
     }
 
+    /// Checks that two runs logged the same numbers, up to rounding.
+    #[track_caller]
+    pub fn assert_same_metrics(&self, run: &str, reference: &str) {
+        let [got, expected] = [run, reference].map(|run| self.metrics(run));
+        assert_eq!(got.len(), expected.len());
+        for (got, expected) in got.iter().zip(&expected) {
+            for (key, value) in expected.as_object().unwrap() {
+                let what = format!("{key} at step {}", got["step"]);
+                assert_close(
+                    got[key].as_f64().unwrap(),
+                    value.as_f64().unwrap(),
+                    1e-5,
+                    what,
+                );
+            }
+        }
+    }
+
+    /// Replaces `model.json` by a model with 4 experts.
+    pub fn with_experts(self) -> Self {
+        let model = moe(2, |config| {
+            (config.vocab_size, config.initializer_range) = (256, 0.05)
+        });
+        self.write(
+            "model.json",
+            ModelSource::fresh(&model).unwrap().config().to_string(),
+        );
+        self
+    }
+
     pub fn list(&self, folder: &str) -> Vec<String> {
         let mut names: Vec<_> = fs::read_dir(self.path(folder))
             .unwrap()

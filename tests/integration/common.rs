@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ashloom::Key;
+use ashloom::models::Qwen3MoeConfig;
 use ashloom::parallel::comm::Communicator;
 use ashloom::parallel::{EngineBuilder, Losses};
 use ashloom::prelude::*;
@@ -34,6 +35,22 @@ pub fn llama(layers: usize, edit: impl FnOnce(&mut LlamaConfig)) -> LlamaConfig 
     config
 }
 
+/// [`llama`]'s sizes, with 2 of 4 experts.
+pub fn moe(layers: usize, edit: impl FnOnce(&mut Qwen3MoeConfig)) -> Qwen3MoeConfig {
+    let mut config = Qwen3MoeConfig::moe_tiny();
+    config.vocab_size = VOCAB;
+    config.hidden_size = 16;
+    config.intermediate_size = 22;
+    config.num_hidden_layers = layers;
+    config.num_key_value_heads = Some(2);
+    config.initializer_range = 0.2;
+    config.variant.moe_intermediate_size = 10;
+    config.variant.experts.num_experts = Some(4);
+    config.variant.experts.router_aux_loss_coef = Some(0.3);
+    edit(&mut config);
+    config
+}
+
 pub fn gpt(layers: usize, edit: impl FnOnce(&mut Gpt2Config)) -> Gpt2Config {
     let mut config = Gpt2Config::tiny();
     config.vocab_size = VOCAB;
@@ -54,6 +71,11 @@ pub fn layout(dp: usize, tp: usize, pp: usize, edit: impl FnOnce(&mut Layout)) -
     let mut layout = Layout::new(dp, tp, pp);
     edit(&mut layout);
     layout
+}
+
+/// `dp * cp` ranks, with one stage and no tensor parallelism.
+pub fn data_layout(dp: usize, cp: usize, ep: usize) -> Layout {
+    layout(dp, 1, 1, |layout| (layout.cp, layout.ep) = (cp, ep))
 }
 
 pub fn random_sample(key: u64, seq_len: usize) -> Sample {

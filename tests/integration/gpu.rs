@@ -52,10 +52,18 @@ fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
 #[test]
 fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
     let llama = built(&llama(2, |_| ()));
+    let sparse = built(&moe(2, |_| ()));
     let batches = uneven_batches(2);
     let cases = [
         (&llama, Layout::default()),
         (&with_dropout(), Layout::default()),
+        (&sparse, Layout::default()),
+        (
+            &sparse,
+            layout(1, 2, 1, |layout| {
+                (layout.cp, layout.ep, layout.sequence_parallel) = (3, 3, true)
+            }),
+        ),
         (
             &llama,
             layout(2, 2, 2, |layout| {
@@ -235,6 +243,29 @@ fn a_llama_block_adds_at_most_60_launches_and_memory_is_linear_in_the_length() {
         middle > short && long - middle <= 2.05 * (middle - short),
         "peaks of {short}, {middle} and {long} bytes"
     );
+}
+
+#[test]
+fn launches_do_not_grow_with_the_number_of_experts() {
+    let workspace = Workspace::new();
+    let launches = |experts: usize| {
+        let model = format!(
+            "--model moe-tiny --set model.num_hidden_layers=1 --set model.num_experts={experts}"
+        );
+        let flags = format!(
+            "{model} --batch 1 --seq-len 32 --peak-tflops 1 --device {}",
+            gpu()
+        );
+        let report = crate::bench::report(&workspace, &flags);
+        // The router's choices are read once for the one layer.
+        assert_eq!(report["host_reads_per_step"], 2);
+        println!(
+            "{experts} experts: {} launches",
+            report["launches_per_step"]
+        );
+        report["launches_per_step"].as_f64().unwrap()
+    };
+    assert_eq!(launches(32), launches(8));
 }
 
 #[test]

@@ -13,9 +13,9 @@ use ashloom_store::balanced;
 use crate::common::*;
 use crate::custom_model::Weave;
 
-const CASES: u64 = 240;
+const CASES: u64 = 300;
 /// Each feature, with its number of values.
-const FEATURES: [(&str, usize); 13] = [
+const FEATURES: [(&str, usize); 15] = [
     ("dp", 4),
     ("tp", 4),
     ("pp", 4),
@@ -27,9 +27,12 @@ const FEATURES: [(&str, usize); 13] = [
     ("dropout", 2),
     ("tied", 2),
     ("odd sizes", 2),
-    ("model", 3),
+    ("model", 4),
     ("hybrid", 2),
+    ("cp", 3),
+    ("ep", 3),
 ];
+const EXPERTS: usize = 6;
 const SCHEDULES: [ScheduleKind; 4] = [
     ScheduleKind::Gpipe,
     ScheduleKind::OneFOneB,
@@ -41,7 +44,7 @@ fn draw(case: u64, name: &str, values: usize) -> usize {
     (Key::new(case).named(name).bits() % values as u64) as usize
 }
 
-fn features(case: u64) -> [usize; 13] {
+fn features(case: u64) -> [usize; 15] {
     FEATURES.map(|(name, values)| draw(case, name, values))
 }
 
@@ -60,14 +63,23 @@ fn run_case(case: u64) {
         odd,
         kind,
         hybrid,
+        cp,
+        ep,
     ] = features(case);
     let layout = layout(dp + 1, tp + 1, pp + 1, |layout| {
         layout.zero = zero as u8;
         layout.schedule = SCHEDULES[schedule];
         layout.sequence_parallel = sequence_parallel == 1;
         layout.recompute = recompute == 1;
-        layout.shard_group =
-            (zero > 0 && hybrid == 1).then_some(if layout.dp == 4 { 2 } else { 1 });
+        // Weave mixes tokens by hand, and only the last kind of model has experts.
+        layout.cp = if kind == 2 { 1 } else { cp + 1 };
+        let data_ranks = layout.dp * layout.cp;
+        let mut divisors = (1..=EXPERTS).filter(|&size| data_ranks.is_multiple_of(size));
+        if kind == 3 {
+            layout.ep = divisors.clone().take(ep + 1).last().unwrap();
+        }
+        let group = divisors.rfind(|&size| size < data_ranks).unwrap_or(1);
+        layout.shard_group = (zero > 0 && hybrid == 1).then_some(group);
     });
     let layers = layout.chunks() + odd * draw(case, "layers", 3);
     let dropout = 0.3 * dropout as f64;
@@ -97,6 +109,21 @@ fn run_case(case: u64) {
             config.resid_pdrop = dropout;
             config.embd_pdrop = dropout;
             config.tie_word_embeddings = tied == 1;
+        })),
+        3 => built(&moe(layers, |config| {
+            config.vocab_size = vocab;
+            config.hidden_size = 12 + odd;
+            config.num_attention_heads = 12;
+            config.head_dim = Some(4);
+            config.num_key_value_heads = Some([1, 3, 4][draw(case, "kv heads", 3)]);
+            config.attention_dropout = dropout;
+            config.tie_word_embeddings = tied == 1;
+            config.variant.moe_intermediate_size = mlp;
+            config.variant.experts.num_experts = Some(EXPERTS + odd);
+            config.variant.experts.num_experts_per_tok = Some(1 + draw(case, "per token", 3));
+            config.variant.experts.router_z_loss_coef = Some(0.05);
+            config.variant.norm_topk_prob =
+                odd == 0 && config.variant.experts.num_experts_per_tok > Some(1);
         })),
         _ => built(&Weave {
             vocab_size: vocab,

@@ -3,6 +3,7 @@
 mod bench;
 mod command;
 mod common;
+mod context_parallel;
 mod convert;
 mod corpus;
 mod crashes;
@@ -13,6 +14,7 @@ mod cuda;
 mod custom_model;
 mod embedding_ids;
 mod engine;
+mod experts;
 mod fine_tuning;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]

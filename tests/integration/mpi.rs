@@ -353,6 +353,54 @@ fn processes_give_the_same_bits_as_threads_and_share_their_checkpoints() {
 }
 
 #[test]
+fn drawn_layouts_with_experts_and_split_sequences_give_the_same_bits_as_threads() {
+    let workspace = Workspace::new().with_experts();
+    for case in 0..8 {
+        let draw = |name: &str, values: usize| {
+            (Key::new(case).named(name).bits() % values as u64) as usize
+        };
+        let (dp, cp, ep) = [
+            (2, 1, 2),
+            (1, 2, 2),
+            (2, 2, 4),
+            (2, 2, 2),
+            (1, 3, 3),
+            (1, 2, 1),
+            (3, 1, 3),
+            (4, 1, 2),
+        ][case as usize];
+        let (others, more) = [
+            (1, "--recompute"),
+            (2, "--tp 2 --sequence-parallel"),
+            (2, "--pp 2 --schedule zero-bubble"),
+        ][draw("others", 3)];
+        let optimizer = ["adamw", "muon"][draw("optimizer", 2)];
+        let layout = format!(
+            "--cp {cp} --ep {ep} {more} --zero {} --set optim.name={optimizer} --stop-after 3",
+            draw("zero", 4)
+        );
+
+        let [threads, processes] = ["threads", "processes"].map(|run| format!("{run}-{case}"));
+        workspace.train(&format!("--out {threads} --dp {dp} {layout}"));
+        expect(
+            &workspace,
+            0,
+            dp * cp * others,
+            &format!("{RUN} --out {processes} {layout}"),
+        );
+        assert_eq!(
+            workspace.metrics(&processes),
+            workspace.metrics(&threads),
+            "{layout}"
+        );
+        assert!(
+            workspace.tensors(&processes, 3) == workspace.tensors(&threads, 3),
+            "{layout}"
+        );
+    }
+}
+
+#[test]
 fn ranks_that_disagree_or_do_not_fit_get_one_message() {
     let workspace = Workspace::new();
     workspace.write("other.txt", workspace.read("text.txt").to_uppercase());

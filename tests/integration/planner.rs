@@ -63,7 +63,7 @@ fn large_models_get_layouts_that_fit_and_use_all_ranks() {
         assert!(layouts.len() > 10);
         for layout in layouts {
             assert_eq!(
-                ["dp", "tp", "pp"]
+                ["dp", "cp", "tp", "pp"]
                     .map(|key| layout[key].as_u64().unwrap())
                     .iter()
                     .product::<u64>(),

@@ -11,7 +11,18 @@ use safetensors::SafeTensors;
 
 use crate::common::*;
 
-const MODELS: [&str; 6] = ["gpt2", "llama", "llama-scaled", "mistral", "qwen2", "qwen3"];
+const MODELS: [&str; 9] = [
+    "gpt2",
+    "llama",
+    "llama-scaled",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3-moe",
+    "olmoe",
+];
+const SPARSE_MODELS: [&str; 3] = ["mixtral", "qwen3-moe", "olmoe"];
 const BATCH: usize = 8;
 
 pub struct Reference {
@@ -19,26 +30,30 @@ pub struct Reference {
     expected: Tensors,
 }
 
+/// The recorded results in the fixture `name`.
+pub fn recorded(name: &str) -> Tensors {
+    let bytes = std::fs::read(fixture(name).join("expected.safetensors")).unwrap();
+    let floats = |data: &[u8]| {
+        data.as_chunks()
+            .0
+            .iter()
+            .map(|bytes| f32::from_le_bytes(*bytes))
+            .collect()
+    };
+    SafeTensors::deserialize(&bytes)
+        .unwrap()
+        .iter()
+        .map(|(name, view)| (name.into(), floats(view.data())))
+        .collect()
+}
+
 impl Reference {
     pub fn of(name: &str) -> Self {
-        let bytes = std::fs::read(fixture(name).join("expected.safetensors")).unwrap();
-        let floats = |data: &[u8]| {
-            data.as_chunks()
-                .0
-                .iter()
-                .map(|bytes| f32::from_le_bytes(*bytes))
-                .collect()
-        };
-        let expected = SafeTensors::deserialize(&bytes)
-            .unwrap()
-            .iter()
-            .map(|(name, view)| (name.into(), floats(view.data())))
-            .collect();
         Self {
             source: ashloom::registry()
                 .resolve(fixture(name).to_str().unwrap())
                 .unwrap(),
-            expected,
+            expected: recorded(name),
         }
     }
 
@@ -112,7 +127,7 @@ impl Reference {
         })
         .unwrap();
         let of_last_stage: Vec<_> = all.into_iter().flatten().collect();
-        assert_eq!(of_last_stage.len(), layout.dp * layout.tp);
+        assert_eq!(of_last_stage.len(), layout.ranks() / layout.pp);
         for logits in of_last_stage {
             assert_logits_close(
                 logits.into_data().as_slice().unwrap(),
@@ -145,7 +160,7 @@ impl Reference {
         for (name, expected) in self
             .section(&format!("{optimizer}/change/"))
             .iter()
-            .filter(|(name, _)| name.ends_with("weight"))
+            .filter(|(name, _)| !name.ends_with("bias"))
         {
             let errors = expected
                 .iter()
@@ -198,17 +213,83 @@ fn the_portable_definitions_match_too() {
     }
 }
 
-#[test]
-fn sgd_and_muon_steps_match() {
-    let sgd = |_: &Param| Some(Training::new(Arc::new(Sgd::new(0.9)), 0.0));
-    let muon = |param: &Param| match param.axes().len() == 2
-        && [".layers.", ".h."]
-            .iter()
-            .any(|part| param.path().contains(part))
-    {
+fn sgd(_: &Param) -> Option<Training> {
+    Some(Training::new(Arc::new(Sgd::new(0.9)), 0.0))
+}
+
+fn muon(param: &Param) -> Option<Training> {
+    let is_in_block = [".layers.", ".h."]
+        .iter()
+        .any(|part| param.path().contains(part));
+    match param.axes().len() >= 2 && is_in_block {
         true => with_decay(Muon::default())(param),
         false => with_decay(AdamW::default())(param),
-    };
+    }
+}
+
+fn expert_layouts() -> [Layout; 4] {
+    [
+        data_layout(2, 1, 2),
+        data_layout(2, 2, 4),
+        layout(4, 2, 1, |layout| (layout.ep, layout.zero) = (2, 3)),
+        layout(1, 2, 2, |layout| {
+            (layout.cp, layout.ep, layout.sequence_parallel) = (2, 2, true)
+        }),
+    ]
+}
+
+#[test]
+fn sparse_models_match_under_expert_parallelism() {
+    for reference in SPARSE_MODELS.map(Reference::of) {
+        for layout in expert_layouts() {
+            reference.assert_logits(&layout, &reference.batches()[0], "logits");
+            reference.assert_steps(reference.engine(&layout), &layout, "adamw");
+            reference.assert_steps(reference.engine(&layout).training(muon), &layout, "muon");
+        }
+    }
+}
+
+#[test]
+fn every_model_matches_under_context_parallelism() {
+    for reference in MODELS.map(Reference::of) {
+        for layout in [data_layout(1, 2, 1), data_layout(1, 5, 1)] {
+            reference.assert_steps(reference.engine(&layout), &layout, "adamw");
+        }
+    }
+}
+
+#[test]
+fn the_routers_losses_match_with_their_gradients() {
+    let mut config = RunConfig::default();
+    config.set("model.router_aux_loss_coef=0.5").unwrap();
+    config.set("model.router_z_loss_coef=0.1").unwrap();
+    for mut reference in SPARSE_MODELS.map(Reference::of) {
+        reference.source = reference.source.configured(&config).unwrap();
+        let batches = &reference.batches()[..1];
+        assert!(
+            batches[0]
+                .iter()
+                .any(|sample| sample.targets[SEQ_LEN - 1].is_none()),
+            "nothing is padding"
+        );
+
+        for layout in expert_layouts().into_iter().chain([Layout::default()]) {
+            let steps = run_steps(&reference.engine(&layout), layout.ranks(), 2, batches);
+            assert_match(
+                &steps.first.gradients,
+                &reference.section("balanced/grad/"),
+                &layout,
+            );
+            for name in ["balance_loss", "router_z_loss"] {
+                let expected = reference.expected[&format!("balanced/{name}")][0];
+                assert_close(steps.losses[0].terms[name], expected.into(), 1e-5, name);
+            }
+        }
+    }
+}
+
+#[test]
+fn sgd_and_muon_steps_match() {
     // GPT-2 is left out for Muon: transformers has q, k and v as one matrix, which is orthogonalized differently.
     for (name, reference) in MODELS.map(|name| (name, Reference::of(name))) {
         for layout in [Layout::default(), layout(2, 2, 2, |layout| layout.zero = 3)] {
@@ -233,6 +314,7 @@ fn packed_documents_match_documents_run_apart() {
         for layout in [
             Layout::default(),
             layout(2, 2, 2, |layout| layout.sequence_parallel = true),
+            data_layout(1, 3, 1),
         ] {
             reference.assert_logits(&layout, &batch, "documents/logits");
             let steps = run_steps(
@@ -255,7 +337,8 @@ fn cached_generation_gives_the_logits_of_a_whole_pass() {
     for (reference, layout) in MODELS
         .map(Reference::of)
         .into_iter()
-        .zip([1, 2, 1].map(|tp| Layout::new(1, tp, 1)))
+        .zip([1, 2].map(|tp| Layout::new(1, tp, 1)).into_iter().cycle())
+        .chain([(Reference::of("olmoe"), data_layout(1, 2, 2))])
     {
         let builder = reference.engine(&layout);
         let tokens = reference.batches()[0][0].inputs.clone();

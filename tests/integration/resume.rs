@@ -46,19 +46,8 @@ fn a_run_goes_on_within_rounding_on_other_layouts() {
     ] {
         workspace.train(&format!("--out moved {layout} --stop-after {stop}"));
     }
-    let moved = workspace.metrics("moved");
-    let whole = workspace.metrics("whole");
-    assert_eq!(moved.len(), 12);
-    for (got, expected) in moved.iter().zip(&whole) {
-        for (key, value) in expected.as_object().unwrap() {
-            assert_close(
-                got[key].as_f64().unwrap(),
-                value.as_f64().unwrap(),
-                1e-5,
-                format_args!("{key} at step {}", got["step"]),
-            );
-        }
-    }
+    assert_eq!(workspace.metrics("moved").len(), 12);
+    workspace.assert_same_metrics("moved", "whole");
     // The keys' bias has no true gradient, so what Adam makes of it is scaled-up rounding noise.
     let [moved, whole] = ["moved", "whole"].map(|run| {
         workspace

@@ -40,6 +40,13 @@ impl Sample {
         Self::new(inputs, targets)
     }
 
+    /// The number of positions up to the last target. Those after it affect no loss, so they count
+    /// as padding.
+    pub(crate) fn len_without_padding(&self) -> usize {
+        let last_target = self.targets.iter().rposition(Option::is_some);
+        last_target.map_or(0, |position| position + 1)
+    }
+
     /// Checks that this sample, at `row` of the global batch, is shaped like its batch's `first`.
     fn check_like(&self, first: &Self, row: usize) -> Result<()> {
         let len = first.inputs.len();
@@ -112,14 +119,14 @@ impl Batch {
 
     /// The number of unmasked targets.
     pub fn target_count(&self) -> usize {
-        self.targets().flatten().count()
+        self.targets(0..self.seq_len()).flatten().count()
     }
 
-    /// Each token's target, `[batch, seq]` flattened.
-    pub(crate) fn targets(&self) -> impl Iterator<Item = Option<u32>> {
+    /// The target of each token at `positions`, `[batch, positions]` flattened.
+    pub(crate) fn targets(&self, positions: Range<usize>) -> impl Iterator<Item = Option<u32>> {
         self.samples
             .iter()
-            .flat_map(|sample| &sample.targets)
+            .flat_map(move |sample| &sample.targets[positions.clone()])
             .copied()
     }
 

@@ -16,7 +16,9 @@ use burn::tensor::{Device, Int};
 
 use crate::kernels::Kernels;
 use crate::part::Part;
-use crate::pass::{Divisor, GradientPlacement, Pass, Runtime, Site, StepInputs, Term};
+use crate::pass::{
+    Divisor, GradientPlacement, GroupRank, Pass, Runtime, Site, StepInputs, Term, TokenGroup,
+};
 use crate::{Axis, Error, Param, Per, Result, Sample, Split, host};
 
 /// A value that one part keeps for later parts, with [`Context::keep`].
@@ -61,6 +63,8 @@ pub struct Context<'a> {
     pub(crate) anchor: Option<Tensor<3>>,
     pub(crate) carried: RefCell<BTreeMap<String, Carried>>,
     pub(crate) terms: RefCell<Vec<AddedTerm>>,
+    /// The choices of each of the call's routings, at all positions of this rank's context shard.
+    pub(crate) routings: RefCell<Vec<Arc<[usize]>>>,
     /// How many sites [`Context::next_site`] has given out.
     pub(crate) site_count: Cell<u64>,
 }
@@ -296,14 +300,64 @@ impl Context<'_> {
         }
     }
 
+    /// The positions of each context-parallel rank, in order. Without context parallelism there is
+    /// one shard.
+    pub(crate) fn context_shards(&self) -> Vec<Range<usize>> {
+        let seq_len = self.pass.inputs.batch.seq_len();
+        // Sequence parallelism cuts each shard again, into equal pieces.
+        let unit = if self.pass.sequence_parallel {
+            self.runtime().tp_group().size
+        } else {
+            1
+        };
+        let shares = self.context_group().shares(seq_len / unit).into_iter();
+        shares
+            .map(|units| units.start * unit..units.end * unit)
+            .collect()
+    }
+
+    /// This rank's place among those that divide the positions in this pass.
+    pub(crate) fn context_group(&self) -> GroupRank {
+        if self.pass.context_parallel {
+            self.runtime().rank_in(TokenGroup::Context)
+        } else {
+            GroupRank { rank: 0, size: 1 }
+        }
+    }
+
+    /// The positions that a [`Split`] holds on this rank: its context-parallel shard.
+    pub(crate) fn context_positions(&self) -> Range<usize> {
+        self.context_shards().swap_remove(self.context_group().rank)
+    }
+
     /// The positions that whole tensors hold on this rank.
     pub(crate) fn local_positions(&self) -> Range<usize> {
-        let seq_len = self.pass.inputs.batch.seq_len();
-        if self.sequence_split {
-            self.runtime().tp_group().range_of(seq_len)
-        } else {
-            0..seq_len
+        let shard = self.context_positions();
+        if !self.sequence_split {
+            return shard;
         }
+        let piece = self.runtime().tp_group().range_of(shard.len());
+        shard.start + piece.start..shard.start + piece.end
+    }
+
+    /// Whether the pass's terms are summed over a global batch. Those of generation are not.
+    pub(crate) fn has_global_batch(&self) -> bool {
+        self.pass.inputs.counts.sequences > 0
+    }
+
+    /// Logs how many of this call's tokens chose each expert.
+    pub(crate) fn add_expert_load(&self, load: &[usize]) {
+        let experts = load.len();
+        let load = host::flat(load.iter().map(|&tokens| tokens as f32).collect());
+        let term = Term {
+            name: format!("the load of {experts} experts in {}", self.part),
+            sum: host::send_to(load, self.device()),
+            divisor: Divisor::ExpertLoad {
+                part: self.part.index,
+                experts,
+            },
+        };
+        self.add_term(term, None);
     }
 
     /// The first two dimensions of whole tensors on this rank, `[batch, seq]`.

@@ -38,8 +38,8 @@ pub trait Block: Send + Sync + 'static {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
 
     /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest of the block works on any run of
-    /// positions. That lets the block use sequence parallelism and the generation cache. Under sequence
-    /// parallelism the engine tests the claim now and then.
+    /// positions. That lets the block use sequence parallelism, context parallelism and the generation cache. Under
+    /// the first two the engine tests the claim now and then.
     fn is_tokenwise(&self) -> bool {
         false
     }
@@ -93,6 +93,29 @@ pub struct PublishedForms {
     pub buffers: Vec<Pattern>,
     /// Tensors that some files hold as a copy of a parameter, each with that parameter's path.
     pub copies: Vec<(String, String)>,
+    /// Pieces of paths, each with its spelling in files that have a tensor for each expert.
+    pub spellings: Vec<(String, String)>,
+}
+
+impl PublishedForms {
+    /// `name` as files with a tensor for each expert spell it.
+    pub fn respelled(&self, name: &str) -> String {
+        let mut name = name.to_owned();
+        for (ours, theirs) in &self.spellings {
+            name = name.replace(ours, theirs);
+        }
+        name
+    }
+
+    /// The name of one expert's matrix of `param`, in files with a tensor for each expert:
+    /// `experts.up_proj` becomes `experts.7.up_proj.weight`.
+    pub fn name_of_expert(&self, param: &Param, expert: usize) -> String {
+        let name = match param.path().rsplit_once('.') {
+            Some((scope, layer)) => format!("{scope}.{expert}.{layer}.weight"),
+            None => format!("{expert}.{}.weight", param.path()),
+        };
+        self.respelled(&name)
+    }
 }
 
 /// A model's code and declarations. It holds no tensors, so it is cheap at any size and all ranks share one.
@@ -149,6 +172,11 @@ impl Model {
     /// The number of values in all parameters.
     pub fn param_count(&self) -> u64 {
         self.params.iter().map(|param| param.count() as u64).sum()
+    }
+
+    /// The fewest experts in any expert layer; `None` for a dense model.
+    pub fn experts(&self) -> Option<usize> {
+        self.params.iter().filter_map(Param::experts).min()
     }
 
     /// The number of blocks.
@@ -210,6 +238,7 @@ impl ModelBuilder {
             index: self.model.parts.len(),
             params: declared.into_iter().collect(),
             is_tokenwise: code.is_tokenwise(),
+            sparse_parts: 0,
         });
         self.model.code.push(code);
         self
@@ -252,6 +281,14 @@ impl ModelBuilder {
         self
     }
 
+    /// Says that published files with a tensor for each expert write `theirs` wherever a path has
+    /// `ours`, as Mixtral's write `.block_sparse_moe.` for `.mlp.`.
+    pub fn published_spelling(mut self, ours: &str, theirs: &str) -> Self {
+        let spelling = (ours.to_owned(), theirs.to_owned());
+        self.model.published.spellings.push(spelling);
+        self
+    }
+
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
         let kind = PartKind::Head(TypeId::of::<H>());
@@ -263,6 +300,12 @@ impl ModelBuilder {
 
         let mut model = builder.model;
         model.params = declarations.params;
+        let has_experts = |&param: &usize| model.params[param].experts().is_some();
+        let is_sparse = |part: &&Part| part.params.iter().any(has_experts);
+        let sparse_parts = model.parts.iter().filter(is_sparse).count();
+        for part in &mut model.parts {
+            part.sparse_parts = sparse_parts;
+        }
         check_limits(&model)?;
         Ok(model)
     }

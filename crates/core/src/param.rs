@@ -36,12 +36,27 @@ pub struct Fused {
     pub total: usize,
 }
 
+/// What the engine must know about a parameter's use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    Plain,
+    /// A matrix for each expert, stacked along the first axis. Each token uses `per_token` of them.
+    Experts {
+        per_token: usize,
+    },
+    /// A router's bias, which moves by `rate` in each step to even out the experts' load.
+    BalancingBias {
+        rate: f32,
+    },
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Declaration {
     pub path: String,
     pub axes: Vec<Axis>,
     pub init: Init,
     pub fused: Option<Fused>,
+    pub role: Role,
 }
 
 /// A handle to a parameter, from [`Scope::param`](crate::Scope::param). It is a declaration and holds no values.
@@ -90,6 +105,61 @@ impl Param {
     pub(crate) fn multiplied(self) -> Self {
         self.is_multiplied.store(true, Ordering::Relaxed);
         self
+    }
+
+    /// The number of experts, if the parameter stacks a matrix for each along its first axis.
+    ///
+    /// Expert parallelism cuts that axis. An optimizer that needs whole parameters is given one
+    /// expert's matrix at a time.
+    pub fn experts(&self) -> Option<usize> {
+        self.experts_per_token().map(|_| self.axes()[0].size())
+    }
+
+    /// How many of the stacked experts each token uses.
+    #[doc(hidden)]
+    pub fn experts_per_token(&self) -> Option<usize> {
+        match self.declaration.role {
+            Role::Experts { per_token } => Some(per_token),
+            _ => None,
+        }
+    }
+
+    /// The number of values that one token is multiplied by.
+    #[doc(hidden)]
+    pub fn active_count(&self) -> usize {
+        match self.experts_per_token() {
+            Some(per_token) => self.count() / self.axes()[0].size() * per_token,
+            None => self.count(),
+        }
+    }
+
+    /// One expert's matrix, as a parameter with the same path; any other parameter as it is.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn of_one_expert(&self) -> Self {
+        if self.experts().is_none() {
+            return self.clone();
+        }
+        let declaration = Declaration {
+            path: self.path().to_owned(),
+            axes: self.axes()[1..].to_vec(),
+            init: self.declaration.init,
+            fused: None,
+            role: Role::Plain,
+        };
+        Self {
+            declaration: Arc::new(declaration),
+            ..self.clone()
+        }
+    }
+
+    /// How far a router's balancing bias moves in a step; `None` for any other parameter.
+    #[doc(hidden)]
+    pub fn balancing_rate(&self) -> Option<f32> {
+        match self.declaration.role {
+            Role::BalancingBias { rate } => Some(rate),
+            _ => None,
+        }
     }
 
     /// Where the parameter lies in a published tensor of another name, if it does.

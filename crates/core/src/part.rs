@@ -18,6 +18,8 @@ pub struct Part {
     pub(crate) index: usize,
     pub(crate) params: Vec<usize>,
     pub(crate) is_tokenwise: bool,
+    /// How many parts of the whole model have experts. A router's losses are averaged over them.
+    pub(crate) sparse_parts: usize,
 }
 
 impl Part {

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::param::{Declaration, Fused};
+use crate::param::{Declaration, Fused, Role};
 use crate::{Axis, Error, Init, Param};
 
 /// More values than any tensor has. The limit keeps arithmetic on shapes from overflowing.
@@ -108,11 +108,23 @@ impl<'a> Scope<'a> {
         init: Init,
         fused: Option<Fused>,
     ) -> Param {
+        self.declare_as(Role::Plain, name, axes, init, fused)
+    }
+
+    pub(crate) fn declare_as(
+        &self,
+        role: Role,
+        name: &str,
+        axes: &[Axis],
+        init: Init,
+        fused: Option<Fused>,
+    ) -> Param {
         let declaration = Declaration {
             path: self.path_of(name),
             axes: axes.to_vec(),
             init,
             fused,
+            role,
         };
         self.check_size(&declaration);
         self.check_path(&declaration.path);

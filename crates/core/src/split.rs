@@ -1,6 +1,6 @@
 //! Values along an axis that a layout may cut.
 //!
-//! A [`Split`] holds this rank's shard of its axis, always at all positions. What a model may do with
+//! A [`Split`] holds this rank's shard of its axis, at all positions of the rank's context-parallel shard. What a model may do with
 //! one is in `split_map.rs`.
 
 use burn::Tensor;

@@ -174,6 +174,18 @@ impl Split {
         ctx.runtime().share(self.axis)
     }
 
+    /// Checks that the value has a row for each position, as one inside an expert does not.
+    pub(crate) fn check_positions(&self, layer: &str, ctx: &Context) -> Result<()> {
+        let expected = [ctx.token_shape()[0], ctx.context_positions().len()];
+        if self.tensor.dims()[..2] == expected {
+            return Ok(());
+        }
+        Err(ctx.model_error(format!(
+            "{layer} needs the axes `batch` and `seq`, not the shape {:?}; inside an expert, tokens have no positions",
+            self.tensor.dims()
+        )))
+    }
+
     pub(crate) fn check_axis(&self, expected: Axis, ctx: &Context) -> Result<()> {
         if self.axis == expected {
             return Ok(());

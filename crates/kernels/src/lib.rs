@@ -17,6 +17,7 @@ mod matmul;
 mod norm;
 mod random;
 mod rope;
+mod routing;
 mod rows;
 mod simd;
 
@@ -25,4 +26,5 @@ pub use attention::{Attention, AttentionDropout};
 pub use matmul::{Matrix, Products};
 pub use norm::{Norm, NormGradients};
 pub use random::{DropoutMask, Key};
+pub use routing::RowSources;
 pub use simd::Cpu;

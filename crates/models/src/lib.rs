@@ -13,6 +13,7 @@ mod llama;
 
 pub use gpt2::Gpt2Config;
 pub use llama::{
-    FamilyConfig, Llama, LlamaBlock, LlamaConfig, Mistral, MistralConfig, Qwen2, Qwen2Config,
-    Qwen3, Qwen3Config, QwenWindows,
+    ExpertSettings, FamilyConfig, Llama, LlamaBlock, LlamaConfig, Mistral, MistralConfig, Mixtral,
+    MixtralConfig, Olmoe, OlmoeConfig, Qwen2, Qwen2Config, Qwen3, Qwen3Config, Qwen3Moe,
+    Qwen3MoeConfig, QwenWindows,
 };

@@ -58,8 +58,9 @@ pub struct MicroStep<'a> {
 pub struct Communication {
     /// The global rank.
     pub rank: usize,
-    /// Among whom: `tensor`, `copies`, `data`, `shards`, `replicas`, `pipeline`, `tied`, `stage`
-    /// or `world`.
+    /// Among whom: `tensor`, `copies`, `data`, `context`, `experts`, `shards`, `replicas`,
+    /// `pipeline`, `tied`, `stage` or `world`; or among the holders of the same experts,
+    /// `expert_shards`, `expert_replicas` or `expert_stage`.
     pub group: &'static str,
     /// `all-reduce`, `reduce-scatter`, `all-gather`, `all-to-all`, `send`, `receive` or `exchange`.
     pub operation: &'static str,

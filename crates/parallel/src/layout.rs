@@ -2,9 +2,14 @@
 //!
 //! Ranks form a grid with one dimension for each [`MeshAxis`]. This file knows nothing of models:
 //! whether a layout suits one is checked in `plan/check.rs`.
+//!
+//! Data and context parallelism both give ranks different tokens for the same weights. So the grid
+//! has one axis for the two, of `dp * cp` *data ranks*, over which gradients are summed and ZeRO
+//! shards. Expert parallelism adds no ranks: each run of `ep` data ranks divides the experts.
 
 use std::fmt;
 
+use ashloom_core::Param;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -15,7 +20,7 @@ pub(crate) const MOST_RANKS: usize = 1 << 20;
 /// Without a stated micro-batch size, one holds about this many tokens: enough for full speed on a CPU.
 const MICRO_BATCH_TOKENS: usize = 1024;
 
-/// How a model is spread over `dp * tp * pp` ranks. It changes where work is done, never what is computed.
+/// How a model is spread over `dp * cp * tp * pp` ranks. It changes where work is done, never what is computed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -27,10 +32,15 @@ pub struct Layout {
     pub tp: usize,
     /// Pipeline parallelism: how many ranks divide the blocks.
     pub pp: usize,
-    /// What data-parallel ranks shard: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
+    /// Context parallelism: how many ranks divide the positions of each sequence.
+    #[doc(alias = "ulysses")]
+    pub cp: usize,
+    /// Expert parallelism: how many of the `dp * cp` ranks divide one copy of the experts.
+    pub ep: usize,
+    /// What the `dp * cp` ranks shard: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
     #[doc(alias = "fsdp")]
     pub zero: u8,
-    /// How many data-parallel ranks share one sharded copy; by default all. It must divide `dp`.
+    /// How many of those ranks share one sharded copy; by default all. It must divide `dp * cp`.
     #[doc(alias = "hsdp", alias = "hybrid_shard")]
     pub shard_group: Option<usize>,
     /// Whether tensor-parallel ranks also divide the positions, in blocks that allow it.
@@ -95,7 +105,8 @@ pub(crate) enum MeshAxis {
 /// A rank's place in the grid.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Coordinates {
-    pub dp: usize,
+    /// Among the `dp * cp` data ranks, where those of one context-parallel group are neighbours.
+    pub data: usize,
     pub tp: usize,
     pub stage: usize,
 }
@@ -108,10 +119,33 @@ impl Coordinates {
                 stage: index,
                 ..self
             },
-            MeshAxis::Data => Self { dp: index, ..self },
+            MeshAxis::Data => Self {
+                data: index,
+                ..self
+            },
             MeshAxis::Tensor => Self { tp: index, ..self },
         }
     }
+}
+
+/// Which of the data ranks hold a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Holders {
+    /// All of them.
+    All,
+    /// Every `ep`-th one holds the same experts.
+    SameExperts,
+}
+
+/// How the data ranks that hold the same values divide the storing of them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sharding {
+    /// From one such rank to the next, among the data ranks.
+    pub stride: usize,
+    /// How many neighbouring holders divide one copy of the optimizer's state.
+    pub shards: usize,
+    /// How many holders store the same shard.
+    pub replicas: usize,
 }
 
 impl Default for Layout {
@@ -121,12 +155,14 @@ impl Default for Layout {
 }
 
 impl Layout {
-    /// A layout with no sharding, no recomputation and the 1F1B schedule.
+    /// A layout with `cp` and `ep` 1, no sharding, no recomputation and the 1F1B schedule.
     pub fn new(dp: usize, tp: usize, pp: usize) -> Self {
         Self {
             dp,
             tp,
             pp,
+            cp: 1,
+            ep: 1,
             zero: 0,
             shard_group: None,
             sequence_parallel: false,
@@ -142,7 +178,14 @@ impl Layout {
 
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
-        self.dp.saturating_mul(self.tp).saturating_mul(self.pp)
+        self.data_ranks()
+            .saturating_mul(self.tp)
+            .saturating_mul(self.pp)
+    }
+
+    /// The number of ranks that compute with the same weights on different tokens.
+    pub(crate) fn data_ranks(&self) -> usize {
+        self.dp.saturating_mul(self.cp)
     }
 
     /// The number of chunks that the blocks are divided into. Chunk `c` runs on stage `c % pp`.
@@ -159,6 +202,8 @@ impl Layout {
             ("dp", self.dp),
             ("tp", self.tp),
             ("pp", self.pp),
+            ("cp", self.cp),
+            ("ep", self.ep),
             ("interleave", self.interleave),
         ] {
             if size == 0 {
@@ -176,17 +221,32 @@ impl Layout {
                 self.zero
             )));
         }
+
+        let data_ranks = self.data_ranks();
+        let data_name = if self.cp == 1 {
+            format!("dp {}", self.dp)
+        } else {
+            format!("dp {} x cp {}", self.dp, self.cp)
+        };
+        if !data_ranks.is_multiple_of(self.ep) {
+            let ep = self.ep;
+            let dp_step = ep / greatest_common_divisor(ep, self.cp);
+            return Err(Error::Layout(format!(
+                "ep {ep} must divide {data_name}, whose ranks hold the experts; use dp {}, or ep {}",
+                self.dp.next_multiple_of(dp_step),
+                divisors(data_ranks)
+            )));
+        }
         match self.shard_group {
             Some(_) if self.zero == 0 => {
                 return Err(Error::Layout(
                     "shard_group needs sharding; set zero to 1, 2 or 3".into(),
                 ));
             }
-            Some(group) if !self.dp.is_multiple_of(group) => {
+            Some(group) if !data_ranks.is_multiple_of(group) => {
                 return Err(Error::Layout(format!(
-                    "shard_group {group} must divide dp {}; use {}",
-                    self.dp,
-                    divisors(self.dp)
+                    "shard_group {group} must divide {data_name}; use {}",
+                    divisors(data_ranks)
                 )));
             }
             _ => {}
@@ -203,6 +263,16 @@ impl Layout {
         wanted: Option<usize>,
     ) -> Result<usize> {
         self.check_seq_len(seq_len)?;
+        self.divide_batch(batch, seq_len.div_ceil(self.cp.max(1)), wanted)
+    }
+
+    /// [`Layout::micro_batch_size`] for sequences of which a rank holds `seq_len` tokens.
+    pub(crate) fn divide_batch(
+        &self,
+        batch: usize,
+        seq_len: usize,
+        wanted: Option<usize>,
+    ) -> Result<usize> {
         if batch == 0 || !batch.is_multiple_of(self.dp) {
             let dp = self.dp;
             return Err(Error::Layout(format!(
@@ -263,21 +333,53 @@ impl Layout {
                 "sequence parallelism cannot divide a sequence of {seq_len} among tp {tp}; use a multiple of {tp}"
             )));
         }
+
+        let unit = if self.sequence_parallel { self.tp } else { 1 };
+        let most_shards = seq_len / unit.max(1);
+        if self.cp > most_shards.max(1) {
+            let cp = self.cp;
+            return Err(Error::Layout(format!(
+                "cp {cp} cannot divide a sequence of {seq_len}; use cp {most_shards} or less, or at least {} tokens",
+                cp.saturating_mul(unit)
+            )));
+        }
         Ok(())
     }
 
-    /// How many ranks divide one copy of the optimizer's state.
-    pub(crate) fn shards(&self) -> usize {
-        if self.zero == 0 {
-            1
+    /// The holders of `param`. Without expert parallelism, experts are held like all else.
+    pub(crate) fn holders_of(&self, param: &Param) -> Holders {
+        if self.ep > 1 && param.experts().is_some() {
+            Holders::SameExperts
         } else {
-            self.shard_group.unwrap_or(self.dp)
+            Holders::All
         }
     }
 
-    /// How many data-parallel ranks store the same shard.
-    pub(crate) fn replicas(&self) -> usize {
-        self.dp / self.shards()
+    /// The kinds of holders that there are.
+    pub(crate) fn all_holders(&self) -> &'static [Holders] {
+        if self.ep > 1 {
+            &[Holders::All, Holders::SameExperts]
+        } else {
+            &[Holders::All]
+        }
+    }
+
+    pub(crate) fn sharding(&self, holders: Holders) -> Sharding {
+        let stride = match holders {
+            Holders::All => 1,
+            Holders::SameExperts => self.ep,
+        };
+        let group = match self.zero {
+            0 => 1,
+            _ => self.shard_group.unwrap_or(self.data_ranks()),
+        };
+        // Expert parallelism has divided the experts among some ranks of a shard group already.
+        let shards = group / greatest_common_divisor(group, stride);
+        Sharding {
+            stride,
+            shards,
+            replicas: self.data_ranks() / stride / shards,
+        }
     }
 
     /// The chunks that run on `stage`, in the order of the forward pass.
@@ -287,21 +389,28 @@ impl Layout {
 
     /// Tensor-parallel ranks are neighbours, since they communicate most; stages are farthest apart.
     pub(crate) fn rank_at(&self, at: Coordinates) -> usize {
-        (at.stage * self.dp + at.dp) * self.tp + at.tp
+        (at.stage * self.data_ranks() + at.data) * self.tp + at.tp
     }
 
     pub(crate) fn coordinates(&self, rank: usize) -> Coordinates {
         Coordinates {
             tp: rank % self.tp,
-            dp: rank / self.tp % self.dp,
-            stage: rank / self.tp / self.dp,
+            data: rank / self.tp % self.data_ranks(),
+            stage: rank / self.tp / self.data_ranks(),
         }
     }
 }
 
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "dp {} x tp {} x pp {}", self.dp, self.tp, self.pp)?;
+        write!(f, "dp {}", self.dp)?;
+        if self.cp != 1 {
+            write!(f, " x cp {}", self.cp)?;
+        }
+        write!(f, " x tp {} x pp {}", self.tp, self.pp)?;
+        if self.ep != 1 {
+            write!(f, ", ep {}", self.ep)?;
+        }
         if self.zero > 0 {
             write!(f, ", ZeRO {}", self.zero)?;
         }
@@ -315,6 +424,14 @@ impl fmt::Display for Layout {
             write!(f, ", recompute")?;
         }
         Ok(())
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
     }
 }
 

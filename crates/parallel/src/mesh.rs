@@ -5,26 +5,37 @@ use std::ops::Range;
 
 use crate::comm::Group;
 use crate::error::Result;
-use crate::layout::MeshAxis;
+use crate::layout::{Holders, MeshAxis, Sharding};
 use crate::plan::Plan;
 
 pub(crate) struct Mesh {
     pub world: Group,
     pub tensor: Group,
+    /// The ranks that divide the batch.
     pub data: Group,
+    /// The ranks that divide the positions of the same sequences.
+    pub context: Group,
+    /// The ranks that divide one copy of the experts.
+    pub experts: Group,
     pub pipeline: Group,
-    /// The data-parallel ranks that divide one copy of the sharded state.
-    pub shards: Group,
-    /// The data-parallel ranks that store the same shard.
-    pub replicas: Group,
-    /// All ranks of this stage, if any of its parameters is updated whole.
-    pub stage: Option<Group>,
+    /// The ranks that hold the same parameters, for each kind of holders that the layout has.
+    pub holders: BTreeMap<Holders, HolderGroups>,
     /// All ranks, for the threads that save in the background.
     pub saves: Group,
     /// The tensor-parallel ranks that hold the same entries of a parameter, by their number.
     pub copies: BTreeMap<usize, Group>,
     /// This rank's counterparts on the stages that share a tied parameter, by the list of those stages.
     pub tied: BTreeMap<Vec<usize>, Group>,
+}
+
+/// The groups within which some parameters are gathered, reduced and updated.
+pub(crate) struct HolderGroups {
+    /// The data ranks that divide one copy of the sharded state.
+    pub shards: Group,
+    /// The data ranks that store the same shard.
+    pub replicas: Group,
+    /// The ranks of [`Plan::stage_members`], if any of the parameters is updated whole.
+    pub stage: Option<Group>,
 }
 
 impl Mesh {
@@ -34,29 +45,28 @@ impl Mesh {
         let at = plan.at;
         let along = |axis| move |index| layout.rank_at(at.with(axis, index));
         let along_tp = along(MeshAxis::Tensor);
-        let along_dp = along(MeshAxis::Data);
+        let along_data = along(MeshAxis::Data);
         let along_pp = along(MeshAxis::Pipeline);
 
         let pipeline = world.subgroup("pipeline", "", (0..layout.pp).map(along_pp))?;
         pipeline.transport().connect_neighbours()?;
         let tensor = world.subgroup("tensor", "", (0..layout.tp).map(along_tp))?;
-        let data = world.subgroup("data", "", (0..layout.dp).map(along_dp))?;
+        let same_positions = (at.data % layout.cp..layout.data_ranks()).step_by(layout.cp);
+        let data = world.subgroup("data", "", same_positions.map(along_data))?;
+        let context = world.subgroup(
+            "context",
+            "",
+            run_around(at.data, layout.cp).map(along_data),
+        )?;
+        let experts = world.subgroup(
+            "experts",
+            "",
+            run_around(at.data, layout.ep).map(along_data),
+        )?;
 
-        // Neighbours shard, since they communicate more than replicas do.
-        let shard_count = layout.shards();
-        let shard_members = run_around(at.dp, shard_count);
-        let shards = world.subgroup("shards", "", shard_members.map(along_dp))?;
-        let replica_members = (at.dp % shard_count..layout.dp).step_by(shard_count);
-        let replicas = world.subgroup("replicas", "", replica_members.map(along_dp))?;
-
-        let mut stage = None;
-        if plan
-            .placements
-            .keys()
-            .any(|&param| plan.updates_whole(param))
-        {
-            let members = run_around(world.rank(), layout.ranks() / layout.pp);
-            stage = Some(world.subgroup("stage", "", members)?);
+        let mut holders = BTreeMap::new();
+        for &kind in layout.all_holders() {
+            holders.insert(kind, HolderGroups::new(&world, plan, kind)?);
         }
         let saves = world.subgroup("saves", "", 0..world.size())?.unobserved();
 
@@ -85,14 +95,57 @@ impl Mesh {
             world,
             tensor,
             data,
+            context,
+            experts,
             pipeline,
-            shards,
-            replicas,
-            stage,
+            holders,
             saves,
             copies,
             tied,
         })
+    }
+}
+
+impl HolderGroups {
+    fn new(world: &Group, plan: &Plan, holders: Holders) -> Result<Self> {
+        let [shards_name, replicas_name, stage_name] = match holders {
+            Holders::All => ["shards", "replicas", "stage"],
+            Holders::SameExperts => ["expert_shards", "expert_replicas", "expert_stage"],
+        };
+        let layout = &plan.layout;
+        let Sharding {
+            stride,
+            shards,
+            replicas,
+        } = layout.sharding(holders);
+        let own_holder = plan.at.data / stride;
+        let rank_of_holder = |holder: usize| {
+            let data = holder * stride + plan.at.data % stride;
+            layout.rank_at(plan.at.with(MeshAxis::Data, data))
+        };
+
+        // Neighbours shard, since they communicate more than replicas do.
+        let shard_members = run_around(own_holder, shards).map(rank_of_holder);
+        let replica_members = (own_holder % shards..shards * replicas)
+            .step_by(shards)
+            .map(rank_of_holder);
+        let mut groups = Self {
+            shards: world.subgroup(shards_name, "", shard_members)?,
+            replicas: world.subgroup(replicas_name, "", replica_members)?,
+            stage: None,
+        };
+
+        let mut placements = plan.placements.iter();
+        if placements
+            .any(|(&param, placement)| placement.holders == holders && plan.updates_whole(param))
+        {
+            let members = plan
+                .stage_members(holders)
+                .into_iter()
+                .map(|at| layout.rank_at(at));
+            groups.stage = Some(world.subgroup(stage_name, "", members)?);
+        }
+        Ok(groups)
     }
 }
 

@@ -1,9 +1,9 @@
-//! What a model's layers see of a rank: its gathered weights, its gradient accumulators and its
-//! tensor-parallel group.
+//! What a model's layers see of a rank: its gathered weights, its gradient accumulators and the
+//! groups that communicate within a layer.
 
 use std::sync::Arc;
 
-use ashloom_core::engine::{GradientJob, GradientPlacement, GroupRank, Runtime, Share};
+use ashloom_core::engine::{GradientJob, GradientPlacement, GroupRank, Runtime, Share, TokenGroup};
 use ashloom_core::{Axis, Param};
 use burn::Tensor;
 use burn::tensor::Device;
@@ -17,8 +17,19 @@ use crate::state::{Contribution, GradientStore, WeightStore};
 pub(crate) struct RankRuntime {
     pub plan: Arc<Plan>,
     pub tensor_group: Group,
+    pub context_group: Group,
+    pub expert_group: Group,
     pub weights: Arc<WeightStore>,
     pub gradients: Arc<GradientStore>,
+}
+
+impl RankRuntime {
+    fn group(&self, group: TokenGroup) -> &Group {
+        match group {
+            TokenGroup::Context => &self.context_group,
+            TokenGroup::Experts => &self.expert_group,
+        }
+    }
 }
 
 impl Runtime for RankRuntime {
@@ -48,6 +59,33 @@ impl Runtime for RankRuntime {
     fn all_gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
         let whole_len = x.dims()[0] * self.tensor_group.size();
         Ok(self.tensor_group.all_gather(x, whole_len)?)
+    }
+
+    fn rank_in(&self, group: TokenGroup) -> GroupRank {
+        let group = self.group(group);
+        GroupRank {
+            rank: group.rank(),
+            size: group.size(),
+        }
+    }
+
+    fn all_to_all(
+        &self,
+        group: TokenGroup,
+        pieces: Vec<Tensor<1>>,
+        receive_lens: &[usize],
+    ) -> ashloom_core::Result<Vec<Tensor<1>>> {
+        Ok(self.group(group).all_to_all(pieces, receive_lens)?)
+    }
+
+    fn all_gather_counts(
+        &self,
+        group: TokenGroup,
+        counts: Vec<usize>,
+    ) -> ashloom_core::Result<Vec<Vec<usize>>> {
+        // Naming the length makes ranks that differ in it fail here.
+        let operation = format!("{} counts of tokens", counts.len());
+        Ok(self.group(group).exchange(&operation, counts)?)
     }
 
     fn value(&self, param: &Param) -> ashloom_core::Result<Tensor<1>> {

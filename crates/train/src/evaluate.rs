@@ -124,12 +124,7 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
 
     let builder = source.engine(&config);
     builder.check()?;
-    let weight_copies = if config.parallel.zero == 3 {
-        1
-    } else {
-        config.parallel.dp
-    };
-    memory::check_weights(model, &config, weight_copies as f64)?;
+    memory::check_weights(model, &config)?;
 
     // All the data is scored, so none is held out.
     config.data.validation = 0.0;

@@ -155,15 +155,25 @@ fn flags_that_fit(
     Some(fastest.flags())
 }
 
-/// Checks that a model can be run, of whose weights all ranks together hold `copies`.
-pub(crate) fn check_weights(model: &Model, config: &RunConfig, copies: f64) -> Result<()> {
+/// Checks that the ranks on this machine can hold their weights, to run a model without training it.
+pub(crate) fn check_weights(model: &Model, config: &RunConfig) -> Result<()> {
+    let layout = &config.parallel;
+    let mut values = 0.0;
+    for param in model.params() {
+        let copies = match param.experts() {
+            _ if layout.zero == 3 => 1,
+            Some(_) => layout.dp * layout.cp / layout.ep,
+            None => layout.dp * layout.cp,
+        };
+        values += copies as f64 * param.count() as f64;
+    }
+
     let mut share_here = 1.0;
     if config.parallel.ranks() > 1 {
         let job = Job::current()?;
         share_here = job.here().len() as f64 / job.processes() as f64;
     }
-    let needed =
-        (size_of::<f32>() as f64 * copies * share_here * model.param_count() as f64) as u64;
+    let needed = (size_of::<f32>() as f64 * share_here * values) as u64;
 
     match Limit::for_run(config) {
         Some(Limit { bytes, holder }) if needed > bytes => Err(Error::Input(format!(

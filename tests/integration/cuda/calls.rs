@@ -72,6 +72,8 @@ pub struct Nccl {
     output: u64,
     count: u64,
     pub value_bytes: u64,
+    /// Tells apart a thread's groups of calls; zero outside any.
+    group: u64,
 }
 
 /// An address of zero stands for the host.
@@ -381,6 +383,7 @@ pub fn check_streams(calls: &[Call]) -> Result<(), String> {
 }
 
 /// The NCCL calls of all devices match up, and would finish even if each blocked its device until its peers made theirs.
+/// The sends and receives of one group start together.
 pub fn check_order(calls: &[Call]) -> Result<(), String> {
     let devices = devices_of_streams(calls);
     let mut queues = BTreeMap::<usize, VecDeque<&Nccl>>::new();
@@ -405,10 +408,16 @@ pub fn check_order(calls: &[Call]) -> Result<(), String> {
         )
     };
     loop {
-        let mut waiting = HashMap::<_, Vec<usize>>::new();
+        let mut waiting = HashMap::<_, Vec<(usize, usize)>>::new();
         for (&device, queue) in &queues {
-            if let Some(&next) = queue.front() {
-                waiting.entry(meeting(next)).or_default().push(device);
+            let Some(first) = queue.front() else { continue };
+            let is_with_first = |call: &&&Nccl| call.group != 0 && call.group == first.group;
+            let started = queue.iter().take_while(is_with_first).count().max(1);
+            for (place, call) in queue.iter().take(started).enumerate() {
+                let arrived = waiting.entry(meeting(call)).or_default();
+                if arrived.iter().all(|&(other, _)| other != device) {
+                    arrived.push((device, place));
+                }
             }
         }
         if waiting.is_empty() {
@@ -422,8 +431,8 @@ pub fn check_order(calls: &[Call]) -> Result<(), String> {
                 "no NCCL call can finish; the devices wait at {waiting:?}"
             ));
         };
-        for device in met {
-            queues.entry(*device).or_default().pop_front();
+        for &(device, place) in met {
+            queues.entry(device).or_default().remove(place);
         }
     }
 }

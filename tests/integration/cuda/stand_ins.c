@@ -327,10 +327,11 @@ typedef struct { long id; char unused[120]; } UniqueId;
 typedef struct { long id; int rank, ranks, device; } Comm;
 enum { INVALID_USAGE = 5 };
 static __thread int open_groups;
+static __thread long groups_started;
 
 const char *ncclGetErrorString(int error) { return "the stand-in refused a call"; }
 int ncclGetUniqueId(UniqueId *id) { *id = (UniqueId){next_id++}; return 0; }
-int ncclGroupStart(void) { open_groups++; return 0; }
+int ncclGroupStart(void) { groups_started += !open_groups++; return 0; }
 int ncclGroupEnd(void) { return open_groups-- ? 0 : INVALID_USAGE; }
 int ncclCommGetAsyncError(Comm *comm, int *error) { *error = 0; return 0; }
 
@@ -355,8 +356,9 @@ static int nccl(const char *operation, const void *input, void *output, size_t c
   if (!value_bytes || reduction != 0 || peer >= comm->ranks || stream->device != comm->device) return INVALID_USAGE;
   nccl_was_called[comm->device] = 1;
   record("'call':'nccl','stream':%ld,'operation':'%s','comm':%ld,'rank':%d,'ranks':%d,'peer':%d,'input':%zu,'output':%zu,"
-         "'count':%zu,'value_bytes':%d",
-         stream->id, operation, comm->id, comm->rank, comm->ranks, peer, (size_t)input, (size_t)output, count, value_bytes);
+         "'count':%zu,'value_bytes':%d,'group':%ld",
+         stream->id, operation, comm->id, comm->rank, comm->ranks, peer, (size_t)input, (size_t)output, count, value_bytes,
+         open_groups ? groups_started : 0);
   return 0;
 }
 

@@ -57,21 +57,16 @@ impl Pass<'_> {
     ) -> Result<PartOutput> {
         let part = &model.parts()[index];
         let sequence_split = self.splits_sequence(part);
-        let ctx = self.context(part, sequence_split);
+        let mut ctx = self.context(part, sequence_split);
         if !(self.probing && sequence_split) {
-            return self.run(model, ctx, input, record, tape);
+            return self.run(model, &mut ctx, input, record, tape);
         }
 
         // Test the part's claim to be tokenwise, by also running the part on the whole sequence.
-        let reference = self.run(
-            model,
-            self.context(part, false),
-            input.clone(),
-            Record::Nothing,
-            tape,
-        )?;
-        let result = self.run(model, ctx, input, record, tape)?;
-        self.check_tokenwise(part, reference.output, &result.output)?;
+        let mut whole_ctx = self.context(part, false);
+        let reference = self.run(model, &mut whole_ctx, input.clone(), Record::Nothing, tape)?;
+        let result = self.run(model, &mut ctx, input, record, tape)?;
+        check_tokenwise(&whole_ctx, &reference.output, &ctx, &result.output)?;
         Ok(result)
     }
 
@@ -104,7 +99,7 @@ impl Pass<'_> {
     fn run(
         &self,
         model: &Model,
-        mut ctx: Context,
+        ctx: &mut Context,
         mut input: Activations,
         record: Record,
         tape: &mut Tape,
@@ -122,16 +117,16 @@ impl Pass<'_> {
             recording = Some(part);
         }
 
-        let x = self.unpack_input(model, &ctx, input)?;
-        let mut output = run_model_code(&model.code[index], &ctx, x)?;
+        let x = self.unpack_input(model, ctx, input)?;
+        let mut output = run_model_code(&model.code[index], ctx, x)?;
         if let Some(part) = recording {
-            part.end(&output.tensors, weighted_losses(&ctx));
+            part.end(&output.tensors, weighted_losses(ctx));
         }
 
         output.tensors = output.tensors.into_iter().map(Tensor::inner).collect();
         Ok(PartOutput {
             output,
-            terms: self.terms_to_report(&ctx),
+            terms: self.terms_to_report(ctx),
         })
     }
 
@@ -153,6 +148,7 @@ impl Pass<'_> {
             anchor: None,
             carried: RefCell::default(),
             terms: RefCell::default(),
+            routings: RefCell::default(),
             site_count: Cell::new(0),
         }
     }
@@ -204,34 +200,53 @@ impl Pass<'_> {
         }
         terms
     }
+}
 
-    /// Checks that the `actual` outputs of `part` under sequence parallelism match its `reference`
-    /// outputs on the whole sequence.
-    fn check_tokenwise(
-        &self,
-        part: &Part,
-        reference: Activations,
-        actual: &Activations,
-    ) -> Result<()> {
-        let local = self
-            .runtime
-            .tp_group()
-            .range_of(self.inputs.batch.seq_len());
+/// Checks that a part's `actual` outputs under sequence parallelism match its `reference` outputs on
+/// the whole sequence, token by token.
+fn check_tokenwise(
+    whole_ctx: &Context,
+    reference: &Activations,
+    split_ctx: &Context,
+    actual: &Activations,
+) -> Result<()> {
+    let [batch, shard_len] = whole_ctx.token_shape();
+    let local = whole_ctx.runtime().tp_group().range_of(shard_len);
 
-        for (mut expected, actual) in reference.tensors.into_iter().zip(&actual.tensors) {
-            // A split value has all positions in both runs, and a whole tensor does not.
-            if expected.dims() != actual.dims() {
-                expected = expected.narrow(1, local.start, local.len());
-            }
-            if ops::differ(expected, actual.clone()) {
-                return Err(Error::Model(format!(
-                    "in {part}, operations mix the axis `seq`, which sequence parallelism cuts; \
-                     `is_tokenwise` must return false"
-                )));
+    // Rounding may tip a router's choice, which changes that token's result without any mixing.
+    let mut is_comparable = vec![1.0; batch * shard_len];
+    for (expected, actual) in whole_ctx
+        .routings
+        .borrow()
+        .iter()
+        .zip(split_ctx.routings.borrow().iter())
+    {
+        let per_token = expected.len() / is_comparable.len();
+        for (slot, (expected, actual)) in expected.iter().zip(actual.iter()).enumerate() {
+            if expected != actual {
+                is_comparable[slot / per_token] = 0.0;
             }
         }
-        Ok(())
     }
+    let is_comparable = host::tensor(is_comparable, [batch, shard_len, 1]);
+
+    let tolerance = ops::rounding_in(whole_ctx.kernels().compute_dtype());
+    for (expected, actual) in reference.tensors.iter().zip(&actual.tensors) {
+        let mut expected = host::fetch(expected.clone());
+        let mut is_comparable = is_comparable.clone();
+        // A split value has all positions in both runs, and a whole tensor does not.
+        if expected.dims() != actual.dims() {
+            expected = expected.narrow(1, local.start, local.len());
+            is_comparable = is_comparable.narrow(1, local.start, local.len());
+        }
+        let actual = host::fetch(actual.clone()) * is_comparable.clone();
+        if ops::any_token_differs(expected * is_comparable, actual, tolerance) {
+            return Err(whole_ctx.model_error(
+                "operations mix the axis `seq`, which sequence parallelism cuts; `is_tokenwise` must return false".into(),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Calls the part's own code on the hidden state `x`, and returns the tracked outputs. The head has

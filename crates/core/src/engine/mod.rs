@@ -9,6 +9,7 @@
 //! Both passes come back to the engine between any two parts. So it is free to send activations to
 //! another pipeline stage, to gather or free parameters, or to recompute.
 
+mod context_probe;
 mod forward;
 mod tape;
 
@@ -21,5 +22,5 @@ pub use crate::param::Fused;
 pub use crate::part::Part;
 pub use crate::pass::{
     CachedInput, Counts, Divisor, GradientJob, GradientPlacement, GroupRank, InputCache, KvCache,
-    Pass, Per, Runtime, Share, StepInputs, Term,
+    Pass, Per, Runtime, Share, StepInputs, Term, TokenGroup,
 };

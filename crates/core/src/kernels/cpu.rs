@@ -1,9 +1,12 @@
 //! The SIMD kernels of `ashloom-kernels`, on Burn's CPU tensors.
 
+use std::ops::Range;
+
 use ashloom_kernels::{self as simd, Cpu, Key};
 use burn::Tensor;
-use burn::tensor::{DType, Int};
+use burn::tensor::{DType, Int, TensorData};
 
+use super::expert_spec::{RowGroups, RowSources};
 use super::interface::Kernels;
 use super::spec::*;
 use crate::Result;
@@ -32,8 +35,13 @@ fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
 }
 
 fn view<'a>(matrix: &Matrix, values: &'a [f32]) -> simd::Matrix<'a> {
-    let [rows, columns] = matrix.stored_shape();
-    let stored = simd::Matrix::new(values, rows, columns);
+    view_of_rows(matrix, values, 0..matrix.stored_shape()[0])
+}
+
+/// Some of the stored rows of `matrix`, whose values are `values`.
+fn view_of_rows<'a>(matrix: &Matrix, values: &'a [f32], rows: Range<usize>) -> simd::Matrix<'a> {
+    let values = &values[rows.start * matrix.row_len..rows.end * matrix.row_len];
+    let stored = simd::Matrix::new(values, rows.len(), matrix.row_len);
     if matrix.transposed {
         stored.transposed()
     } else {
@@ -86,6 +94,26 @@ fn with_attention<R>(
     kernel(call, [&q, &k, &v])
 }
 
+impl CpuKernels {
+    /// The product of each pair, one after the other, within `len` values.
+    fn matmul_each(
+        &self,
+        pairs: &[(simd::Matrix, simd::Matrix)],
+        len: usize,
+        destination: Destination,
+    ) -> Tensor<1> {
+        let products = self.cpu.products(self.precision == Precision::Bf16);
+        match destination {
+            Destination::New(_) => host::flat(products.matmul_each(pairs, len)),
+            Destination::AddTo(sum) => {
+                let mut sum = Values::of(sum);
+                products.matmul_add_each(pairs, sum.make_mut());
+                sum.into_tensor()
+            }
+        }
+    }
+}
+
 impl Kernels for CpuKernels {
     fn compute_dtype(&self) -> DType {
         DType::F32
@@ -123,6 +151,93 @@ impl Kernels for CpuKernels {
                 sum.into_tensor()
             }
         })
+    }
+
+    fn grouped_matmul(
+        &self,
+        x: Matrix,
+        weights: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        let x_values = Values::of(x.values.clone());
+        let weight_values = Values::of(weights.values.clone());
+        let rows_per_weight = weights.stored_shape()[0] / groups.ranges().len();
+
+        let mut pairs = Vec::new();
+        for (group, rows) in groups.ranges().iter().enumerate() {
+            let weight_rows = group * rows_per_weight..(group + 1) * rows_per_weight;
+            pairs.push((
+                view_of_rows(&x, &x_values, rows.clone()),
+                view_of_rows(&weights, &weight_values, weight_rows),
+            ));
+        }
+        let outputs = rows_per_weight * weights.row_len / x.row_len;
+        Ok(self.matmul_each(&pairs, x.stored_shape()[0] * outputs, destination))
+    }
+
+    fn grouped_weight_gradient(
+        &self,
+        a: Matrix,
+        b: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        let a_values = Values::of(a.values.clone());
+        let b_values = Values::of(b.values.clone());
+
+        let mut pairs = Vec::new();
+        for rows in groups.ranges() {
+            pairs.push((
+                view_of_rows(&a, &a_values, rows.clone()).transposed(),
+                view_of_rows(&b, &b_values, rows.clone()),
+            ));
+        }
+        Ok(self.matmul_each(&pairs, pairs.len() * a.row_len * b.row_len, destination))
+    }
+
+    fn top_k(&self, scores: Tensor<2>, k: usize) -> Result<Tensor<1, Int>> {
+        let [rows, width] = scores.dims();
+        let device = scores.device();
+        let chosen = self.cpu.top_k(&Values::of(scores), width, k);
+        Ok(Tensor::from_data(
+            TensorData::new(chosen, [rows * k]),
+            &device,
+        ))
+    }
+
+    fn gather_rows(
+        &self,
+        x: Tensor<2>,
+        sources: &RowSources,
+        weights: Option<Tensor<1>>,
+        _dtype: DType,
+    ) -> Result<Tensor<2>> {
+        let width = x.dims()[1];
+        let shape = [sources.result_rows(), width];
+        let sources = simd::RowSources {
+            rows: &ints(&sources.rows),
+            per_row: sources.per_row,
+            width,
+        };
+        let weights = weights.map(Values::of);
+        let rows = self
+            .cpu
+            .gather_rows(&Values::of(x), sources, weights.as_deref());
+        Ok(host::tensor(rows, shape))
+    }
+
+    fn dot_rows(&self, a: Tensor<2>, x: Tensor<2>, sources: &RowSources) -> Result<Tensor<1>> {
+        let sources = simd::RowSources {
+            rows: &ints(&sources.rows),
+            per_row: sources.per_row,
+            width: x.dims()[1],
+        };
+        Ok(host::flat(self.cpu.dot_rows(
+            &Values::of(a),
+            &Values::of(x),
+            sources,
+        )))
     }
 
     fn add_bias(&self, x: Tensor<3>, bias: Tensor<1>) -> Result<Tensor<3>> {

@@ -41,6 +41,10 @@ pub enum FastPath {
     Adamw,
     /// Tensors go between ranks through NCCL, and not through the host.
     Nccl,
+    /// Choosing experts, and moving tokens to them and back.
+    Routing,
+    /// The products of all of a layer's experts in one launch. Without it each expert has a product of its own.
+    GroupedMatmul,
 }
 
 impl FastPath {
@@ -62,6 +66,8 @@ impl FastPath {
             Self::GradNorm => "grad_norm",
             Self::Adamw => "adamw",
             Self::Nccl => "nccl",
+            Self::Routing => "routing",
+            Self::GroupedMatmul => "grouped_matmul",
         }
     }
 }

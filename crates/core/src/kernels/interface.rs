@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
+use super::expert_spec::{RowGroups, RowSources};
 use super::portable;
 use super::spec::*;
 use crate::{Result, host};
@@ -35,6 +36,67 @@ pub trait Kernels: Debug + Send + Sync {
     /// `a · b`, flat, with the operands in the compute type and the sums in `f32`.
     fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
         portable::matmul(self.compute_dtype(), a, b, destination)
+    }
+
+    /// Each group of the rows of `x` times its own matrix, flat. Rows in no group give zeros.
+    ///
+    /// `weights` holds one matrix for each group, one after the other. `x` is not transposed.
+    fn grouped_matmul(
+        &self,
+        x: Matrix,
+        weights: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        portable::grouped_matmul(
+            |a, b, to| self.matmul(a, b, to),
+            x,
+            weights,
+            groups,
+            destination,
+        )
+    }
+
+    /// `aᵀ · b` over each group of rows, one result after the other: the gradient of the weights of
+    /// [`Kernels::grouped_matmul`]. Neither operand is transposed.
+    fn grouped_weight_gradient(
+        &self,
+        a: Matrix,
+        b: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        portable::grouped_weight_gradient(
+            |a, b, to| self.matmul(a, b, to),
+            a,
+            b,
+            groups,
+            destination,
+        )
+    }
+
+    /// The columns of each row's `k` largest `f32` scores, `[rows, k]` flattened and the largest
+    /// first. Of equal scores the earlier column wins.
+    fn top_k(&self, scores: Tensor<2>, k: usize) -> Result<Tensor<1, Int>> {
+        Ok(portable::top_k(scores, k))
+    }
+
+    /// For each result row, the sum of its sources among the rows of `x`, in the type `dtype`. With
+    /// `weights`, which are `f32`, each source is multiplied by its own.
+    fn gather_rows(
+        &self,
+        x: Tensor<2>,
+        sources: &RowSources,
+        weights: Option<Tensor<1>>,
+        dtype: DType,
+    ) -> Result<Tensor<2>> {
+        Ok(portable::gather_rows(x, sources, weights, dtype))
+    }
+
+    /// The dot product of each row of `a` with each of its sources in `x`: the gradient of the
+    /// weights of [`Kernels::gather_rows`]. `a` and the result are `f32`.
+    fn dot_rows(&self, a: Tensor<2>, x: Tensor<2>, sources: &RowSources) -> Result<Tensor<1>> {
+        Ok(portable::dot_rows(a, x, sources))
     }
 
     /// Adds `bias` to each vector along the last dimension.

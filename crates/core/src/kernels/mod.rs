@@ -10,6 +10,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod expert_spec;
 mod fast_path;
 #[cfg(feature = "gpu")]
 pub mod gpu;
@@ -23,6 +24,7 @@ mod self_test;
 mod spec;
 
 pub use cpu::CpuKernels;
+pub use expert_spec::{RowGroups, RowSources};
 pub use fast_path::FastPath;
 pub use interface::{Kernels, PortableKernels};
 pub use select::{KernelChoice, Selected};

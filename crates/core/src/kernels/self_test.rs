@@ -9,6 +9,7 @@ use ashloom_kernels::{AdamWStep, DropoutMask, Key};
 use burn::Tensor;
 use burn::tensor::{DType, Device, Int, TensorData};
 
+use super::expert_spec::{RowGroups, RowSources};
 use super::fast_path::FastPath;
 use super::interface::{Kernels, PortableKernels};
 use super::spec::*;
@@ -138,6 +139,8 @@ impl Trial<'_> {
             FastPath::Cast => self.cast(),
             FastPath::GradNorm => self.grad_norm(),
             FastPath::Adamw => self.adamw(),
+            FastPath::Routing => self.routing(narrow),
+            FastPath::GroupedMatmul => self.grouped_matmul(narrow),
             FastPath::Nccl => Ok(()),
         }
     }
@@ -166,6 +169,80 @@ impl Trial<'_> {
             "grad_weight",
             self.kernels.matmul(grad_y.transposed(), x, sum)?,
         );
+        Ok(())
+    }
+
+    /// The three products of an expert layer, with an empty group, a large one and a row in none.
+    fn grouped_matmul(&mut self, dtype: DType) -> Result<()> {
+        let Sizes { width, vocab, .. } = self.sizes;
+        let tokens = self.sizes.tokens();
+        let small = tokens / 16;
+        let groups = RowGroups::of_sizes([small, 0, tokens - small - 1]);
+        let x = Matrix::rows_of(self.hidden("x", dtype));
+        let weights = Matrix::rows_of(self.normal("weights", [3, vocab, width], dtype));
+        let grad_y = Matrix::rows_of(self.normal("grad_y", [tokens, vocab], dtype));
+        let sum = |name, len, dtype| Destination::AddTo(self.normal(name, [len], dtype));
+
+        let kernels = self.kernels;
+        let y = kernels.grouped_matmul(
+            x.clone(),
+            weights.clone().transposed(),
+            &groups,
+            Destination::New(dtype),
+        )?;
+        let grad_x = kernels.grouped_matmul(
+            grad_y.clone(),
+            weights,
+            &groups,
+            sum("grad_x", tokens * width, dtype),
+        )?;
+        let first = kernels.grouped_weight_gradient(
+            grad_y.clone(),
+            x.clone(),
+            &groups,
+            Destination::New(DType::F32),
+        )?;
+        let later = kernels.grouped_weight_gradient(
+            grad_y,
+            x,
+            &groups,
+            sum("grad_weights", 3 * vocab * width, DType::F32),
+        )?;
+        self.keep("y", y);
+        self.keep("grad_x", grad_x);
+        self.keep("grad_weights", first);
+        self.keep("summed grad_weights", later);
+        Ok(())
+    }
+
+    fn routing(&mut self, dtype: DType) -> Result<()> {
+        let tokens = self.sizes.tokens();
+        // Whole numbers, so that many scores are equal.
+        let scores = self.tensor([tokens, 11], DType::F32, |at| {
+            (Key::new(at as u64).bits() % 7) as f32 - 3.0
+        });
+        let chosen = self.kernels.top_k(scores, 3)?;
+        self.keep("chosen", chosen.float());
+
+        let source = |slot: usize| (Key::new(slot as u64).bits() % (tokens as u64 + 1)) as i32 - 1;
+        let sources = RowSources {
+            rows: self.ints(3 * tokens, source),
+            per_row: 3,
+        };
+        let weights = self.normal("weights", [3 * tokens], DType::F32);
+        let wide: Tensor<2> = self.hidden("wide", DType::F32).flatten(0, 1);
+        let narrow: Tensor<2> = self.hidden("narrow", dtype).flatten(0, 1);
+        self.keep(
+            "dispatched",
+            self.kernels
+                .gather_rows(wide.clone(), &sources, None, dtype)?,
+        );
+        self.keep(
+            "combined",
+            self.kernels
+                .gather_rows(narrow.clone(), &sources, Some(weights), DType::F32)?,
+        );
+        self.keep("dots", self.kernels.dot_rows(wide, narrow, &sources)?);
         Ok(())
     }
 

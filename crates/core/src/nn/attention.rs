@@ -2,6 +2,7 @@
 //!
 //! Heads are independent, so under tensor parallelism each rank attends with its own query heads
 //! and needs no collective. The rank must hold the KV head of each of those query heads.
+//! Under context parallelism the ranks divide those heads further, for the length of the call.
 
 use ashloom_kernels::DropoutMask;
 use burn::Tensor;
@@ -103,6 +104,9 @@ impl Attention {
         let head_dim = q.axis.width();
         k.check_axis(k.axis.of_width(head_dim), ctx)?;
         v.check_axis(k.axis, ctx)?;
+        for x in [&q, &k, &v] {
+            x.check_positions("attention", ctx)?;
+        }
 
         let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
         let is_scale_valid = scale > 0.0 && scale.is_finite();

@@ -76,9 +76,11 @@ impl Dropout {
             return Ok(x);
         };
 
-        // A split value has all positions, but under tensor parallelism only some columns.
+        x.check_positions("dropout", ctx)?;
+
+        // Sequence parallelism does not cut a split value, but tensor parallelism cuts its columns.
         let offset = ShardOffset {
-            position: 0,
+            position: ctx.context_positions().start,
             column: x.share(ctx).values(x.axis).start,
         };
         x.apply(|x| dropout(ctx, x, rate, offset))

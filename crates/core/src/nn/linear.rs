@@ -39,9 +39,9 @@ use crate::{Axis, Context, Init, Param, Result, Scope, Split};
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct LinearConfig {
-    init: Init,
-    bias: bool,
-    input_first: bool,
+    pub(super) init: Init,
+    pub(super) bias: bool,
+    pub(super) input_first: bool,
 }
 
 impl LinearConfig {
@@ -265,6 +265,7 @@ impl Linear {
             param: &self.weight,
             input_first: self.input_first,
             placement,
+            groups: None,
         }
     }
 

@@ -13,11 +13,14 @@
 //!
 //! Each layer derives the collectives that it needs from its axes, so a model is written once for
 //! every layout.
+//!
+//! For a mixture of experts, start at [`Moe`].
 
 mod activation;
 mod attention;
 mod dropout;
 mod embedding;
+mod experts;
 mod linear;
 mod norm;
 mod rotary;
@@ -27,6 +30,9 @@ pub use activation::{gelu, swiglu};
 pub use attention::Attention;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
+pub use experts::{
+    BalancingBias, Dispatched, ExpertLinear, Experts, Moe, MoeConfig, Router, RouterConfig, Routing,
+};
 pub use linear::{Linear, LinearConfig};
 pub use norm::{LayerNorm, RmsNorm};
 pub use rotary::Rotary;

@@ -1,11 +1,13 @@
 //! RMS norm and layer norm.
 //!
-//! A norm takes a mean over its axis, so every rank must hold all of that axis. A layer norm is
+//! A norm takes a mean over its axis, so every rank must hold all of that axis, unless the ranks add up
+//! their squares as [`RmsNorm::forward_across`] does. A layer norm is
 //! implemented as an RMS norm that also removes the mean and adds a bias.
 
 use burn::Tensor;
 
 use crate::ops::norm::Norm;
+use crate::ops::{cast, exchange};
 use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 
@@ -92,6 +94,33 @@ impl RmsNorm {
             placement: GradientPlacement::Partial,
         };
         x.apply(|x| norm.forward(ctx, x))
+    }
+
+    /// Normalizes over all entries of `x` together, such as all heads of the queries. `x` must lie
+    /// along the norm's own axis, which a layout may then cut.
+    pub fn forward_across(&self, x: Split, ctx: &Context) -> Result<Split> {
+        let axis = self.weight.axes()[0];
+        x.check_axis(axis, ctx)?;
+        let placement = GradientPlacement::Partial;
+        if !ctx.is_cut(axis) {
+            let norm = Norm {
+                weight: &self.weight,
+                bias: None,
+                eps: self.eps,
+                placement,
+            };
+            return x.apply(|x| norm.forward(ctx, x));
+        }
+
+        let share = x.share(ctx);
+        x.apply(|x| {
+            let x = cast::to_f32(x);
+            let local_squares = share.once(x.clone().square().sum_dim(2)); // [batch, seq, 1]
+            let mean_square =
+                exchange::sum_within_region(ctx, local_squares)? / axis.values() as f32;
+            let weight = ops::param::local_shard(ctx, &self.weight, placement)?;
+            Ok(x / (mean_square + self.eps).sqrt() * weight.unsqueeze())
+        })
     }
 
     /// Checks the whole tensor `x`, and returns the operation that normalizes it.

@@ -71,6 +71,7 @@ impl Rotary {
     /// frequency.
     pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
         x.check_axis(x.axis.of_width(self.head_dim()), ctx)?;
+        x.check_positions("RoPE", ctx)?;
         let cos_sin = self.cos_sin(ctx);
         x.apply(|x| ops::rope::rope(ctx, x, cos_sin))
     }
@@ -83,12 +84,19 @@ impl Rotary {
     fn cos_sin(&self, ctx: &Context) -> Tensor<3> {
         let head_dim = self.head_dim();
         let cached_len = ctx.kv_cache_len();
+        let shard = ctx.context_positions();
+        let shape = [ctx.pass.inputs.batch.rows().len(), shard.len(), head_dim];
         let rotary = self.clone();
 
         // Only clones share the table's address, so only clones share the cached tensor.
         let name = format!("angles of {}", Arc::as_ptr(&self.table).addr());
         let cos_sin = ctx.float_input(name, move |inputs| {
-            let positions = inputs.batch.positions(cached_len);
+            let all_positions = inputs.batch.positions(cached_len);
+            let by_sequence = all_positions.chunks(inputs.batch.seq_len());
+            let positions: Vec<u32> = by_sequence
+                .flat_map(|row| &row[shard.clone()])
+                .copied()
+                .collect();
             let table = rotary.table_covering(&positions);
 
             let mut rows = Vec::with_capacity(positions.len() * head_dim);
@@ -98,9 +106,7 @@ impl Rotary {
             }
             rows
         });
-
-        let batch = ctx.pass.inputs.batch;
-        cos_sin.reshape([batch.rows().len(), batch.seq_len(), head_dim])
+        cos_sin.reshape(shape)
     }
 
     /// The table, grown if necessary to have a row for each of `positions`.

@@ -4,6 +4,7 @@
 //! token, so the first key of that run describes causality, windows and documents at once.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ashloom_kernels::DropoutMask;
 use burn::Tensor;
@@ -11,7 +12,10 @@ use burn::tensor::Int;
 
 use super::custom::Op;
 use super::dropout::row_keys_input;
-use crate::kernels::{AttentionSpec, DropoutSpec, Qkv, SavedTensor};
+use super::head_exchange::{Assignment, HeadExchange};
+use crate::kernels::{
+    Attended, AttentionShape, AttentionSpec, DropoutSpec, Kernels, Qkv, SavedTensor,
+};
 use crate::pass::Site;
 use crate::{Context, Result};
 
@@ -34,6 +38,75 @@ pub(crate) struct AttentionDropout {
 
 /// Attention on tensors of the compute type. The result is shaped like the queries.
 pub(crate) fn attention(ctx: &Context, qkv: Qkv, settings: AttentionSettings) -> Result<Tensor<3>> {
+    let (op, [q, k, v]) = Op::begin([qkv.q, qkv.k, qkv.v]);
+    let qkv = Qkv { q, k, v };
+    if ctx.context_group().size > 1 {
+        return context_parallel_attention(ctx, op, qkv, settings);
+    }
+
+    let (output, backward) = attend(ctx, &op, qkv, settings)?;
+    Ok(op.finish(output, move |grad_output| {
+        let grads = backward.run(grad_output)?;
+        Ok([Some(grads.q), Some(grads.k), Some(grads.v)])
+    }))
+}
+
+/// Trades this rank's positions for a share of the heads, attends, and trades back.
+///
+/// It is all one node of the tape, so that a rank without heads still takes part in the backward
+/// pass's all-to-alls.
+fn context_parallel_attention(
+    ctx: &Context,
+    op: Op<3>,
+    qkv: Qkv,
+    mut settings: AttentionSettings,
+) -> Result<Tensor<3>> {
+    let shape = AttentionShape::of(&qkv, settings.head_dim);
+    let group = ctx.context_group();
+    let shares = group.shares(shape.heads);
+    let q_heads = Assignment::of_queries(&shares);
+    let kv_heads = Assignment::of_kv(&shares, shape.heads / shape.kv_heads);
+    if let Some(dropout) = &mut settings.dropout {
+        let own = &shares[group.rank];
+        dropout.heads = dropout.heads.start + own.start..dropout.heads.start + own.end;
+    }
+
+    let exchange = HeadExchange::new(ctx, settings.head_dim);
+    let q = exchange.to_heads(qkv.q, &q_heads)?; // [batch, seq, heads / cp * head_dim]
+    let k = exchange.to_heads(qkv.k, &kv_heads)?;
+    let v = exchange.to_heads(qkv.v, &kv_heads)?;
+    let attended = match (q, k, v) {
+        (Some(q), Some(k), Some(v)) => Some(attend(ctx, &op, Qkv { q, k, v }, settings)?),
+        _ => None,
+    };
+    let (output, backward) = attended.unzip();
+    let output = exchange.to_tokens(output, &q_heads)?; // [batch, seq / cp, heads * head_dim]
+
+    Ok(op.finish(output, move |grad_output| {
+        let grad_output = exchange.to_heads(grad_output, &q_heads)?;
+        let grads = match (backward, grad_output) {
+            (Some(backward), Some(grad_output)) => backward.run(grad_output)?.map(Some),
+            _ => Qkv {
+                q: None,
+                k: None,
+                v: None,
+            },
+        };
+        Ok([
+            Some(exchange.to_tokens(grads.q, &q_heads)?),
+            Some(exchange.to_tokens(grads.k, &kv_heads)?),
+            Some(exchange.to_tokens(grads.v, &kv_heads)?),
+        ])
+    }))
+}
+
+/// The forward pass on untracked tensors that have all positions.
+fn attend(
+    ctx: &Context,
+    op: &Op<3>,
+    qkv: Qkv,
+    settings: AttentionSettings,
+) -> Result<(Tensor<3>, AttentionBackward)> {
     let queries = qkv.q.dims()[1];
     let keys = qkv.k.dims()[1];
     let spec = AttentionSpec {
@@ -44,19 +117,31 @@ pub(crate) fn attention(ctx: &Context, qkv: Qkv, settings: AttentionSettings) ->
             .dropout
             .map(|dropout| dropout.into_spec(ctx, queries)),
     };
+    let attended = ctx.kernels().attention(&spec, qkv.clone())?;
 
-    let kernels = ctx.kernels().clone();
-    let (op, [q, k, v]) = Op::begin([qkv.q, qkv.k, qkv.v]);
-    let qkv = Qkv { q, k, v };
-    let attended = kernels.attention(&spec, qkv.clone())?;
+    let backward = AttentionBackward {
+        kernels: ctx.kernels().clone(),
+        spec,
+        qkv: qkv.map(|x| op.save(ctx, x)),
+        results: attended.log_sum_exp.is_some().then(|| attended.clone()),
+    };
+    Ok((attended.output, backward))
+}
 
-    let saved_qkv = qkv.map(|x| op.save(ctx, x));
-    let saved_results = attended.log_sum_exp.is_some().then(|| attended.clone());
-    Ok(op.finish(attended.output, move |grad_output| {
-        let qkv = saved_qkv.map(SavedTensor::restore);
-        let grads = kernels.attention_backward(&spec, qkv, saved_results, grad_output)?;
-        Ok([Some(grads.q), Some(grads.k), Some(grads.v)])
-    }))
+/// What attention's backward pass needs.
+struct AttentionBackward {
+    kernels: Arc<dyn Kernels>,
+    spec: AttentionSpec,
+    qkv: Qkv<SavedTensor>,
+    results: Option<Attended>,
+}
+
+impl AttentionBackward {
+    fn run(self, grad_output: Tensor<3>) -> Result<Qkv> {
+        let qkv = self.qkv.map(SavedTensor::restore);
+        self.kernels
+            .attention_backward(&self.spec, qkv, self.results, grad_output)
+    }
 }
 
 /// The first key that each query sees, `[batch, queries]` flattened: the start of the query's

@@ -10,6 +10,7 @@
 //! | leave a region (Megatron's `g`) | all-reduce | nothing |
 //! | enter, under sequence parallelism | all-gather | reduce-scatter |
 //! | leave, under sequence parallelism | reduce-scatter | all-gather |
+//! | sum within a region | all-reduce | all-reduce |
 //! | scatter the sequence | take the local shard | all-gather |
 //! | gather the sequence | all-gather | take the local shard |
 //!
@@ -39,6 +40,11 @@ pub(crate) fn leave_parallel_region(ctx: &Context, partial: Tensor<3>) -> Result
     } else {
         exchange(ctx, partial, all_reduce, identity)
     }
+}
+
+/// Adds up the ranks' partial results, for further use within the parallel region.
+pub(crate) fn sum_within_region(ctx: &Context, partial: Tensor<3>) -> Result<Tensor<3>> {
+    exchange(ctx, partial, all_reduce, all_reduce)
 }
 
 /// Keeps this rank's shard of dimension 1 of a replicated tensor.

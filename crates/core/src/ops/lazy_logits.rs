@@ -67,6 +67,7 @@ impl LazyLogits {
             param: &projection.table,
             input_first: false,
             placement: GradientPlacement::Partial,
+            groups: None,
         };
         let mut tensor = LinearInput::new(ctx, projection.input).matmul(ctx, weight, DType::F32)?;
         if let Some(cap) = projection.soft_cap {

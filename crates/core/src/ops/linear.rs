@@ -17,7 +17,7 @@ use burn::tensor::DType;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::ParamHandle;
-use crate::kernels::{Destination, Matrix, SavedTensor};
+use crate::kernels::{Destination, Kernels, Matrix, RowGroups, SavedTensor};
 use crate::pass::GradientPlacement;
 use crate::{Context, Param, Result};
 
@@ -28,6 +28,8 @@ pub(crate) struct Weight<'a> {
     /// Whether the weight is stored `[inputs, outputs]`, and not `[outputs, inputs]`.
     pub input_first: bool,
     pub placement: GradientPlacement,
+    /// For the stacked weights of experts, the rows of the input that each expert takes.
+    pub groups: Option<&'a RowGroups>,
 }
 
 /// The input of one or more products, such as those for queries, keys and values. The products
@@ -72,7 +74,9 @@ impl LinearInput {
 
         let weight_values = ctx.param_values(weight.param)?;
         let [batch, seq, inputs] = self.values.dims();
-        let outputs = weight_values.dims()[0] / inputs;
+        let groups = weight.groups.cloned();
+        let matrices = groups.as_ref().map_or(1, |groups| groups.ranges().len());
+        let outputs = weight_values.dims()[0] / matrices / inputs;
         let input_first = weight.input_first;
         // The weight as `[inputs, outputs]`, however it is stored.
         let weight_matrix = move |values| Matrix {
@@ -82,9 +86,11 @@ impl LinearInput {
         };
 
         let x = Matrix::rows_of(self.values.clone()); // [tokens, inputs]
-        let y = kernels.matmul(
+        let y = times_weight(
+            &*kernels,
             x,
             weight_matrix(weight_values),
+            groups.as_ref(),
             Destination::New(output_dtype),
         )?;
         let y = y.reshape([batch, seq, outputs]);
@@ -101,7 +107,13 @@ impl LinearInput {
                 grad_stand_in = contributor.contribute(|grad_x| {
                     let weight = weight_matrix(handle.values()?);
                     let destination = Destination::accumulating(grad_x, input_dtype);
-                    kernels.matmul(grad_y.clone(), weight.transposed(), destination)
+                    times_weight(
+                        &*kernels,
+                        grad_y.clone(),
+                        weight.transposed(),
+                        groups.as_ref(),
+                        destination,
+                    )
                 })?;
             }
 
@@ -110,10 +122,16 @@ impl LinearInput {
                 handle.accumulate(move |grad_weight| {
                     let x = Matrix::rows_of(saved_x.restore());
                     let destination = Destination::accumulating(grad_weight, DType::F32);
-                    if input_first {
-                        kernels.matmul(x.transposed(), grad_y, destination)
+                    let (left, right) = if input_first {
+                        (x, grad_y)
                     } else {
-                        kernels.matmul(grad_y.transposed(), x, destination)
+                        (grad_y, x)
+                    };
+                    match &groups {
+                        Some(groups) => {
+                            kernels.grouped_weight_gradient(left, right, groups, destination)
+                        }
+                        None => kernels.matmul(left.transposed(), right, destination),
                     }
                 })?;
             }
@@ -124,6 +142,19 @@ impl LinearInput {
     fn save_once(&self, ctx: &Context, op: &Op<1>) -> SavedTensor {
         let saved = self.saved.get_or_init(|| op.save(ctx, self.values.clone()));
         saved.clone()
+    }
+}
+
+fn times_weight(
+    kernels: &dyn Kernels,
+    x: Matrix,
+    weight: Matrix,
+    groups: Option<&RowGroups>,
+    destination: Destination,
+) -> Result<Tensor<1>> {
+    match groups {
+        Some(groups) => kernels.grouped_matmul(x, weight, groups, destination),
+        None => kernels.matmul(x, weight, destination),
     }
 }
 

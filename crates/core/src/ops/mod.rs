@@ -14,9 +14,11 @@ pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod cast;
 pub(crate) mod custom;
+pub(crate) mod dispatch;
 pub(crate) mod dropout;
 pub(crate) mod embedding;
 pub(crate) mod exchange;
+mod head_exchange;
 mod junction;
 pub(crate) mod lazy_logits;
 pub(crate) mod linear;
@@ -28,4 +30,4 @@ pub(crate) mod rope;
 mod tests;
 mod util;
 
-pub(crate) use util::{check_features, differ, try_map};
+pub(crate) use util::{any_token_differs, check_features, differ, differ_by, rounding_in, try_map};

@@ -88,6 +88,7 @@ pub(crate) fn local_shard(
     param: &Param,
     placement: GradientPlacement,
 ) -> Result<Tensor<1>> {
+    check_not_experts(ctx, param)?;
     let handle = ParamHandle::new(ctx, param, placement);
     let op = Op::begin_without_inputs(ctx, handle.is_trained());
     let shard = widen(ctx.param_values(param)?).unsqueeze(); // [1, 1, values]
@@ -104,6 +105,8 @@ fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     let Some(cut_dim) = param.axes().iter().position(|&axis| ctx.is_cut(axis)) else {
         return local_shard(ctx, param, ctx.placement());
     };
+
+    check_not_experts(ctx, param)?;
 
     // View the parameter as `[before, cut, after]`, around the dimension that is cut.
     let runtime = ctx.runtime().clone();
@@ -133,4 +136,14 @@ fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
         Ok([None])
     });
     Ok(flatten(tracked))
+}
+
+fn check_not_experts(ctx: &Context, param: &Param) -> Result<()> {
+    if param.experts().is_none() {
+        return Ok(());
+    }
+    Err(ctx.model_error(format!(
+        "`{}` holds experts, of which a rank may have only some; use it through `Routing::dispatch`",
+        param.path()
+    )))
 }

@@ -211,6 +211,37 @@ fn draw(case: u64) -> (Model, Batch) {
     )
 }
 
+struct Sparse(Moe);
+
+impl Block for Sparse {
+    fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        Ok(x.clone() + self.0.forward(x, ctx)?)
+    }
+}
+
+/// An expert layer on the batch of [`draw`]. Some experts get no token, or only one.
+fn draw_sparse(case: u64) -> (Model, Batch) {
+    let up_to =
+        |name: &str, most: usize| 1 + (Key::new(case).named(name).bits() % most as u64) as usize;
+    let (dense, batch) = draw(case);
+    let vocab = Axis::new("vocab", dense.vocab_size());
+    let embed = Axis::new("embed", 4 + up_to("embed", 70));
+    let mlp = Axis::new("mlp", up_to("mlp", 100));
+    let count = 1 + up_to("experts", 40);
+    let init = Init::Normal(0.15);
+
+    let table = |scope: &Scope| Embedding::new(&scope.shared(), vocab, embed, init);
+    let block = |scope: &Scope| {
+        let experts = Experts::new(scope, count, up_to("per_token", count.min(5)));
+        let router = RouterConfig::softmax(Init::Normal(1.0)).with_balance_loss(0.1);
+        Sparse(MoeConfig::new(init, router).init(scope, embed, experts, mlp))
+    };
+    let model = Model::builder(vocab.size(), batch.seq_len(), table)
+        .block(block)
+        .head(|scope| Plain(table(scope), None));
+    (model.unwrap(), batch)
+}
+
 /// The loss, then each parameter's gradient; and how often weights were read.
 fn results(
     model: &Model,
@@ -227,6 +258,7 @@ fn results(
         batch,
         counts: Counts {
             targets: 3,
+            sequences: 2,
             ..Counts::default()
         },
         seed: 3,
@@ -282,6 +314,16 @@ fn on_cpu(cpu: Cpu) -> Arc<dyn Kernels> {
 
 /// Compares `kernels` on `device` with the portable definitions on the CPU, in `f32`, for each tensor.
 fn assert_agreement(case: u64, kernels: Arc<dyn Kernels>, device: Device, tolerance: f32) {
+    assert_agreement_on(draw, case, kernels, device, tolerance);
+}
+
+fn assert_agreement_on(
+    draw: fn(u64) -> (Model, Batch),
+    case: u64,
+    kernels: Arc<dyn Kernels>,
+    device: Device,
+    tolerance: f32,
+) {
     let (model, batch) = draw(case);
     let expected = results(
         &model,
@@ -310,6 +352,15 @@ fn fused_layers_match_their_portable_definitions() {
     for case in 0..40 {
         for cpu in Cpu::available() {
             assert_agreement(case, on_cpu(cpu), Device::flex(), 1e-4);
+        }
+    }
+}
+
+#[test]
+fn expert_layers_match_their_portable_definitions() {
+    for case in 0..20 {
+        for cpu in Cpu::available() {
+            assert_agreement_on(draw_sparse, case, on_cpu(cpu), Device::flex(), 1e-4);
         }
     }
 }

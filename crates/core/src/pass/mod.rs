@@ -11,7 +11,7 @@ mod term;
 
 pub use input_cache::{CachedInput, InputCache, StepInputs};
 pub use kv_cache::KvCache;
-pub use runtime::{GradientJob, GradientPlacement, GroupRank, Runtime, Share};
+pub use runtime::{GradientJob, GradientPlacement, GroupRank, Runtime, Share, TokenGroup};
 pub use settings::Pass;
 pub(crate) use site::Site;
 pub use term::{Counts, Divisor, Per, Term};

@@ -1,7 +1,7 @@
 //! The one trait through which layers reach parameters and other ranks.
 //!
-//! Layers know only the tensor-parallel group: the ranks that run the same tokens through the same
-//! part. Data and pipeline parallelism stay hidden behind [`Runtime::value`] and
+//! Layers know the tensor-parallel group, whose ranks run the same tokens through the same part, and
+//! the two [`TokenGroup`]s. Data and pipeline parallelism stay hidden behind [`Runtime::value`] and
 //! [`Runtime::add_gradient`].
 
 use std::ops::Range;
@@ -26,6 +26,23 @@ impl GroupRank {
         let shard_len = len / self.size;
         shard_len * self.rank..shard_len * (self.rank + 1)
     }
+
+    /// Each rank's share of `0..len`. The first `len % size` shares are one longer than the others.
+    pub(crate) fn shares(self, len: usize) -> Vec<Range<usize>> {
+        let start = |rank: usize| rank * (len / self.size) + rank.min(len % self.size);
+        (0..self.size)
+            .map(|rank| start(rank)..start(rank + 1))
+            .collect()
+    }
+}
+
+/// A group of ranks that hold different tokens, and exchange them within a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenGroup {
+    /// Context parallelism: the ranks that divide the positions of the same sequences.
+    Context,
+    /// Expert parallelism: the ranks that divide one copy of the experts.
+    Experts,
 }
 
 /// This rank's shard of an axis. Every rank holds all of an axis that is not cut.
@@ -86,6 +103,25 @@ pub trait Runtime: Send + Sync {
     fn reduce_scatter(&self, x: Tensor<1>) -> Result<Tensor<1>>;
     /// All ranks' equally long tensors, joined in order.
     fn all_gather(&self, x: Tensor<1>) -> Result<Tensor<1>>;
+
+    /// This rank's place in `group`. By default it is alone.
+    fn rank_in(&self, _group: TokenGroup) -> GroupRank {
+        GroupRank { rank: 0, size: 1 }
+    }
+    /// Sends the `f32` values `pieces[peer]` to each rank of `group`, and returns the
+    /// `receive_lens[peer]` values from each. Any piece may be empty.
+    fn all_to_all(
+        &self,
+        _group: TokenGroup,
+        pieces: Vec<Tensor<1>>,
+        _receive_lens: &[usize],
+    ) -> Result<Vec<Tensor<1>>> {
+        Ok(pieces)
+    }
+    /// The `counts` of every rank of `group`, in rank order. They travel between hosts.
+    fn all_gather_counts(&self, _group: TokenGroup, counts: Vec<usize>) -> Result<Vec<Vec<usize>>> {
+        Ok(vec![counts])
+    }
 
     /// The values of `param` that this rank computes with. Ask again in the backward pass instead of saving the values.
     ///

@@ -24,6 +24,8 @@ pub struct Pass<'a> {
     pub training: bool,
     /// Whether tokenwise blocks divide the positions among the tensor-parallel group.
     pub sequence_parallel: bool,
+    /// Whether all parts divide the positions among the context-parallel group.
+    pub context_parallel: bool,
     /// Whether to test, by extra work that changes no result, what the model claims about the axes that it mixes.
     pub probing: bool,
     /// Whether the whole backward pass comes next. Doing some of its work early then costs no memory.
@@ -49,6 +51,7 @@ impl<'a> Pass<'a> {
             input_cache,
             training: false,
             sequence_parallel: false,
+            context_parallel: false,
             probing: false,
             backward_follows: false,
             cache: None,

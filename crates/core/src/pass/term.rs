@@ -52,6 +52,13 @@ pub enum Divisor {
     Own(f64),
     /// Nothing: the term is a check. If its total is not zero, the step fails with the term's name as the message.
     Check,
+    /// Nothing: the term has a value for each expert, which is how many tokens chose it.
+    ExpertLoad {
+        /// The part that has the experts.
+        part: usize,
+        /// Their number.
+        experts: usize,
+    },
 }
 
 /// This rank's contribution to a logged value. Each contribution is reported by one rank only.
@@ -59,7 +66,7 @@ pub enum Divisor {
 pub struct Term {
     /// The name in the log. The main loss is named [`Term::LOSS`].
     pub name: String,
-    /// The sum over this rank's tokens, as one value.
+    /// The sum over this rank's tokens: one value, except under [`Divisor::ExpertLoad`].
     pub sum: Tensor<1>,
     /// What the total is divided by.
     pub divisor: Divisor,

@@ -5,6 +5,7 @@
 
 mod copy;
 mod form;
+mod grouped;
 mod packed;
 mod tile;
 mod vector;

@@ -1,5 +1,7 @@
 //! The `config.json` that the Llama family shares, and what each member must add to it.
 
+use std::collections::BTreeSet;
+
 use ashloom_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -162,6 +164,8 @@ pub trait Variant: Default + Serialize + DeserializeOwned {
     const MODEL_TYPE: &'static str;
     /// The name of transformers' class.
     const CLASS: &'static str;
+    /// Pieces of paths, each with its spelling in files that have a tensor for each expert.
+    const SPELLINGS: &'static [(&'static str, &'static str)] = &[];
 
     /// Turns Llama's defaults into this member's.
     fn adjust_defaults(config: FamilyConfig<Self>) -> FamilyConfig<Self>;
@@ -178,9 +182,32 @@ pub struct BlockOptions {
     /// Whether attention's output projection has a bias.
     pub output_bias: bool,
     pub mlp_bias: bool,
-    /// Whether each head's queries and keys are normed.
-    pub qk_norm: bool,
+    pub qk_norm: Option<QkNorm>,
+    /// A bound on the size of each value of the queries, keys and values.
+    pub clip_qkv: Option<f32>,
     pub sliding_window: Option<SlidingWindow>,
+    pub sparse_mlp: Option<SparseMlp>,
+}
+
+/// What a norm on queries and keys takes its mean over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QkNorm {
+    EachHead,
+    AllHeads,
+}
+
+/// A mixture of experts in the place of the MLP.
+pub struct SparseMlp {
+    pub experts: usize,
+    pub per_token: usize,
+    /// The width of one expert, if it is not `intermediate_size`.
+    pub width: Option<usize>,
+    /// Whether the weights of a token's experts add up to 1.
+    pub is_normalized: bool,
+    pub balance_loss: f32,
+    pub z_loss: f32,
+    /// The layers that have it.
+    pub layers: BTreeSet<usize>,
 }
 
 pub struct SlidingWindow {

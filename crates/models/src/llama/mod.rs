@@ -11,7 +11,8 @@
 //! A layer declares its parameters and holds no tensors: each call gets their values from the
 //! `Context`. The parameters' paths are those of transformers' `LlamaForCausalLM`, so that
 //! published weights load as they are. The members of the family differ only in their
-//! `BlockOptions`: biases, norms on queries and keys, and sliding windows.
+//! `BlockOptions`: biases, norms on queries and keys, sliding windows, and in Mixtral, Qwen3-MoE
+//! and OLMoE a mixture of experts in the place of the MLP.
 //!
 //! `expand_all` applies linear layers out of the residual stream (column-parallel, in Megatron's
 //! words), and `contract` a linear layer back into the stream (row-parallel). Between the two, a
@@ -21,16 +22,23 @@
 mod config;
 mod presets;
 mod rope;
+mod sparse;
 mod variants;
 
 use ashloom_core::nn::{
-    Attention, Dropout, Embedding, Linear, LinearConfig, RmsNorm, Rotary, swiglu,
+    Attention, Dropout, Embedding, Experts, Linear, LinearConfig, Moe, MoeConfig, RmsNorm, Rotary,
+    RouterConfig, swiglu,
 };
-use ashloom_core::{Architecture, Axis, Block, Context, Head, Init, Logits, Model, Result, Scope};
+use ashloom_core::{
+    Architecture, Axis, Block, Context, Head, Init, Logits, Model, Result, Scope, Split,
+};
 use burn::Tensor;
 pub use config::FamilyConfig;
-use config::{BlockOptions, Variant};
+use config::{BlockOptions, QkNorm, SparseMlp, Variant};
 use rope::Rope;
+pub use sparse::{
+    ExpertSettings, Mixtral, MixtralConfig, Olmoe, OlmoeConfig, Qwen3Moe, Qwen3MoeConfig,
+};
 pub use variants::{
     Llama, LlamaConfig, Mistral, MistralConfig, Qwen2, Qwen2Config, Qwen3, Qwen3Config, QwenWindows,
 };
@@ -61,7 +69,7 @@ impl<V: Variant> FamilyConfig<V> {
 
         // From token ids, [batch, seq], to [batch, seq, embed].
         let embedding = |scope: &Scope| token_table(&scope.at("model.embed_tokens"), self);
-        Model::builder(self.vocab_size, self.max_position_embeddings, embedding)
+        let mut model = Model::builder(self.vocab_size, self.max_position_embeddings, embedding)
             .blocks(self.num_hidden_layers, |scope, layer| {
                 let scope = scope.at("model.layers").at(layer);
                 let block = LlamaBlock::new(&scope, self, &options, &rope, layer);
@@ -69,8 +77,11 @@ impl<V: Variant> FamilyConfig<V> {
             })
             // Some published files store the rotary frequencies, or the tied weight a second time.
             .published_buffer("*.rotary_emb.inv_freq")
-            .published_copy("lm_head.weight", "model.embed_tokens.weight")
-            .head(|scope| LlamaHead::new(scope, self))
+            .published_copy("lm_head.weight", "model.embed_tokens.weight");
+        for (ours, theirs) in V::SPELLINGS {
+            model = model.published_spelling(ours, theirs);
+        }
+        model.head(|scope| LlamaHead::new(scope, self))
     }
 }
 
@@ -81,7 +92,7 @@ pub struct LlamaBlock {
     attention_norm: RmsNorm,
     attention: SelfAttention,
     mlp_norm: RmsNorm,
-    mlp: Mlp,
+    mlp: FeedForward,
 }
 
 impl LlamaBlock {
@@ -99,7 +110,7 @@ impl LlamaBlock {
             attention_norm: RmsNorm::new(&scope.at("input_layernorm"), embed, eps),
             attention: SelfAttention::new(scope, config, options, rope, layer),
             mlp_norm: RmsNorm::new(&scope.at("post_attention_layernorm"), embed, eps),
-            mlp: Mlp::new(scope, config, options),
+            mlp: FeedForward::new(scope, config, options, layer),
         }
     }
 }
@@ -113,11 +124,14 @@ impl Block for LlamaBlock {
 
         // x = x + attn_out, and normed = mlp_norm(x), in one pass over memory.
         let (x, normed) = self.mlp_norm.forward_residual(x, attn_out, ctx)?; // [batch, seq, embed]
-        let mlp_out = self.mlp.forward(normed, ctx)?; // [batch, seq, embed]
+        let mlp_out = match &self.mlp {
+            FeedForward::Dense(mlp) => mlp.forward(normed, ctx)?,
+            FeedForward::Sparse(moe) => moe.forward(normed, ctx)?,
+        }; // [batch, seq, embed]
         Ok(x + mlp_out)
     }
 
-    /// Tokens meet only inside `Attention`, which allows sequence parallelism and a KV cache.
+    /// Tokens meet only inside `Attention`, which allows splitting the sequence, and a KV cache.
     fn is_tokenwise(&self) -> bool {
         true
     }
@@ -128,11 +142,15 @@ impl SelfAttention {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         // q is [batch, seq, heads, head_dim]; k and v are [batch, seq, kv_heads, head_dim].
         let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
-        let [mut q, mut k, v] = Linear::expand_all(projections, x, ctx)?;
+        let [mut q, mut k, mut v] = Linear::expand_all(projections, x, ctx)?;
 
-        if let Some(qk_norm) = &self.qk_norm {
-            q = qk_norm.q.forward_within(q, ctx)?;
-            k = qk_norm.k.forward_within(k, ctx)?;
+        if let Some([q_norm, k_norm]) = &self.qk_norms {
+            q = q_norm.forward(q, ctx)?;
+            k = k_norm.forward(k, ctx)?;
+        }
+        if let Some(bound) = self.clip_qkv {
+            let clip = |x: Split| x.map(&[], ctx, move |x| x.clamp(-bound, bound));
+            [q, k, v] = [clip(q)?, clip(k)?, clip(v)?];
         }
         let q = self.rotary.forward(q, ctx)?; // [batch, seq, heads, head_dim]
         let k = self.rotary.forward(k, ctx)?; // [batch, seq, kv_heads, head_dim]
@@ -158,16 +176,37 @@ struct SelfAttention {
     q_proj: Linear, // [heads * head_dim, embed]
     k_proj: Linear, // [kv_heads * head_dim, embed]
     v_proj: Linear, // [kv_heads * head_dim, embed]
-    qk_norm: Option<QkNorm>,
+    qk_norms: Option<[HeadNorm; 2]>,
+    clip_qkv: Option<f32>,
     rotary: Rotary,
     attention: Attention,
     o_proj: Linear, // [embed, heads * head_dim]
 }
 
-/// Qwen3's norms over `head_dim`, of each head's queries and keys.
-struct QkNorm {
-    q: RmsNorm,
-    k: RmsNorm,
+/// A norm on queries or keys: over each head in Qwen3, and over all heads together in OLMoE.
+struct HeadNorm {
+    norm: RmsNorm,
+    kind: QkNorm,
+}
+
+impl HeadNorm {
+    fn new(scope: &Scope, heads: Axis, kind: QkNorm, eps: f32) -> Self {
+        let axis = match kind {
+            QkNorm::EachHead => Axis::new("head_dim", heads.width()),
+            QkNorm::AllHeads => heads,
+        };
+        Self {
+            norm: RmsNorm::new(scope, axis, eps),
+            kind,
+        }
+    }
+
+    fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
+        match self.kind {
+            QkNorm::EachHead => self.norm.forward_within(x, ctx),
+            QkNorm::AllHeads => self.norm.forward_across(x, ctx),
+        }
+    }
 }
 
 impl SelfAttention {
@@ -179,7 +218,6 @@ impl SelfAttention {
         layer: usize,
     ) -> Self {
         let embed = Axis::new("embed", config.hidden_size);
-        let head_dim = Axis::new("head_dim", config.head_size());
         let heads = Axis::new("heads", config.num_attention_heads).of_width(config.head_size());
         let kv_heads = Axis::new("kv_heads", config.kv_heads()).of_width(config.head_size());
 
@@ -197,9 +235,11 @@ impl SelfAttention {
         let v_proj = qkv_linear.init(&scope.at("v_proj"), embed, kv_heads);
 
         let eps = config.rms_norm_eps as f32;
-        let qk_norm = options.qk_norm.then(|| QkNorm {
-            q: RmsNorm::new(&scope.at("q_norm"), head_dim, eps),
-            k: RmsNorm::new(&scope.at("k_norm"), head_dim, eps),
+        let qk_norms = options.qk_norm.map(|kind| {
+            [
+                HeadNorm::new(&scope.at("q_norm"), heads, kind, eps),
+                HeadNorm::new(&scope.at("k_norm"), kv_heads, kind, eps),
+            ]
         });
 
         let o_proj = linear(config, options.output_bias).init(&scope.at("o_proj"), heads, embed);
@@ -207,12 +247,49 @@ impl SelfAttention {
             q_proj,
             k_proj,
             v_proj,
-            qk_norm,
+            qk_norms,
+            clip_qkv: options.clip_qkv,
             rotary: rope.rotary.clone(),
             attention,
             o_proj,
         }
     }
+}
+
+/// What stands in the place of a block's MLP.
+enum FeedForward {
+    Dense(Box<Mlp>),
+    Sparse(Box<Moe>),
+}
+
+impl FeedForward {
+    fn new<V>(
+        block: &Scope,
+        config: &FamilyConfig<V>,
+        options: &BlockOptions,
+        layer: usize,
+    ) -> Self {
+        match &options.sparse_mlp {
+            Some(sparse) if sparse.layers.contains(&layer) => {
+                Self::Sparse(Box::new(moe(block, config, sparse)))
+            }
+            _ => Self::Dense(Box::new(Mlp::new(block, config, options))),
+        }
+    }
+}
+
+/// A softmax router, and experts that are each a SwiGLU.
+fn moe<V>(block: &Scope, config: &FamilyConfig<V>, sparse: &SparseMlp) -> Moe {
+    let embed = Axis::new("embed", config.hidden_size);
+    let mlp = Axis::new("mlp", sparse.width.unwrap_or(config.intermediate_size));
+    let experts = Experts::new(block, sparse.experts, sparse.per_token);
+
+    let init = Init::Normal(config.initializer_range as f32);
+    let router = RouterConfig::softmax(init)
+        .with_normalization(sparse.is_normalized)
+        .with_balance_loss(sparse.balance_loss)
+        .with_z_loss(sparse.z_loss);
+    MoeConfig::new(init, router).init(&block.at("mlp"), embed, experts, mlp)
 }
 
 /// SwiGLU: `down(silu(gate(x)) * up(x))`.

@@ -1,7 +1,8 @@
-//! The sizes of Llama that can be asked for by name.
+//! The sizes of Llama, and of its sparse relatives, that can be asked for by name.
 
 use serde_json::json;
 
+use super::sparse::{MixtralConfig, Qwen3MoeConfig};
 use super::variants::LlamaConfig;
 
 impl LlamaConfig {
@@ -67,5 +68,51 @@ impl LlamaConfig {
             rope_scaling: rope_scaling.as_object().cloned(),
             ..Self::default()
         }
+    }
+}
+
+impl Qwen3MoeConfig {
+    /// `moe-tiny`: `llama-tiny`'s sizes, with each MLP replaced by 2 of 8 experts of half its width.
+    pub fn moe_tiny() -> Self {
+        let mut config = Self {
+            vocab_size: 256,
+            hidden_size: 128,
+            intermediate_size: 384,
+            num_hidden_layers: 4,
+            num_attention_heads: 4,
+            max_position_embeddings: 1024,
+            ..Self::default()
+        };
+        config.variant.moe_intermediate_size = 192;
+        config.variant.norm_topk_prob = true;
+        config.variant.experts.num_experts = Some(8);
+        config.variant.experts.num_experts_per_tok = Some(2);
+        config.variant.experts.router_aux_loss_coef = Some(0.01);
+        config
+    }
+
+    /// The presets, by name.
+    pub fn sparse_presets() -> Vec<(&'static str, Self)> {
+        let mut qwen3_30b = Self {
+            num_hidden_layers: 48,
+            head_dim: Some(128),
+            max_position_embeddings: 40_960,
+            rope_theta: Some(1e6),
+            ..Self::default()
+        };
+        qwen3_30b.variant.norm_topk_prob = true;
+        vec![("moe-tiny", Self::moe_tiny()), ("qwen3-30b-a3b", qwen3_30b)]
+    }
+}
+
+impl MixtralConfig {
+    /// `mixtral-8x7b`.
+    pub fn mixtral_8x7b() -> Self {
+        let mut config = Self {
+            max_position_embeddings: 32_768,
+            ..Self::default()
+        };
+        config.variant.experts.router_aux_loss_coef = Some(0.02);
+        config
     }
 }

@@ -1,10 +1,10 @@
-//! What sets the members of the Llama family apart: each one's own keys in `config.json`, its
+//! What sets the dense members of the Llama family apart: each one's own keys in `config.json`, its
 //! defaults, and the `BlockOptions` that follow from them.
 
 use ashloom_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::config::{BlockOptions, FamilyConfig, SlidingWindow, Variant, WindowedLayers};
+use super::config::{BlockOptions, FamilyConfig, QkNorm, SlidingWindow, Variant, WindowedLayers};
 
 /// Llama 2 and 3, and models of their shape such as SmolLM.
 pub type LlamaConfig = FamilyConfig<Llama>;
@@ -187,16 +187,16 @@ impl Variant for Qwen3 {
         Ok(BlockOptions {
             qkv_bias: self.attention_bias,
             output_bias: self.attention_bias,
-            mlp_bias: false,
-            qk_norm: true,
+            qk_norm: Some(QkNorm::EachHead),
             sliding_window: self.windows.resolve(layers)?,
+            ..BlockOptions::default()
         })
     }
 }
 
 /// The window of the layers that `layer_types` marks or, without that list, of all layers from
 /// `first_layer` on.
-fn sliding_window(
+pub(super) fn sliding_window(
     size: Option<usize>,
     first_layer: usize,
     layer_types: Option<&[String]>,

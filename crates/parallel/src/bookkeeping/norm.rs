@@ -24,7 +24,9 @@ impl Squares {
         let mut is_primary = Vec::new();
         let mut windows = Vec::new();
         for (param, window) in gradients {
-            if window.dims() != [0] {
+            // What a balancing bias has in place of a gradient is a count of tokens.
+            let is_gradient = plan.param(*param).balancing_rate().is_none();
+            if is_gradient && window.dims() != [0] {
                 is_primary.push(plan.placements[param].is_primary);
                 windows.push(window.clone());
             }

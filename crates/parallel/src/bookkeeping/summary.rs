@@ -21,13 +21,28 @@ use crate::lock::lock;
 type TermTable = BTreeMap<String, Divisor>;
 
 /// The contributions to one term.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone)]
 struct Total {
-    sum: f64,
+    /// One sum, or one for each expert.
+    sums: Vec<f64>,
     /// The sum of the contributions' own counts, for a term that is divided by those.
     count: f64,
     /// How many contributions there are. A term with none is not reported.
     contributions: f64,
+}
+
+impl Total {
+    fn zero(divisor: Divisor) -> Self {
+        let len = match divisor {
+            Divisor::ExpertLoad { experts, .. } => experts,
+            _ => 1,
+        };
+        Self {
+            sums: vec![0.0; len],
+            count: 0.0,
+            contributions: 0.0,
+        }
+    }
 }
 
 /// What one rank adds, or the sum over all ranks.
@@ -66,20 +81,28 @@ impl Summarizer {
             .map(|term| term.sum.clone())
             .chain(squares.unread());
         let values = host::read_all(unread.collect())?;
-        let (term_values, partial_squares) = values.split_at(terms.len());
+        let term_len = terms.iter().map(|term| term.sum.dims()[0]).sum();
+        let (mut term_values, partial_squares) = values.split_at(term_len);
 
         let mut own = Totals {
             squared_norm: squares.total(partial_squares),
             ..Totals::default()
         };
         let mut own_table = TermTable::new();
-        for (term, &value) in terms.into_iter().zip(term_values) {
+        for term in terms {
+            let values;
+            (values, term_values) = term_values.split_at(term.sum.dims()[0]);
             let (divisor, count) = match term.divisor {
                 Divisor::Own(count) => (Divisor::Own(0.0), count),
                 other => (other, 0.0),
             };
-            let total = own.terms.entry(term.name.clone()).or_default();
-            total.sum += f64::from(value);
+            let total = own
+                .terms
+                .entry(term.name.clone())
+                .or_insert_with(|| Total::zero(divisor));
+            for (sum, &value) in total.sums.iter_mut().zip(values) {
+                *sum += f64::from(value);
+            }
             total.count += count;
             total.contributions += 1.0;
             own_table.entry(term.name).or_insert(divisor);
@@ -118,9 +141,16 @@ impl Totals {
         is_table_enough: bool,
     ) -> Result<Option<Self>> {
         let mut numbers = vec![f64::from(!is_table_enough), self.squared_norm];
-        for name in table.keys() {
-            let total = self.terms.get(name).copied().unwrap_or_default();
-            numbers.extend([total.sum, total.count, total.contributions]);
+        for (name, &divisor) in table {
+            let zero = Total::zero(divisor);
+            // Every rank must give as many numbers, also one whose term is of another kind than the table's.
+            let own = self
+                .terms
+                .get(name)
+                .filter(|total| total.sums.len() == zero.sums.len());
+            let total = own.unwrap_or(&zero);
+            numbers.extend([total.count, total.contributions]);
+            numbers.extend(&total.sums);
         }
 
         let sums = world.all_reduce_numbers("the loss", &numbers)?;
@@ -133,17 +163,16 @@ impl Totals {
             squared_norm: sums[1],
             ..Self::default()
         };
-        let (by_term, _) = sums[2..].as_chunks();
-        for (name, &[sum, count, contributions]) in table.keys().zip(by_term) {
-            if contributions > 0.0 {
-                global.terms.insert(
-                    name.clone(),
-                    Total {
-                        sum,
-                        count,
-                        contributions,
-                    },
-                );
+        let mut rest = &sums[2..];
+        for (name, &divisor) in table {
+            let mut total = Total::zero(divisor);
+            let of_term;
+            (of_term, rest) = rest.split_at(2 + total.sums.len());
+            total.count = of_term[0];
+            total.contributions = of_term[1];
+            total.sums.copy_from_slice(&of_term[2..]);
+            if total.contributions > 0.0 {
+                global.terms.insert(name.clone(), total);
             }
         }
         Ok(Some(global))
@@ -152,23 +181,33 @@ impl Totals {
     /// Divides each term by its count. A check that has failed becomes the step's error.
     fn into_summary(self, table: &TermTable, counts: Counts) -> Result<Summary> {
         let mut means = BTreeMap::new();
+        let mut expert_load: BTreeMap<usize, Vec<u64>> = BTreeMap::new();
         for (name, total) in self.terms {
+            let sum = total.sums[0];
             let mean = match table[&name] {
-                Divisor::Global(per) => total.sum * counts.reciprocal(per),
-                Divisor::Own(_) => total.sum / total.count,
-                Divisor::Check if total.sum == 0.0 => continue,
+                Divisor::Global(per) => sum * counts.reciprocal(per),
+                Divisor::Own(_) => sum / total.count,
+                Divisor::ExpertLoad { part, .. } => {
+                    // The embedding is part 0.
+                    let of_block = expert_load.entry(part.saturating_sub(1)).or_default();
+                    of_block.extend(total.sums.iter().map(|&tokens| tokens as u64));
+                    continue;
+                }
+                Divisor::Check if sum == 0.0 => continue,
                 Divisor::Check => return Err(ashloom_core::Error::Model(name).into()),
             };
             means.insert(name, mean);
         }
 
         let loss = means.remove(Term::LOSS).unwrap_or(0.0);
-        let losses = Losses {
+        let mut losses = Losses {
             loss,
             targets: counts.targets,
             tokens: counts.tokens,
             terms: means,
+            expert_load,
         };
+        losses.add_load_metrics();
         Ok(Summary {
             losses,
             gradient_norm: self.squared_norm.sqrt(),

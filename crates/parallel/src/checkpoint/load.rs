@@ -18,6 +18,7 @@ use super::source::{LoadRules, Weights};
 use crate::comm::{Collective, Group};
 use crate::device::synchronize;
 use crate::error::{Error, Result};
+use crate::layout::Holders;
 use crate::mesh::Mesh;
 use crate::plan::Plan;
 use crate::state::Stores;
@@ -32,11 +33,18 @@ pub(crate) fn load(
     mesh: &Mesh,
     stores: &Stores,
 ) -> Result<()> {
-    let replicas = mesh.replicas.clone().unobserved();
-    let reads_together = replicas.size() > MOST_READING_ALONE && *weights != Weights::Fresh;
+    let replicas_of = |holders| mesh.holders[&holders].replicas.clone().unobserved();
+    let reads_together =
+        |replicas: &Group| replicas.size() > MOST_READING_ALONE && *weights != Weights::Fresh;
 
     let mut reader = WeightReader::open(&plan.model, weights, rules, plan.seed);
-    if reads_together {
+    for replicas in mesh
+        .holders
+        .keys()
+        .copied()
+        .map(replicas_of)
+        .filter(reads_together)
+    {
         reader = replicas.all_or_none("opening the weights", reader, failed_on);
     }
     let mut reader = reader?;
@@ -47,18 +55,24 @@ pub(crate) fn load(
         }
     }
 
-    let wanted = wanted_tensors(plan, stores);
-    let mut loader = Loader {
-        reader,
-        replicas,
-        bytes_for_copies: rules.budget.for_copies() as usize,
-    };
-    let tensors = if reads_together {
-        loader.read_together(&wanted)?
-    } else {
-        loader.read_alone(&wanted)?
-    };
+    for &holders in mesh.holders.keys() {
+        let wanted = wanted_tensors(plan, holders, stores);
+        let mut loader = Loader {
+            reader: &mut reader,
+            replicas: replicas_of(holders),
+            bytes_for_copies: rules.budget.for_copies() as usize,
+        };
+        let tensors = if reads_together(&loader.replicas) {
+            loader.read_together(&wanted)?
+        } else {
+            loader.read_alone(&wanted)?
+        };
+        store(&wanted, tensors, stores);
+    }
+    Ok(())
+}
 
+fn store(wanted: &[Wanted], tensors: Vec<Tensor<1>>, stores: &Stores) {
     let mut states: BTreeMap<usize, Vec<_>> = BTreeMap::new();
     for (wanted, tensor) in wanted.iter().zip(tensors) {
         let param = wanted.param.index();
@@ -70,7 +84,6 @@ pub(crate) fn load(
     for (param, state) in states {
         stores.optimizer.set_tensors(param, state);
     }
-    Ok(())
 }
 
 /// The number of updates of each trained parameter whose optimizer finds all of its state in the
@@ -102,11 +115,14 @@ struct Wanted<'a> {
     region: Region,
 }
 
-/// All weights, and then all optimizer state.
-fn wanted_tensors<'a>(plan: &'a Plan, stores: &Stores) -> Vec<Wanted<'a>> {
+/// All weights of these `holders`, and then all their optimizer state.
+fn wanted_tensors<'a>(plan: &'a Plan, holders: Holders, stores: &Stores) -> Vec<Wanted<'a>> {
     let mut weights = Vec::new();
     let mut states = Vec::new();
     for (&index, placement) in &plan.placements {
+        if placement.holders != holders {
+            continue;
+        }
         let param = plan.param(index);
         weights.push(Wanted {
             param,
@@ -135,13 +151,13 @@ struct Piece {
     region: Region,
 }
 
-struct Loader<'a> {
-    reader: WeightReader<'a>,
+struct Loader<'a, 'rules> {
+    reader: &'a mut WeightReader<'rules>,
     replicas: Group,
     bytes_for_copies: usize,
 }
 
-impl Loader<'_> {
+impl Loader<'_, '_> {
     fn device(&self) -> &Device {
         self.replicas.device()
     }

@@ -7,6 +7,7 @@
 mod grow;
 mod load;
 mod names;
+mod published_names;
 mod reader;
 mod rules;
 mod save;

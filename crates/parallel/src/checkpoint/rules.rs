@@ -38,13 +38,17 @@ impl SplitRules {
             ..Coordinates::default()
         };
         let placement = Placement::of(param, layout, stages, first_holder);
-        let whole = SplitRule::whole(layout.rank_at(first_holder));
+        let unsplit = SplitRule::whole(layout.rank_at(first_holder));
 
         // Tensor-parallel ranks are neighbours, and the first of each set of copies writes.
         let in_parts = match &placement.cut {
-            Some(cut) => whole.in_parts(cut.dim, cut.axis.width(), cut.parts, placement.copy.size),
-            None => whole,
+            Some(cut) => {
+                unsplit.in_parts(cut.dim, cut.axis.width(), cut.parts, placement.copy.size)
+            }
+            None => unsplit,
         };
+        // Neighbouring data ranks hold different experts, and then the pattern repeats.
+        let slabs = layout.sharding(placement.holders).stride;
 
         // Without ZeRO any replica can write any value, so they share the work.
         let is_sharded = placement.shard.size > 1;
@@ -54,8 +58,10 @@ impl SplitRules {
             placement.replica.size
         };
         Self {
-            per_value: in_parts.in_shares(writers, layout.tp),
-            whole,
+            per_value: in_parts
+                .in_slabs(slabs, layout.tp)
+                .in_shares(writers, slabs * layout.tp),
+            whole: unsplit.in_slabs(slabs, layout.tp),
         }
     }
 }

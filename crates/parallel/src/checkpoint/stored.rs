@@ -6,19 +6,12 @@ use ashloom_core::{Model, Param, Pattern};
 use ashloom_store::{Checkpoint, Dtype, Location, Published, Region};
 
 use super::names::param_of_state;
+use super::published_names::{Source, find_sources, unwrapped};
 use super::source::{LoadRules, Weights};
 use crate::error::{Error, Result};
 
 /// A tied weight is compared with its stored copy this many values at a time.
 const COMPARED_AT_ONCE: usize = 64 << 10;
-
-/// The parts that PyTorch's wrappers put into the names of a state dict: `torch.compile`, activation
-/// checkpointing and FSDP. DDP's `module` comes only at the start.
-const WRAPPERS: [&str; 3] = [
-    "_orig_mod",
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-];
 
 /// What matching the stored tensors to a model found.
 #[derive(Default)]
@@ -36,8 +29,8 @@ pub(super) enum Store {
     Checkpoint(Box<Checkpoint>),
     Published {
         files: Box<Published>,
-        /// The name in the files of each tensor that the model knows by another.
-        renamed: BTreeMap<String, String>,
+        /// By parameter.
+        sources: Vec<Source>,
     },
 }
 
@@ -81,8 +74,8 @@ impl Store {
             }
             Weights::Published(folder) => {
                 let files = Box::new(Published::open(folder.clone(), rules.budget)?);
-                let renamed = find_renamed(model, &files);
-                Ok(Some(Self::Published { files, renamed }))
+                let sources = find_sources(model, &files);
+                Ok(Some(Self::Published { files, sources }))
             }
         }
     }
@@ -100,17 +93,21 @@ impl Store {
         let mut matched = Matched::default();
         let mut used = BTreeSet::new();
         for param in model.params() {
-            let (name, shape) = self.stored_as(param);
+            let (names, shape) = self.stored_as(param);
+            let may_grow =
+                rules.grow_vocabulary && param.fused().is_none() && param.experts().is_none();
             if !any_matches(&rules.initialize, param.path()) {
-                let stored = shapes.get(name.as_str()).copied().unwrap_or_default();
-                match rows_of_smaller_table(stored, &shape, model.vocab_size()) {
-                    Some(rows) if rules.grow_vocabulary && param.fused().is_none() => {
-                        matched.stored_rows.insert(param.path().to_owned(), rows);
+                for name in &names {
+                    let stored = shapes.get(name.as_str()).copied().unwrap_or_default();
+                    match rows_of_smaller_table(stored, &shape, model.vocab_size()) {
+                        Some(rows) if may_grow => {
+                            matched.stored_rows.insert(param.path().to_owned(), rows);
+                        }
+                        _ => self.check_shape(&shapes, name, &shape)?,
                     }
-                    _ => self.check_shape(&shapes, &name, &shape)?,
                 }
             }
-            used.insert(name);
+            used.extend(names);
         }
 
         let forms = model.published_forms();
@@ -173,28 +170,34 @@ impl Store {
         }
     }
 
-    /// The name and shape of the stored tensor that holds `param`.
-    fn stored_as(&self, param: &Param) -> (String, Vec<usize>) {
-        match self {
-            Self::Checkpoint(_) => (param.path().to_owned(), param.shape()),
-            Self::Published { renamed, .. } => {
-                let (name, shape) = param.published_as();
-                (
-                    renamed.get(name).map_or(name, String::as_str).to_owned(),
-                    shape,
-                )
-            }
+    /// The names of the stored tensors that hold `param`, and the shape of each.
+    fn stored_as(&self, param: &Param) -> (Vec<String>, Vec<usize>) {
+        let Self::Published { sources, .. } = self else {
+            return (vec![param.path().to_owned()], param.shape());
+        };
+        match &sources[param.index()] {
+            Source::One(name) => (vec![name.clone()], param.published_as().1),
+            Source::ByExpert(names) => (names.clone(), param.of_one_expert().shape()),
         }
     }
 
     pub(super) fn dtype(&self, param: &Param) -> Result<Dtype> {
-        let (name, _) = self.stored_as(param);
         match self {
             Self::Checkpoint(checkpoint) => {
-                let tensor = checkpoint.manifest().tensors.get(&name);
+                let tensor = checkpoint.manifest().tensors.get(param.path());
                 Ok(tensor.map_or(Dtype::F32, |tensor| tensor.dtype))
             }
-            Self::Published { files, .. } => Ok(files.dtype(&name)?),
+            Self::Published { files, .. } => {
+                let (names, _) = self.stored_as(param);
+                let first = files.dtype(&names[0])?;
+                for name in &names[1..] {
+                    // Only `f32` holds the values of both 16-bit types.
+                    if files.dtype(name)? != first {
+                        return Ok(Dtype::F32);
+                    }
+                }
+                Ok(first)
+            }
         }
     }
 
@@ -204,14 +207,21 @@ impl Store {
         region: &Region,
         out: &mut [f32],
     ) -> Result<()> {
-        let (name, _) = self.stored_as(param);
-        // A published file may fuse several parameters into one tensor, as GPT-2 does with Q, K and V.
-        match (&self, param.fused()) {
-            (Self::Published { .. }, Some(fused)) => {
-                self.read(&name, &region.shifted(fused.dim, fused.offset), out)
+        let Self::Published { files, sources } = self else {
+            return self.read(param.path(), region, out);
+        };
+        match (&sources[param.index()], param.fused()) {
+            (Source::One(name), None) => files.read(name, region, out)?,
+            // A published file may fuse several parameters into one tensor, as GPT-2 does with Q, K and V.
+            (Source::One(name), Some(fused)) => {
+                files.read(name, &region.shifted(fused.dim, fused.offset), out)?
             }
-            _ => self.read(&name, region, out),
+            (Source::ByExpert(names), _) => {
+                region.check(param.path(), &param.shape(), out.len())?;
+                read_by_expert(files, names, region, out)?;
+            }
         }
+        Ok(())
     }
 
     /// Whether `region` of the tensor `name` has the `expected` values.
@@ -238,40 +248,30 @@ impl Store {
     }
 }
 
-/// `name` as the model without PyTorch's wrappers would have saved it.
-fn unwrapped(name: &str) -> String {
-    let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
-    parts
-        .skip_while(|&part| part == "module")
-        .collect::<Vec<_>>()
-        .join(".")
-}
-
-/// For each published name of the model that the files spell differently, their spelling.
-fn find_renamed(model: &Model, files: &Published) -> BTreeMap<String, String> {
-    let stored: BTreeSet<&str> = files.tensors().map(|(name, _)| name).collect();
-    let by_plain_name: BTreeMap<String, &str> =
-        stored.iter().map(|&name| (unwrapped(name), name)).collect();
-    let forms = model.published_forms();
-    let prefix = forms.optional_prefix.as_deref().unwrap_or_default();
-    let find = |name: &str| {
-        by_plain_name
-            .get(name)
-            .or_else(|| by_plain_name.get(name.strip_prefix(prefix)?))
-    };
-
-    let mut renamed = BTreeMap::new();
-    for param in model.params() {
-        let (name, _) = param.published_as();
-        // safetensors' `save_model` keeps a tied weight under whichever of its names comes first.
-        let mut copies = forms.copies.iter().filter(|(_, path)| path == param.path());
-        if !stored.contains(name)
-            && let Some(&found) = find(name).or_else(|| copies.find_map(|(copy, _)| find(copy)))
-        {
-            renamed.insert(name.to_owned(), found.to_owned());
+/// Fills `out` with a region of stacked experts, each of which is the tensor with its name in `names`.
+fn read_by_expert(
+    files: &mut Published,
+    names: &[String],
+    region: &Region,
+    out: &mut [f32],
+) -> Result<()> {
+    let of_expert = Region::new(region.ranges()[1..].iter().cloned());
+    let window = region.window();
+    for (place, expert) in region.ranges()[0].clone().enumerate() {
+        // Where this expert's values are among those of the region's box.
+        let offset = place * of_expert.len();
+        let start = window.start.max(offset);
+        let end = window.end.min(offset + of_expert.len());
+        if start < end {
+            let values = &mut out[start - window.start..end - window.start];
+            files.read(
+                &names[expert],
+                &of_expert.narrow(start - offset..end - offset),
+                values,
+            )?;
         }
     }
-    renamed
+    Ok(())
 }
 
 /// The number of stored rows, if `shape` is that of a table with a row for each token, and `stored`

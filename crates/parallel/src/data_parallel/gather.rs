@@ -2,33 +2,32 @@
 
 use std::sync::Arc;
 
-use crate::comm::{Collective, Group, Started};
+use crate::comm::{Collective, Started};
 use crate::error::Result;
+use crate::mesh::Mesh;
 use crate::plan::Plan;
 use crate::state::WeightStore;
 
 /// The all-gather of one part's weights.
 struct Gathering {
     part: usize,
-    /// The part's parameters that were not in memory yet.
-    params: Vec<usize>,
-    started: Started,
+    /// For each kind of holders, the part's parameters that were not in memory yet.
+    all_gathers: Vec<(Vec<usize>, Started)>,
 }
 
 /// Makes each part's weights usable in time, and prefetches the next part's while this one runs.
 pub(crate) struct Gatherer {
     plan: Arc<Plan>,
-    /// The ranks that store the other windows.
-    shards: Group,
+    mesh: Arc<Mesh>,
     weights: Arc<WeightStore>,
     prefetched: Option<Gathering>,
 }
 
 impl Gatherer {
-    pub(crate) fn new(plan: Arc<Plan>, shards: Group, weights: Arc<WeightStore>) -> Self {
+    pub(crate) fn new(plan: Arc<Plan>, mesh: Arc<Mesh>, weights: Arc<WeightStore>) -> Self {
         Self {
             plan,
-            shards,
+            mesh,
             weights,
             prefetched: None,
         }
@@ -44,16 +43,17 @@ impl Gatherer {
             self.prefetched = Some(self.start_all_gather(next)?);
         }
 
-        let gathered = gathering.started.finish()?;
-        for (param, values) in gathering.params.into_iter().zip(gathered) {
-            self.weights.set_gathered(param, values);
+        for (params, started) in gathering.all_gathers {
+            for (param, values) in params.into_iter().zip(started.finish()?) {
+                self.weights.set_gathered(param, values);
+            }
         }
         Ok(())
     }
 
     /// Notes that `part` has run, and under ZeRO 3 frees its gathered weights.
     pub(crate) fn release(&self, part: usize) {
-        self.shards.transport().note_progress();
+        self.mesh.world.transport().note_progress();
         if self.frees_weights() {
             for &param in self.plan.params_of(part) {
                 self.weights.drop_gathered(param);
@@ -67,22 +67,22 @@ impl Gatherer {
     }
 
     fn start_all_gather(&self, part: usize) -> Result<Gathering> {
-        let mut params = self.plan.params_of(part).to_vec();
-        params.retain(|&param| self.weights.gathered(param).is_none());
+        let mut all_gathers = Vec::new();
+        for (&holders, groups) in &self.mesh.holders {
+            let mut params = self.plan.params_of(part).to_vec();
+            params.retain(|param| self.plan.placements[param].holders == holders);
+            params.retain(|&param| self.weights.gathered(param).is_none());
 
-        let declared: Vec<_> = params.iter().map(|&param| self.plan.param(param)).collect();
-        let is_gathered_again = self.frees_weights();
-        let windows = self
-            .weights
-            .windows_to_gather(&declared, is_gathered_again)?;
+            let declared: Vec<_> = params.iter().map(|&param| self.plan.param(param)).collect();
+            let is_gathered_again = self.frees_weights();
+            let windows = self
+                .weights
+                .windows_to_gather(&declared, is_gathered_again)?;
 
-        let whole_len = |param| self.plan.placements[param].held.len();
-        let all_gather = Collective::AllGather(params.iter().map(whole_len).collect());
-        let started = self.shards.start(all_gather, windows)?;
-        Ok(Gathering {
-            part,
-            params,
-            started,
-        })
+            let whole_len = |param| self.plan.placements[param].held.len();
+            let all_gather = Collective::AllGather(params.iter().map(whole_len).collect());
+            all_gathers.push((params, groups.shards.start(all_gather, windows)?));
+        }
+        Ok(Gathering { part, all_gathers })
     }
 }

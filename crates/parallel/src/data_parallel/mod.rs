@@ -10,6 +10,9 @@
 //! | 1 | once a step | reduce-scattered once a step |
 //! | 2 | once a step | reduce-scattered after each micro-batch |
 //! | 3 | for each use | reduce-scattered after each micro-batch |
+//!
+//! The ranks in question are the `dp * cp` that hold a parameter. Under expert parallelism only every
+//! `ep`-th of them holds the same experts, so experts travel in groups of their own.
 
 mod gather;
 mod reduce;

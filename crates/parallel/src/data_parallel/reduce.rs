@@ -20,7 +20,8 @@ use burn::Tensor;
 
 use crate::comm::{Collective, Group, Started};
 use crate::error::Result;
-use crate::mesh::Mesh;
+use crate::layout::Holders;
+use crate::mesh::{HolderGroups, Mesh};
 use crate::plan::Plan;
 use crate::state::GradientStore;
 
@@ -45,6 +46,67 @@ struct InFlight {
 pub(crate) struct Reducer {
     plan: Arc<Plan>,
     mesh: Arc<Mesh>,
+    lanes: Vec<Lane>,
+}
+
+impl Reducer {
+    pub(crate) fn new(
+        plan: Arc<Plan>,
+        mesh: Arc<Mesh>,
+        gradients: Arc<GradientStore>,
+        micro_batches: usize,
+    ) -> Self {
+        let lane = |&holders| {
+            Lane::new(
+                plan.clone(),
+                mesh.clone(),
+                holders,
+                gradients.clone(),
+                micro_batches,
+            )
+        };
+        let lanes = mesh.holders.keys().map(lane).collect();
+        Self { plan, mesh, lanes }
+    }
+
+    /// Notes that `part` has added one micro-batch's weight gradients, and sends those that are due.
+    pub(crate) fn part_done(&mut self, part: usize) -> Result<()> {
+        for lane in &mut self.lanes {
+            lane.part_done(part)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for all sums, and returns this rank's window of each gradient, by parameter.
+    pub(crate) fn finish(&mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
+        let mut reduced = BTreeMap::new();
+        for lane in &mut self.lanes {
+            reduced.extend(lane.finish()?);
+        }
+        self.all_reduce_over_tied_stages(&mut reduced)?;
+        Ok(reduced)
+    }
+
+    /// Goes one parameter at a time, so that at most one gradient exists twice.
+    fn all_reduce_over_tied_stages(&self, reduced: &mut BTreeMap<usize, Tensor<1>>) -> Result<()> {
+        for (stages, group) in &self.mesh.tied {
+            for (&param, placement) in &self.plan.placements {
+                if placement.stages == *stages
+                    && let Some(gradient) = reduced.remove(&param)
+                {
+                    reduced.insert(param, group.all_reduce(gradient)?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Sums 1 to 3 for the parameters that have the same holders.
+struct Lane {
+    plan: Arc<Plan>,
+    mesh: Arc<Mesh>,
+    holders: Holders,
     gradients: Arc<GradientStore>,
     /// For each trainable parameter here, how many backward passes are still to add to it.
     passes_left: BTreeMap<usize, usize>,
@@ -58,17 +120,18 @@ pub(crate) struct Reducer {
     reduced: BTreeMap<usize, Tensor<1>>,
 }
 
-impl Reducer {
-    pub(crate) fn new(
+impl Lane {
+    fn new(
         plan: Arc<Plan>,
         mesh: Arc<Mesh>,
+        holders: Holders,
         gradients: Arc<GradientStore>,
         micro_batches: usize,
     ) -> Self {
         let mut passes_left = BTreeMap::new();
         for part in plan.stages.parts_on(plan.at.stage) {
             for &param in plan.params_of(part) {
-                if plan.trains(param) {
+                if plan.trains(param) && plan.placements[&param].holders == holders {
                     *passes_left.entry(param).or_default() += micro_batches;
                 }
             }
@@ -78,7 +141,7 @@ impl Reducer {
         let trained_values: usize = passes_left.keys().map(held_len).sum();
         let mut bucket_limit = BUCKET_VALUES.min(trained_values / 4);
         let mut scatters_left = passes_left.keys().map(|&param| (param, 1)).collect();
-        if plan.shards_gradients() {
+        if plan.shards_gradients(holders) {
             // ZeRO 2 and 3 send each part's gradients at once, after every micro-batch.
             bucket_limit = 0;
             scatters_left = passes_left.clone();
@@ -87,6 +150,7 @@ impl Reducer {
         Self {
             plan,
             mesh,
+            holders,
             gradients,
             passes_left,
             scatters_left,
@@ -98,15 +162,14 @@ impl Reducer {
         }
     }
 
-    /// Notes that `part` has added one micro-batch's weight gradients, and sends those that are due.
-    pub(crate) fn part_done(&mut self, part: usize) -> Result<()> {
+    fn part_done(&mut self, part: usize) -> Result<()> {
         let plan = self.plan.clone();
         for &param in plan.params_of(part) {
             let Some(passes_left) = self.passes_left.get_mut(&param) else {
-                continue; // The parameter is frozen.
+                continue; // The parameter is frozen, or in another lane.
             };
             *passes_left -= 1;
-            if *passes_left == 0 || self.plan.shards_gradients() {
+            if *passes_left == 0 || self.plan.shards_gradients(self.holders) {
                 let gradient = self.all_reduce_over_copies(param)?;
                 self.bucket.push(param, gradient);
             }
@@ -117,12 +180,10 @@ impl Reducer {
         Ok(())
     }
 
-    /// Waits for all sums, and returns this rank's window of each gradient, by parameter.
-    pub(crate) fn finish(&mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
+    fn finish(&mut self) -> Result<BTreeMap<usize, Tensor<1>>> {
         self.send_bucket()?;
         self.finish_reduce_scatter()?;
         self.finish_all_reduce()?;
-        self.all_reduce_over_tied_stages()?;
         Ok(mem::take(&mut self.reduced))
     }
 
@@ -140,9 +201,13 @@ impl Reducer {
         })
     }
 
+    fn groups(&self) -> &HolderGroups {
+        &self.mesh.holders[&self.holders]
+    }
+
     fn send_bucket(&mut self) -> Result<()> {
         let bucket = mem::take(&mut self.bucket);
-        if self.mesh.shards.size() == 1 {
+        if self.groups().shards.size() == 1 {
             self.start_all_reduce(bucket)
         } else {
             self.start_reduce_scatter(bucket)
@@ -152,7 +217,7 @@ impl Reducer {
     /// Starts to reduce-scatter the gradients among the ranks that shard them.
     fn start_reduce_scatter(&mut self, bucket: Bucket) -> Result<()> {
         self.finish_reduce_scatter()?;
-        self.reduce_scatter = Some(bucket.start(&self.mesh.shards, Collective::ReduceScatter)?);
+        self.reduce_scatter = Some(bucket.start(&self.groups().shards, Collective::ReduceScatter)?);
         Ok(())
     }
 
@@ -183,7 +248,7 @@ impl Reducer {
     fn start_all_reduce(&mut self, bucket: Bucket) -> Result<()> {
         if !bucket.params.is_empty() {
             self.finish_all_reduce()?;
-            self.all_reduce = Some(bucket.start(&self.mesh.replicas, Collective::AllReduce)?);
+            self.all_reduce = Some(bucket.start(&self.groups().replicas, Collective::AllReduce)?);
         }
         Ok(())
     }
@@ -191,20 +256,6 @@ impl Reducer {
     fn finish_all_reduce(&mut self) -> Result<()> {
         if let Some(in_flight) = self.all_reduce.take() {
             self.reduced.extend(in_flight.finish()?);
-        }
-        Ok(())
-    }
-
-    /// Goes one parameter at a time, so that at most one gradient exists twice.
-    fn all_reduce_over_tied_stages(&mut self) -> Result<()> {
-        for (stages, group) in &self.mesh.tied {
-            for (&param, placement) in &self.plan.placements {
-                if placement.stages == *stages
-                    && let Some(gradient) = self.reduced.remove(&param)
-                {
-                    self.reduced.insert(param, group.all_reduce(gradient)?);
-                }
-            }
         }
         Ok(())
     }

@@ -70,9 +70,10 @@ impl EngineBuilder {
     }
 
     /// How each parameter is trained; `None` freezes it, so that it has no gradient and no optimizer state.
-    pub fn training(self, training: impl FnMut(&Param) -> Option<Training>) -> Self {
+    pub fn training(self, mut training: impl FnMut(&Param) -> Option<Training>) -> Self {
+        let of_param = |param| Some(training(param)?.applied_to(param));
         Self {
-            training: self.model.params().iter().map(training).collect(),
+            training: self.model.params().iter().map(of_param).collect(),
             ..self
         }
     }
@@ -208,6 +209,8 @@ impl EngineBuilder {
         let runtime = RankRuntime {
             plan: plan.clone(),
             tensor_group: mesh.tensor.clone(),
+            context_group: mesh.context.clone(),
+            expert_group: mesh.experts.clone(),
             weights: stores.weights.clone(),
             gradients: stores.gradients.clone(),
         };
@@ -236,7 +239,7 @@ impl EngineBuilder {
         let layout = &self.layout;
         layout.check(&self.model)?;
         if self.graphs {
-            graphs::check(layout, self.schedule.as_ref(), self.device)?;
+            graphs::check(&self.model, layout, self.schedule.as_ref(), self.device)?;
         }
 
         let Some(schedule) = &self.schedule else {
@@ -261,7 +264,14 @@ impl EngineBuilder {
     ) -> Result<Compute> {
         found.check(self.kernels.precision)?;
         found.check_buffers(plan)?;
-        let selected = found.select_kernels(&self.kernels, self.head_dim())?;
+        let mut choice = self.kernels.clone();
+        if self.model.experts().is_none() {
+            // Testing a path takes time, since its kernels must be compiled.
+            choice
+                .disabled
+                .extend([FastPath::Routing, FastPath::GroupedMatmul]);
+        }
+        let selected = found.select_kernels(&choice, self.head_dim())?;
         // A program with its own loop has no log, and must not be slow without a word.
         for warning in &selected.warnings {
             let _ = writeln!(io::stderr(), "warning: on rank {}, {warning}", world.rank());

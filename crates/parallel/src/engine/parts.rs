@@ -92,9 +92,10 @@ impl Engine {
         self.shards.iter()
     }
 
-    /// The rows of a global batch that this rank reads.
+    /// The rows of a global batch that this rank reads. Context-parallel ranks read the same, whole.
     pub fn rows(&self, batch: usize) -> Range<usize> {
-        ashloom_store::balanced(batch, self.plan.layout.dp, self.plan.at.dp)
+        let layout = self.layout();
+        ashloom_store::balanced(batch, layout.dp, self.plan.at.data / layout.cp)
     }
 
     /// This rank's micro-batches of a global batch of `batch` sequences; `sample` gives the one at a row.
@@ -104,11 +105,11 @@ impl Engine {
         micro_batch: usize,
         mut sample: impl FnMut(usize) -> Result<Sample, E>,
     ) -> Result<Vec<Batch>, E> {
-        // The samples' length is not known yet, and is checked with the step. This one always passes.
-        let any_seq_len = self.layout().tp;
+        // The samples' length is not known yet, and is checked with the step.
+        let any_seq_len = 1;
         let size = self
             .layout()
-            .micro_batch_size(batch, any_seq_len, Some(micro_batch))?;
+            .divide_batch(batch, any_seq_len, Some(micro_batch))?;
 
         let mut micro_batches = Vec::new();
         for first_row in self.rows(batch).step_by(size) {

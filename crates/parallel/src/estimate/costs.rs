@@ -1,7 +1,8 @@
 //! What a model costs one rank, read from its declarations.
 //!
 //! A matrix is taken to keep one activation along its axis that is not the hidden one, and a vector of
-//! gains to keep its norm's input and output. That is exact for the blocks of Llama and GPT-2.
+//! gains to keep its norm's input and output. That is exact for the blocks of Llama and GPT-2. An
+//! expert counts as often as a token uses one, and all experts are taken to be equally busy.
 
 use ashloom_core::{Axis, Model, Param};
 
@@ -22,6 +23,10 @@ pub(super) struct PartCost {
     pub saved: f64,
     /// The most values in one activation.
     pub widest: f64,
+    /// The queries, keys, values and outputs of attention, which context parallelism trades.
+    pub attended: f64,
+    /// The values that go to experts and come back.
+    pub dispatched: f64,
     /// The values of the part's parameters that the rank computes with. This is not per token.
     pub weights: f64,
 }
@@ -93,7 +98,9 @@ impl Costs {
             axis.values() as f64 == hidden && !tensor_parallel::is_split(layout, axis.name())
         };
 
-        let axes = param.axes();
+        let uses = param.experts_per_token().unwrap_or(1) as f64;
+        let matrix = param.of_one_expert();
+        let axes = matrix.axes();
         if let [axis] = axes
             && is_hidden(axis)
             && !param.path().ends_with("bias")
@@ -105,13 +112,28 @@ impl Costs {
             return;
         }
 
-        cost.weight_flops += FLOPS_PER_WEIGHT * self.held[param.index()];
+        let mut matrix_values = self.held[param.index()];
+        if let Some(experts) = param.experts() {
+            matrix_values /= experts.div_ceil(layout.ep) as f64;
+            if cost.dispatched == 0.0 {
+                // An expert's input and its result are both saved.
+                cost.dispatched = 2.0 * uses * hidden;
+                cost.saved += cost.dispatched;
+                cost.widest = cost.widest.max(uses * hidden);
+            }
+        }
+        cost.weight_flops += FLOPS_PER_WEIGHT * uses * matrix_values;
+
         let inner = axes
             .iter()
             .copied()
             .find(|axis| !is_hidden(axis))
             .unwrap_or(axes[0]);
-        let inner_width = tensor_parallel::share(layout, inner, 0).values(inner).len() as f64;
+        let inner_width =
+            uses * tensor_parallel::share(layout, inner, 0).values(inner).len() as f64;
+        if matches!(inner.name(), "heads" | "kv_heads") {
+            cost.attended += inner_width;
+        }
         if inner.name() == "heads" {
             // The part has one causal attention: two products, each over half of the keys.
             cost.flops_per_key = FLOPS_PER_WEIGHT * inner_width;
@@ -137,7 +159,7 @@ fn hidden_width(model: &Model) -> f64 {
     0.0
 }
 
-/// The operations of the forward and backward passes for one token: six for each weight of a product,
+/// The operations of the forward and backward passes for one token: six for each weight that it is multiplied by,
 /// and attention.
 pub fn flops_per_token(model: &Model, seq_len: usize) -> f64 {
     let costs = Costs::of(model, &Layout::default());

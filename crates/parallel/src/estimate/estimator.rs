@@ -44,8 +44,8 @@ pub struct Estimator<'a> {
     work: Workload<'a>,
     /// By parameter; `None` for a frozen one.
     state_sizes: Vec<Option<StateSize>>,
-    /// By `tp` and `sequence_parallel`.
-    costs: HashMap<(usize, bool), Costs>,
+    /// By `tp`, `ep` and `sequence_parallel`.
+    costs: HashMap<(usize, usize, bool), Costs>,
     timings: HashMap<TimingKey, Timing>,
 }
 
@@ -85,13 +85,16 @@ impl<'a> Estimator<'a> {
         let stages = Stages::new(layout, model)?;
         let micro_batches = self.work.batch / layout.dp / micro_batch;
         let timing = self.timing(layout, micro_batches)?;
-        let costs = self.costs.entry((layout.tp, layout.sequence_parallel));
+        let costs = self
+            .costs
+            .entry((layout.tp, layout.ep, layout.sequence_parallel));
         let costs = &*costs.or_insert_with(|| Costs::of(model, layout));
 
         let mut holdings = vec![Holdings::default(); layout.pp];
         for (param, &state) in model.params().iter().zip(&self.state_sizes) {
+            let sharding = layout.sharding(layout.holders_of(param));
             for &stage in stages.using(param) {
-                holdings[stage].add(costs.held[param.index()], state, layout.shards());
+                holdings[stage].add(costs.held[param.index()], state, sharding);
             }
         }
 
@@ -101,7 +104,7 @@ impl<'a> Estimator<'a> {
             costs,
             parts: stages.parts_on(stage).collect(),
             holdings: holdings[stage],
-            tokens: micro_batch * self.work.seq_len,
+            tokens: micro_batch * self.work.seq_len.div_ceil(layout.cp),
             micro_batches,
             chunks_waiting: timing.chunks_waiting[stage],
         };
@@ -136,7 +139,7 @@ impl<'a> Estimator<'a> {
 
 fn state_size(param: &Param, training: &Training) -> StateSize {
     let mut size = StateSize::default();
-    for spec in training.optimizer.state(param) {
+    for spec in training.state_specs(param) {
         match spec.shape {
             Some(shape) => size.other_values += shape.iter().product::<usize>() as f64,
             None => size.per_value += 1.0,
@@ -181,10 +184,21 @@ fn combine<'a>(
     for stage in stages {
         memories.push(stage.memory());
 
-        let Traffic { tensor, other } = Traffic::of(&stage);
-        communication_bytes = communication_bytes.max((tensor + other) as u64);
-        sending_time = sending_time
-            .max(tensor * flops_per_byte(layout.tp) + other * flops_per_byte(layout.ranks()));
+        // Each kind of traffic, with the number of neighbouring ranks that it spans.
+        let traffic = Traffic::of(&stage);
+        let by_span = [
+            (traffic.tensor, layout.tp),
+            (traffic.context, layout.cp * layout.tp),
+            (traffic.experts, layout.ep * layout.tp),
+            (traffic.other, layout.ranks()),
+        ];
+        let bytes: f64 = by_span.iter().map(|(bytes, _)| bytes).sum();
+        let time = by_span
+            .iter()
+            .map(|&(bytes, span)| bytes * flops_per_byte(span))
+            .sum();
+        communication_bytes = communication_bytes.max(bytes as u64);
+        sending_time = sending_time.max(time);
 
         let flops = stage.flops();
         slowest_micro_batch = slowest_micro_batch.max(flops);

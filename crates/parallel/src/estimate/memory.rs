@@ -2,7 +2,7 @@
 
 use ashloom_core::kernels::{LogitsSize, Precision};
 
-use super::stage::{Stage, VALUE_BYTES};
+use super::stage::{Holdings, Stage, VALUE_BYTES};
 use super::types::Memory;
 use crate::data_parallel::BUCKET_VALUES;
 use crate::layout::ScheduleKind;
@@ -43,10 +43,6 @@ impl Stage<'_> {
         }
     }
 
-    fn shards(&self) -> f64 {
-        self.layout.shards() as f64
-    }
-
     fn largest_part(&self) -> f64 {
         self.parts
             .iter()
@@ -64,14 +60,16 @@ impl Stage<'_> {
     }
 
     fn weights(&self) -> f64 {
-        let held = self.holdings.held;
-        let stored = held / self.shards();
-        let gathered = if self.layout.shards() == 1 {
-            0.0
-        } else if self.layout.zero == 3 {
-            self.largest_two_parts().min(held)
+        let Holdings {
+            held,
+            stored,
+            sharded,
+            ..
+        } = self.holdings;
+        let gathered = if self.layout.zero == 3 {
+            self.largest_two_parts().min(sharded)
         } else {
-            held
+            sharded
         };
 
         // A GPU computes with bf16 copies of the weights, and gathers those.
@@ -86,14 +84,17 @@ impl Stage<'_> {
     }
 
     fn gradients(&self) -> f64 {
-        let trained = self.holdings.trained;
+        let Holdings {
+            trained,
+            trained_stored,
+            reduced,
+            ..
+        } = self.holdings;
         let in_graphs = if self.work.has_graphs { trained } else { 0.0 };
-        let own = if self.layout.dp == 1 {
-            trained
-        } else if self.layout.zero >= 2 && self.layout.shards() > 1 {
-            trained / self.shards() + self.largest_two_parts().min(trained)
+        let own = if self.layout.zero >= 2 && trained_stored < trained {
+            trained_stored + self.largest_two_parts().min(reduced)
         } else {
-            let bucket = (trained / 4.0).min(BUCKET_VALUES as f64);
+            let bucket = (reduced / 4.0).min(BUCKET_VALUES as f64);
             trained + bucket
         };
         in_graphs + own
@@ -190,8 +191,7 @@ impl Stage<'_> {
 
     /// The buffers of a save, in bytes.
     fn saving_bytes(&self) -> f64 {
-        let stage_values = self.holdings.held + self.holdings.state * self.shards();
-        let written = VALUE_BYTES * stage_values / self.layout.dp as f64;
+        let written = VALUE_BYTES * self.holdings.written;
         written.min(self.work.budget as f64) / 4.0
     }
 }

@@ -2,7 +2,7 @@
 
 use super::costs::{Costs, PartCost};
 use super::types::Workload;
-use crate::layout::Layout;
+use crate::layout::{Layout, Sharding};
 
 pub(super) const VALUE_BYTES: f64 = 4.0;
 
@@ -22,22 +22,55 @@ pub(super) struct Holdings {
     pub held: f64,
     /// Those of them that are trained.
     pub trained: f64,
+    /// The values that the rank stores.
+    pub stored: f64,
+    /// Those of them that are trained.
+    pub trained_stored: f64,
+    /// The values that it computes with, of the parameters that it stores only a shard of.
+    pub sharded: f64,
+    /// The values that are trained, of the parameters that other data ranks hold too.
+    pub reduced: f64,
+    /// The values that it sends to all-reduce its gradients among their replicas.
+    pub sent_to_replicas: f64,
     /// The values of optimizer state that the rank stores.
     pub state: f64,
+    /// The values that it writes in a save.
+    pub written: f64,
     /// The number of parameters.
     pub params: f64,
 }
 
 impl Holdings {
     /// `state` is `None` for a frozen parameter.
-    pub(super) fn add(&mut self, held: f64, state: Option<StateSize>, shards: usize) {
+    pub(super) fn add(&mut self, held: f64, state: Option<StateSize>, sharding: Sharding) {
+        let stored = held / sharding.shards as f64;
         self.params += 1.0;
         self.held += held;
+        self.stored += stored;
+        self.written += stored / sharding.replicas as f64;
+        if sharding.shards > 1 {
+            self.sharded += held;
+        }
+
         if let Some(state) = state {
+            let state_values =
+                state.per_value * stored + state.other_values / sharding.stride as f64;
             self.trained += held;
-            self.state += state.per_value * held / shards as f64 + state.other_values;
+            self.trained_stored += stored;
+            self.sent_to_replicas += 2.0 * stored * share_sent(sharding.replicas);
+            self.state += state_values;
+            self.written += state_values / sharding.replicas as f64;
+            if sharding.shards * sharding.replicas > 1 {
+                self.reduced += held;
+            }
         }
     }
+}
+
+/// The share of a tensor that a rank sends in a reduce-scatter, an all-gather or an all-to-all. An
+/// all-reduce is the first two.
+pub(super) fn share_sent(ranks: usize) -> f64 {
+    1.0 - 1.0 / ranks as f64
 }
 
 pub(super) struct Stage<'a> {
@@ -46,7 +79,7 @@ pub(super) struct Stage<'a> {
     pub costs: &'a Costs,
     pub parts: Vec<usize>,
     pub holdings: Holdings,
-    /// The tokens of one micro-batch.
+    /// The rank's tokens of one micro-batch.
     pub tokens: usize,
     pub micro_batches: usize,
     /// The most chunks whose activations wait for a backward pass at one time.

@@ -1,10 +1,15 @@
 //! The bytes that one rank sends in a step.
 
-use super::stage::{Stage, VALUE_BYTES};
+use super::costs::PartCost;
+use super::stage::{Stage, VALUE_BYTES, share_sent};
 
 pub(super) struct Traffic {
     /// Within the tensor group, which is usually one machine.
     pub tensor: f64,
+    /// Within the context-parallel group.
+    pub context: f64,
+    /// Within the expert-parallel group.
+    pub experts: f64,
     /// To other stages and other data-parallel ranks.
     pub other: f64,
 }
@@ -13,14 +18,12 @@ impl Traffic {
     pub(super) fn of(stage: &Stage) -> Self {
         Self {
             tensor: VALUE_BYTES * tensor_parallel_values(stage),
+            context: VALUE_BYTES * all_to_all_values(stage, stage.layout.cp, |cost| cost.attended),
+            experts: VALUE_BYTES
+                * all_to_all_values(stage, stage.layout.ep, |cost| cost.dispatched),
             other: VALUE_BYTES * (pipeline_values(stage) + data_parallel_values(stage)),
         }
     }
-}
-
-/// The share of a tensor that a rank sends in a reduce-scatter or an all-gather. An all-reduce is both.
-fn share_sent(ranks: usize) -> f64 {
-    1.0 - 1.0 / ranks as f64
 }
 
 fn step_tokens(stage: &Stage) -> f64 {
@@ -40,6 +43,15 @@ fn tensor_parallel_values(stage: &Stage) -> f64 {
     };
     let all_reduces: f64 = stage.parts.iter().map(all_reduces_of).sum();
     all_reduces * 2.0 * share_sent(stage.layout.tp) * step_tokens(stage) * stage.costs.hidden
+}
+
+/// `per_token` gives the values that a part's forward pass trades among `ranks`, for each token.
+fn all_to_all_values(stage: &Stage, ranks: usize, per_token: fn(&PartCost) -> f64) -> f64 {
+    let of_part = |&part: &usize| {
+        let passes = if stage.is_recomputed(part) { 3.0 } else { 2.0 };
+        passes * per_token(stage.cost(part))
+    };
+    stage.parts.iter().map(of_part).sum::<f64>() * share_sent(ranks) * step_tokens(stage)
 }
 
 fn pipeline_values(stage: &Stage) -> f64 {
@@ -64,9 +76,7 @@ fn data_parallel_values(stage: &Stage) -> f64 {
         1.0
     };
 
-    let among_shards = (reduce_scatters * holdings.trained + all_gathers * holdings.held)
-        * share_sent(layout.shards());
-    let among_replicas =
-        2.0 * holdings.trained / layout.shards() as f64 * share_sent(layout.replicas());
-    among_shards + among_replicas
+    let scattered = holdings.trained - holdings.trained_stored;
+    let gathered = holdings.held - holdings.stored;
+    reduce_scatters * scattered + all_gathers * gathered + holdings.sent_to_replicas
 }

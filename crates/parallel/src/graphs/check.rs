@@ -1,5 +1,7 @@
 //! Which runs graphs can capture.
 
+use ashloom_core::Model;
+
 use crate::device::{Backend, DeviceChoice};
 use crate::error::{Error, Result};
 use crate::job::Job;
@@ -8,6 +10,7 @@ use crate::schedule::Schedule;
 
 /// Refuses a run in which something other than the device's own work happens within a chunk.
 pub(crate) fn check(
+    model: &Model,
     layout: &Layout,
     custom_schedule: Option<&Schedule>,
     device: DeviceChoice,
@@ -26,6 +29,18 @@ pub(crate) fn check(
         return refuse(
             "tensor parallelism, which communicates within a block",
             "use tp 1",
+        );
+    }
+    if layout.cp > 1 {
+        return refuse(
+            "context parallelism, which communicates within a block",
+            "use cp 1",
+        );
+    }
+    if model.experts().is_some() {
+        return refuse(
+            "experts, whose work depends on each batch's routing",
+            "use a dense model",
         );
     }
     if layout.zero == 3 {

@@ -155,13 +155,16 @@ impl Job {
         }
     }
 
-    /// With several processes, raises a `dp` of 1 to use those that tp and pp leave, and checks that
+    /// With several processes, raises a `dp` of 1 to use those that cp, tp and pp leave, and checks that
     /// each is one rank.
     ///
     /// Returns a warning if a tensor group would span machines.
     pub fn fit(&self, layout: &mut Layout) -> Result<Option<String>> {
         let count = self.processes();
-        let model_ranks = layout.tp.saturating_mul(layout.pp);
+        let model_ranks = layout
+            .cp
+            .saturating_mul(layout.tp)
+            .saturating_mul(layout.pp);
         if count == 1 || model_ranks == 0 {
             return Ok(None);
         }

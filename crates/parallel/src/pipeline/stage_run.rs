@@ -61,7 +61,7 @@ impl<'a> StageRun<'a> {
     ) -> Result<Self> {
         let runtime = &*runner.runtime;
         let plan = &runtime.plan;
-        let gatherer = Gatherer::new(plan.clone(), mesh.shards.clone(), runtime.weights.clone());
+        let gatherer = Gatherer::new(plan.clone(), mesh.clone(), runtime.weights.clone());
         let micro_batches = request.micro_batches.len();
         let reducer = Reducer::new(
             plan.clone(),
@@ -320,7 +320,10 @@ impl<'a> StageRun<'a> {
         match self.request.goal {
             // Logits are wanted for texts of any length, which the ranks could not always divide.
             Goal::Logits { cache, .. } => pass.cache = cache,
-            _ => pass.sequence_parallel = self.plan.layout.sequence_parallel,
+            _ => {
+                pass.sequence_parallel = self.plan.layout.sequence_parallel;
+                pass.context_parallel = self.plan.layout.cp > 1;
+            }
         }
         pass
     }

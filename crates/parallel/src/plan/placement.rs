@@ -1,20 +1,20 @@
 //! Where each parameter's values are, as a pure function of the layout.
 //!
-//! Three things cut a parameter, in this order:
+//! Four things cut a parameter, in this order:
 //!
 //! 1. The pipeline puts it on the stages that use it.
-//! 2. Tensor parallelism cuts one of its dimensions. That leaves the *box* that a rank computes with.
-//! 3. ZeRO cuts the values of the box, flat, into equal *windows*. A rank stores and updates one.
-//!
-//! A further kind of parallelism that divides weights, such as that of experts, is one more step in
-//! [`Placement::of`].
+//! 2. Expert parallelism cuts the first dimension of stacked experts.
+//! 3. Tensor parallelism cuts one other dimension. That leaves the *box* that a rank computes with.
+//! 4. ZeRO cuts the values of the box, flat, into equal *windows*. A rank stores and updates one.
+
+use std::ops::Range;
 
 use ashloom_core::engine::{GroupRank, Share};
 use ashloom_core::{Axis, Param, StateSpec};
 use ashloom_store::{Region, balanced};
 
 use super::tensor_parallel;
-use crate::layout::{Coordinates, Layout};
+use crate::layout::{Coordinates, Holders, Layout};
 
 /// The dimension of a parameter that tensor parallelism cuts.
 #[derive(Clone)]
@@ -32,6 +32,9 @@ pub(crate) struct Cut {
 pub(crate) struct Placement {
     /// The stages that use the parameter, ascending. There are several if it is tied.
     pub stages: Vec<usize>,
+    pub holders: Holders,
+    /// The experts on this rank, if the parameter stacks experts.
+    pub experts: Option<Range<usize>>,
     pub cut: Option<Cut>,
     /// The box that this rank computes with.
     pub held: Region,
@@ -60,20 +63,32 @@ impl Placement {
             ranges[cut.dim] = cut.share.values(cut.axis);
             copy = cut.share.copy;
         }
+
+        let holders = layout.holders_of(param);
+        let experts = param
+            .experts()
+            .map(|count| balanced(count, layout.ep, at.data % layout.ep));
+        if let Some(experts) = &experts {
+            ranges[0] = experts.clone();
+        }
         let held = Region::new(ranges);
 
+        let sharding = layout.sharding(holders);
+        let holder = at.data / sharding.stride;
         let shard = GroupRank {
-            rank: at.dp % layout.shards(),
-            size: layout.shards(),
+            rank: holder % sharding.shards,
+            size: sharding.shards,
         };
         let replica = GroupRank {
-            rank: at.dp / layout.shards(),
-            size: layout.replicas(),
+            rank: holder / sharding.shards,
+            size: sharding.replicas,
         };
         let stored = held.narrow(balanced(held.len(), shard.size, shard.rank));
 
         Self {
             stages: stages.to_vec(),
+            holders,
+            experts,
             cut,
             held,
             stored,
@@ -85,12 +100,21 @@ impl Placement {
     }
 
     /// The part of a tensor of optimizer state that this rank stores. State with a shape of its own
-    /// is not cut.
+    /// is cut only between experts.
     pub(crate) fn state_region(&self, spec: &StateSpec) -> Region {
         match &spec.shape {
-            Some(shape) => Region::whole(shape),
+            Some(shape) => self.own_experts_of(shape),
             None => self.stored.clone(),
         }
+    }
+
+    /// This rank's experts of a tensor of `shape`; all of it if the parameter has no experts.
+    pub(crate) fn own_experts_of(&self, shape: &[usize]) -> Region {
+        let mut ranges: Vec<_> = shape.iter().map(|&len| 0..len).collect();
+        if let Some(experts) = &self.experts {
+            ranges[0] = experts.clone();
+        }
+        Region::new(ranges)
     }
 }
 

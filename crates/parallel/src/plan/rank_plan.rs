@@ -11,7 +11,7 @@ use super::placement::Placement;
 use super::stages::Stages;
 use super::training::Training;
 use crate::error::Result;
-use crate::layout::{Coordinates, Layout};
+use crate::layout::{Coordinates, Holders, Layout};
 
 /// Parameters and parts are known by their index in the model.
 pub(crate) struct Plan {
@@ -74,10 +74,23 @@ impl Plan {
         self.model.parts()[part].params()
     }
 
-    /// The placement of `param` on the rank of this stage that is numbered `rank_in_stage`.
-    pub(crate) fn placement_in_stage(&self, param: usize, rank_in_stage: usize) -> Placement {
-        let first_rank = self.at.stage * self.layout.ranks() / self.layout.pp;
-        let at = self.layout.coordinates(first_rank + rank_in_stage);
+    /// All ranks of this stage that have some of the same values as this one, for the parameters
+    /// of these `holders`.
+    pub(crate) fn stage_members(&self, holders: Holders) -> Vec<Coordinates> {
+        let stride = self.layout.sharding(holders).stride;
+        let mut members = Vec::new();
+        for data in (self.at.data % stride..self.layout.data_ranks()).step_by(stride) {
+            members.extend((0..self.layout.tp).map(|tp| Coordinates {
+                data,
+                tp,
+                ..self.at
+            }));
+        }
+        members
+    }
+
+    /// The placement of `param` on another rank of this stage.
+    pub(crate) fn placement_at(&self, param: usize, at: Coordinates) -> Placement {
         let param = self.param(param);
         Placement::of(param, &self.layout, self.stages.using(param), at)
     }
@@ -94,12 +107,12 @@ impl Plan {
     /// The state that the optimizer of `param` declares; none if it is frozen.
     pub(crate) fn state_specs(&self, param: usize) -> Vec<StateSpec> {
         match &self.training[param] {
-            Some(training) => training.optimizer.state(self.param(param)),
+            Some(training) => training.state_specs(self.param(param)),
             None => Vec::new(),
         }
     }
 
-    /// Whether the optimizer of `param` must see all of it at once, as Muon must.
+    /// Whether the optimizer of `param` must see all of it, or of each expert, at once, as Muon must.
     pub(crate) fn updates_whole(&self, param: usize) -> bool {
         let Some(training) = &self.training[param] else {
             return false;
@@ -108,7 +121,10 @@ impl Plan {
             .state_specs(param)
             .iter()
             .any(|spec| spec.shape.is_some());
-        has_shaped_state || training.optimizer.needs_whole(self.param(param))
+        has_shaped_state
+            || training
+                .optimizer
+                .needs_whole(&self.param(param).of_one_expert())
     }
 
     /// What the backward pass of `part` must give.
@@ -126,7 +142,7 @@ impl Plan {
     }
 
     /// Whether gradients are reduce-scattered after every micro-batch, as under ZeRO 2 and 3.
-    pub(crate) fn shards_gradients(&self) -> bool {
-        self.layout.zero >= 2 && self.layout.shards() > 1
+    pub(crate) fn shards_gradients(&self, holders: Holders) -> bool {
+        self.layout.zero >= 2 && self.layout.sharding(holders).shards > 1
     }
 }

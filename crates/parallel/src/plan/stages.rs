@@ -106,7 +106,7 @@ fn blocks_per_chunk(layout: &Layout, model: &Model) -> Result<Vec<usize>> {
     Ok(sizes.clone())
 }
 
-/// Multiply-adds per token of each part: one per weight, except that the embedding reads one row
+/// Multiply-adds per token of each part: one per weight that it uses, except that the embedding reads one row
 /// of each table.
 fn part_costs(model: &Model) -> Vec<f64> {
     let mut costs = Vec::new();
@@ -117,7 +117,7 @@ fn part_costs(model: &Model) -> Vec<f64> {
             let param = &model.params()[param];
             cost += match index {
                 0 => param.shape().last().copied().unwrap_or(1),
-                _ => param.count(),
+                _ => param.active_count(),
             };
         }
         costs.push(cost as f64);

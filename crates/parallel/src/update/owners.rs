@@ -9,6 +9,9 @@
 //!
 //! So each parameter is updated once, not once by every rank that holds part of it, and no rank
 //! collects more than one whole parameter at a time.
+//!
+//! Experts are collected only among the ranks that hold the same ones, and the optimizer is given
+//! one expert's matrix at a time.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -20,20 +23,38 @@ use super::pieces::{self, Cutter};
 use super::step::OptimizerStep;
 use crate::comm::Group;
 use crate::error::Result;
+use crate::layout::{Coordinates, Holders};
 use crate::plan::Placement;
 
-pub(super) fn update(step: &OptimizerStep, gradients: BTreeMap<usize, Tensor<1>>) -> Result<()> {
-    let Some(stage) = &step.mesh.stage else {
-        return Ok(());
-    };
+pub(super) fn update(
+    step: &OptimizerStep,
+    mut gradients: BTreeMap<usize, Tensor<1>>,
+) -> Result<()> {
+    for (&holders, groups) in &step.mesh.holders {
+        if let Some(stage) = &groups.stage {
+            let is_held_here =
+                |param: &usize, _: &mut _| step.plan.placements[param].holders == holders;
+            let gradients = gradients.extract_if(.., is_held_here).collect();
+            update_among(step, stage, holders, gradients)?;
+        }
+    }
+    Ok(())
+}
+
+fn update_among(
+    step: &OptimizerStep,
+    stage: &Group,
+    holders: Holders,
+    mut gradients: Vec<(usize, Tensor<1>)>,
+) -> Result<()> {
     // A round lasts as long as its largest parameter takes, so those of one size go together.
-    let mut gradients: Vec<_> = gradients.into_iter().collect();
     gradients.sort_by_key(|&(param, _)| Reverse(step.plan.param(param).count()));
 
+    let members = step.plan.stage_members(holders);
     let mut gradients = gradients.into_iter().peekable();
     while gradients.peek().is_some() {
         let (params, gradients): (Vec<_>, Vec<_>) = gradients.by_ref().take(stage.size()).unzip();
-        Round::new(step, stage, params).run(gradients)?;
+        Round::new(step, stage, &members, params).run(gradients)?;
     }
     Ok(())
 }
@@ -48,9 +69,9 @@ enum Spread {
 }
 
 impl Spread {
-    fn of(spec: &StateSpec) -> Self {
+    fn of(spec: &StateSpec, placement: &Placement) -> Self {
         match &spec.shape {
-            Some(shape) => Self::Whole(shape.iter().product()),
+            Some(_) => Self::Whole(placement.state_region(spec).len()),
             None => Self::InWindows,
         }
     }
@@ -67,6 +88,8 @@ struct Owned {
 struct Round<'a> {
     step: &'a OptimizerStep<'a>,
     stage: &'a Group,
+    /// The place of each rank of that group.
+    members: &'a [Coordinates],
     /// The parameters, by their owner's rank in the stage.
     owned: Vec<Owned>,
     /// If this rank owns a parameter, that parameter's placement on each rank of the stage.
@@ -74,22 +97,29 @@ struct Round<'a> {
 }
 
 impl<'a> Round<'a> {
-    fn new(step: &'a OptimizerStep<'a>, stage: &'a Group, params: Vec<usize>) -> Self {
+    fn new(
+        step: &'a OptimizerStep<'a>,
+        stage: &'a Group,
+        members: &'a [Coordinates],
+        params: Vec<usize>,
+    ) -> Self {
         let mut placements_of_own = Vec::new();
         if let Some(&own) = params.get(stage.rank()) {
-            placements_of_own
-                .extend((0..stage.size()).map(|rank| step.plan.placement_in_stage(own, rank)));
+            placements_of_own.extend(members.iter().map(|&at| step.plan.placement_at(own, at)));
         }
 
         let mut owned = Vec::new();
         for param in params {
             let mut spreads = vec![Spread::InWindows];
-            spreads.extend(step.plan.state_specs(param).iter().map(Spread::of));
+            for spec in step.plan.state_specs(param) {
+                spreads.push(Spread::of(&spec, &step.plan.placements[&param]));
+            }
             owned.push(Owned { param, spreads });
         }
         Self {
             step,
             stage,
+            members,
             owned,
             placements_of_own,
         }
@@ -140,14 +170,43 @@ impl<'a> Round<'a> {
     }
 
     /// Runs the optimizer on the parameter that this rank owns. Tensors come and go by slot.
-    fn update_own(
+    fn update_own(&self, gradient: Tensor<1>, tensors: Vec<Tensor<1>>) -> Result<Vec<Tensor<1>>> {
+        let param = self.owned[self.stage.rank()].param;
+        let Some(experts) = &self.step.plan.placements[&param].experts else {
+            return self.update_matrix(param, gradient, tensors);
+        };
+
+        let mut results = vec![Vec::new(); tensors.len()];
+        for expert in 0..experts.len() {
+            let of_expert = |stacked: &Tensor<1>| {
+                let len = stacked.dims()[0] / experts.len();
+                host::window(stacked, expert * len..(expert + 1) * len)
+            };
+            let updated = self.update_matrix(
+                param,
+                of_expert(&gradient),
+                tensors.iter().map(of_expert).collect(),
+            )?;
+            for (of_slot, tensor) in results.iter_mut().zip(updated) {
+                of_slot.push(tensor);
+            }
+        }
+        Ok(results
+            .into_iter()
+            .map(|of_slot| host::join(of_slot, 0))
+            .collect())
+    }
+
+    /// Runs the optimizer on all of a parameter, or on one of its experts.
+    fn update_matrix(
         &self,
+        param: usize,
         gradient: Tensor<1>,
         mut tensors: Vec<Tensor<1>>,
     ) -> Result<Vec<Tensor<1>>> {
-        let param = self.owned[self.stage.rank()].param;
         let weight = tensors.remove(0);
-        let update = self.step.prepare(param, gradient, (weight, tensors));
+        let mut update = self.step.prepare(param, gradient, (weight, tensors));
+        update.param = update.param.of_one_expert();
 
         let optimizer = self.step.training(param).optimizer.as_ref();
         let (weight, state) = self.step.apply(optimizer, vec![update])?.swap_remove(0);
@@ -171,7 +230,7 @@ impl<'a> Round<'a> {
         let mut outgoing = self.no_pieces();
         for (owner, window) in windows.into_iter().enumerate() {
             let param = self.owned[owner].param;
-            let at_owner = self.step.plan.placement_in_stage(param, owner);
+            let at_owner = self.step.plan.placement_at(param, self.members[owner]);
             if let (Some(window), Some(Spread::InWindows)) = (window, self.spread(owner, slot))
                 && supplies(&self.step.plan.placements[&param], &at_owner)
             {

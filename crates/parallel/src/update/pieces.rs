@@ -1,7 +1,8 @@
 //! Joins the windows of a parameter into the whole, and cuts the whole into windows again.
 //!
 //! This undoes and redoes the two cuts of a [`Placement`]: tensor parallelism's cut of one dimension
-//! into boxes, and ZeRO's cut of each box into flat windows. Nothing here communicates.
+//! into boxes, and ZeRO's cut of each box into flat windows. Of stacked experts, the whole is
+//! those that the ranks in question hold. Nothing here communicates.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,13 +21,14 @@ struct BoxView {
 
 impl BoxView {
     fn of(param: &Param, placement: &Placement) -> Self {
+        let whole = placement.own_experts_of(&param.shape());
         let Some(cut) = &placement.cut else {
             return Self {
-                whole_shape: [1, param.count(), 1],
-                held: 0..param.count(),
+                whole_shape: [1, whole.len(), 1],
+                held: 0..whole.len(),
             };
         };
-        let shape = param.shape();
+        let shape: Vec<usize> = whole.ranges().iter().map(Range::len).collect();
         let before = shape[..cut.dim].iter().product();
         let after = shape[cut.dim + 1..].iter().product();
         Self {
@@ -82,7 +84,7 @@ impl<'a> Cutter<'a> {
     /// keep the whole alive.
     pub(super) fn window(&mut self, placement: &Placement) -> Tensor<1> {
         let stored = &placement.stored;
-        if stored.len() == self.param.count() {
+        if [stored.len()] == self.whole.dims() {
             return self.whole.clone();
         }
         let copy = host::zeros(stored.len(), &self.whole.device());

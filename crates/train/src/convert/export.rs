@@ -3,6 +3,7 @@
 //! Most parameters are published as a tensor of their own. Some are *fused*: GPT-2, for example,
 //! publishes its query, key and value weights side by side in one tensor. The writer asks for a
 //! window of a published tensor at a time, and each parameter in that tensor fills its own places.
+//! Stacked experts go the other way: each may become a tensor of its own.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -30,6 +31,9 @@ pub struct Export {
     /// The most bytes in a file, unless one tensor has more.
     #[doc(alias = "max_shard_size")]
     pub shard_bytes: u64,
+    /// Whether a layer's experts are stacked in two tensors, as transformers 5 has them in memory.
+    /// By default each expert has its own tensors, which every version reads.
+    pub fuse_experts: bool,
 }
 
 impl Default for Export {
@@ -37,6 +41,7 @@ impl Default for Export {
         Self {
             dtype: None,
             shard_bytes: 4 << 30,
+            fuse_experts: false,
         }
     }
 }
@@ -56,17 +61,37 @@ pub fn export(
     let rules = config.load_rules();
     let mut reader = WeightReader::open(source.model(), source.weights(), &rules, config.run.seed)?;
 
-    // The type and shape of each published tensor, and the parameters that it holds.
+    // The type and shape of each published tensor, and what it holds.
+    let forms = source.model().published_forms();
     let mut tensors = BTreeMap::new();
-    let mut params_in: BTreeMap<&str, Vec<&Param>> = BTreeMap::new();
+    let mut contents: BTreeMap<String, Vec<Content>> = BTreeMap::new();
     for param in source.model().params() {
-        let (name, shape) = param.published_as();
         let dtype = match options.dtype.or(source.published_dtype) {
             Some(dtype) => dtype,
             None => reader.dtype(param)?,
         };
-        tensors.insert(name.to_owned(), (dtype, shape));
-        params_in.entry(name).or_default().push(param);
+        let mut publish = |name: String, shape, expert| {
+            tensors.insert(name.clone(), (dtype, shape));
+            contents
+                .entry(name)
+                .or_default()
+                .push(Content { param, expert });
+        };
+
+        let (name, shape) = param.published_as();
+        match param.experts() {
+            _ if options.fuse_experts => publish(name.to_owned(), shape, None),
+            None => publish(forms.respelled(name), shape, None),
+            Some(experts) => {
+                for expert in 0..experts {
+                    publish(
+                        forms.name_of_expert(param, expert),
+                        param.of_one_expert().shape(),
+                        Some(expert),
+                    );
+                }
+            }
+        }
     }
 
     let total_bytes = tensors.values().map(tensor_bytes).sum();
@@ -83,8 +108,8 @@ pub fn export(
         let mut progress = ByteProgress::new("written", total_bytes);
         let mut scratch = Vec::new();
         let read_region = |name: &str, region: &Region, out: &mut [f32]| -> Result<()> {
-            for param in &params_in[name] {
-                read_into_published(&mut reader, param, region.window(), out, &mut scratch)?;
+            for content in &contents[name] {
+                content.read(&mut reader, region.window(), out, &mut scratch)?;
             }
             let (dtype, _) = tensors[name];
             check_fits_dtype(name, dtype, out)?;
@@ -109,6 +134,30 @@ pub fn export(
         }
         Ok(())
     })
+}
+
+/// A parameter in a published tensor, or one of its experts.
+struct Content<'a> {
+    param: &'a Param,
+    expert: Option<usize>,
+}
+
+impl Content<'_> {
+    /// Fills its places in `out`, which is a `window` of the flattened published tensor.
+    fn read(
+        &self,
+        reader: &mut WeightReader,
+        window: Range<usize>,
+        out: &mut [f32],
+        scratch: &mut Vec<f32>,
+    ) -> Result<()> {
+        let Some(expert) = self.expert else {
+            return read_into_published(reader, self.param, window, out, scratch);
+        };
+        let mut ranges = Region::whole(&self.param.shape()).ranges().to_vec();
+        ranges[0] = expert..expert + 1;
+        Ok(reader.read(self.param, &Region::new(ranges).narrow(window), out)?)
+    }
 }
 
 fn tensor_bytes((dtype, shape): &(Dtype, Vec<usize>)) -> u64 {

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::sync::{Mutex, PoisonError};
 
 use ashloom_core::Key;
-use ashloom_parallel::{Generation, launch_threads};
+use ashloom_parallel::{Engine, launch, launch_threads};
 pub use sampling::Sampling;
 use text_stream::TextStream;
 
@@ -20,9 +20,11 @@ pub fn generate(source: &ModelSource, prompt: &str, sampling: &Sampling) -> Resu
     })
 }
 
-/// [`generate`] with the model, tokenizer and machine settings of `config`, on one rank.
+/// [`generate`] with the model, tokenizer and machine settings of `config`, and under its
+/// layout, which must have pp 1.
 ///
 /// Each new piece of text goes to `on_text`, which may break off. No piece splits a character.
+/// Of several processes, only the first gets pieces.
 pub fn generate_with(
     source: &ModelSource,
     config: &RunConfig,
@@ -32,6 +34,9 @@ pub fn generate_with(
 ) -> Result<String> {
     sampling.check()?;
     config.check_machine()?;
+    if config.parallel.pp > 1 {
+        return Err(Error::Input("a pipeline cannot generate, since it would work on one token at a time; use --tp, --ep or --zero 3 to divide the model".into()));
+    }
     let source = source.configured(config)?;
     let Some(tokenizer) = source.tokenizer() else {
         return Err(Error::Input(
@@ -49,20 +54,25 @@ pub fn generate_with(
         stop_tokens,
     };
     let prompt = decoder.encode_prompt(prompt)?;
-    memory::check_weights(source.model(), config, 1.0)?;
-
     let builder = source.engine(config);
-    // A launch takes a function that many ranks could call, though there is only one here.
+    builder.check()?;
+    memory::check_weights(source.model(), config)?;
+
     let on_text = Mutex::new(on_text);
-    let mut texts = launch_threads(1, config.run.threads, |world| {
+    let continue_on_rank = |world| {
         let engine = builder.build(world)?;
-        let mut on_text = on_text.lock().unwrap_or_else(PoisonError::into_inner);
-        decoder.continue_text(
-            engine.generation(source.context_len),
-            &prompt,
-            &mut *on_text,
-        )
-    })?;
+        let is_first = engine.rank() == 0;
+        let show = |piece: &str| match is_first {
+            true => on_text.lock().unwrap_or_else(PoisonError::into_inner)(piece),
+            false => ControlFlow::Continue(()),
+        };
+        decoder.continue_text(&engine, source.context_len, &prompt, show)
+    };
+    let mut texts = match config.parallel.ranks() {
+        // One rank works alone, also in a process that a launcher has started.
+        1 => launch_threads(1, config.run.threads, continue_on_rank)?,
+        ranks => launch(ranks, config.run.threads, continue_on_rank)?,
+    };
     Ok(texts.swap_remove(0))
 }
 
@@ -94,7 +104,8 @@ impl Decoder<'_> {
 
     fn continue_text(
         &self,
-        mut generation: Generation,
+        engine: &Engine,
+        window: usize,
         prompt: &[u32],
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<String> {
@@ -103,6 +114,7 @@ impl Decoder<'_> {
         let key = Key::new(self.sampling.seed).named("sample");
         let mut stream = TextStream::after(self.tokenizer, prompt);
 
+        let mut generation = engine.generation(window);
         let mut unread = prompt.to_vec();
         let mut text = String::new();
         for index in 0..self.sampling.max_tokens as u64 {
@@ -112,16 +124,19 @@ impl Decoder<'_> {
                     "the model's logits are not finite; use an earlier checkpoint".into(),
                 ));
             }
-            let token = self
+            let own_token = self
                 .sampling
                 .choose(&logits[..ids_with_text], key.at(index).uniform());
+            // Ranks may differ by rounding, and must go on with the same text.
+            let token = engine.exchange("the next token", own_token)?[0];
             if self.stop_tokens.contains(&token) {
                 break;
             }
 
             let piece = stream.push(token)?;
             text += &piece;
-            if !piece.is_empty() && on_text(&piece).is_break() {
+            let breaks_off = !piece.is_empty() && on_text(&piece).is_break();
+            if engine.any_rank("whether to go on", [breaks_off])? == [true] {
                 break;
             }
             unread = vec![token];

@@ -101,7 +101,7 @@ fn training_of(
         return Ok(None);
     }
 
-    let dimensions = param.axes().len();
+    let dimensions = param.of_one_expert().axes().len();
     let name = match overrides.optimizer {
         Some("muon") if dimensions != 2 => {
             return Err(Error::Input(format!(
@@ -133,7 +133,7 @@ fn suits_muon(model: &Model, param: &Param) -> bool {
     let head = &model.parts()[model.block_count() + 1];
     let is_in_embedding = embedding.params().contains(&param.index());
     let is_in_head = head.params().contains(&param.index());
-    param.axes().len() == 2 && !is_in_embedding && !is_in_head
+    param.of_one_expert().axes().len() == 2 && !is_in_embedding && !is_in_head
 }
 
 /// The settings that the groups state for one parameter.

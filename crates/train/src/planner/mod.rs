@@ -3,10 +3,10 @@
 pub(crate) mod search;
 mod table;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use ashloom_parallel::Training;
 pub use ashloom_parallel::estimate::Memory;
+use ashloom_parallel::{Layout, Training};
 use search::Search;
 pub use table::{Candidate, Plan};
 
@@ -22,9 +22,15 @@ pub fn plan(source: &ModelSource, config: &RunConfig, ranks: usize, memory: u64)
     let mut search = Search::new(&source, config, &training);
 
     let mut layouts = Vec::new();
-    let mut sizes_listed = BTreeSet::new();
+    let mut least_cp_listed = BTreeMap::new();
     for found in search.all(ranks) {
-        if found.peak().total <= memory && sizes_listed.insert((found.layout.dp, found.layout.tp)) {
+        let Layout { cp, tp, pp, .. } = found.layout;
+        // The best come first, so more context parallelism is listed only where it beats less.
+        let is_beaten = least_cp_listed
+            .get(&(tp, pp))
+            .is_some_and(|&listed| listed <= cp);
+        if found.peak().total <= memory && !is_beaten {
+            least_cp_listed.insert((tp, pp), cp);
             layouts.push(search.candidate(found));
         }
     }

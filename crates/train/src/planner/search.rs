@@ -1,5 +1,6 @@
 //! Goes through every layout of some number of ranks, and estimates each.
 
+use ashloom_core::Param;
 use ashloom_parallel::estimate::{Estimate, Estimator, Memory, Workload};
 use ashloom_parallel::{Layout, ScheduleKind, Training};
 
@@ -9,6 +10,9 @@ use crate::source::ModelSource;
 
 /// Memory that a process takes whatever it trains: its code, its threads and its data.
 pub(crate) const PROCESS_BYTES: u64 = 36 << 20;
+
+/// Context parallelism is tried only where it leaves each rank at least this many tokens of a sequence.
+const LEAST_CONTEXT_SHARD: usize = 1024;
 
 /// One way to run.
 pub(crate) struct Found {
@@ -36,6 +40,8 @@ impl Found {
             dp,
             tp,
             pp,
+            cp,
+            ep,
             zero,
             schedule,
             ..
@@ -44,6 +50,12 @@ impl Found {
             "--dp {dp} --tp {tp} --pp {pp} --micro-batch {}",
             self.micro_batch
         );
+        if cp > 1 {
+            flags += &format!(" --cp {cp}");
+        }
+        if ep > 1 {
+            flags += &format!(" --ep {ep}");
+        }
         if zero > 0 {
             flags += &format!(" --zero {zero}");
         }
@@ -96,8 +108,10 @@ impl<'a> Search<'a> {
         let mut found = Vec::new();
         for tp in divisors(ranks) {
             for pp in divisors(ranks / tp) {
-                for layout in self.layouts(ranks / tp / pp, tp, pp) {
-                    self.add_variants(layout, &mut found);
+                for sizes in self.ways_to_divide_data(Layout::new(ranks / tp / pp, tp, pp)) {
+                    for layout in self.with_schedules(&sizes) {
+                        self.add_variants(layout, &mut found);
+                    }
                 }
             }
         }
@@ -118,8 +132,38 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// One layout of these sizes for each schedule that is worth trying.
-    fn layouts(&self, dp: usize, tp: usize, pp: usize) -> Vec<Layout> {
+    /// Each `cp` and `ep` that is worth trying, on the ranks that `plain` uses for data parallelism.
+    fn ways_to_divide_data(&self, plain: Layout) -> Vec<Layout> {
+        let model = self.source.model();
+        let seq_len = self.config.seq_len(model);
+        let experts = model.experts().unwrap_or(1);
+
+        // With more ranks than heads, some would have nothing to do in attention.
+        let mut axes = model.params().iter().flat_map(Param::axes);
+        let heads = axes
+            .find(|axis| axis.name() == "heads")
+            .map_or(1, |axis| axis.size());
+        let most_cp = match self.config.run.graphs {
+            true => 1,
+            false => (heads / plain.tp).min(seq_len / LEAST_CONTEXT_SHARD).max(1),
+        };
+
+        let mut layouts = Vec::new();
+        for cp in divisors(plain.dp).take_while(|&cp| cp <= most_cp) {
+            for ep in divisors(experts).filter(|&ep| plain.dp.is_multiple_of(ep)) {
+                let mut layout = plain.clone();
+                layout.dp /= cp;
+                layout.cp = cp;
+                layout.ep = ep;
+                layouts.push(layout);
+            }
+        }
+        layouts
+    }
+
+    /// A layout of these `sizes` for each schedule that is worth trying.
+    fn with_schedules(&self, sizes: &Layout) -> Vec<Layout> {
+        let &Layout { dp, tp, pp, .. } = sizes;
         let model = self.source.model();
         let run = &self.config.run;
         if !run.batch.is_multiple_of(dp) || pp > model.block_count() || (run.graphs && tp > 1) {
@@ -136,7 +180,7 @@ impl<'a> Search<'a> {
         }
 
         let with_schedule = |schedule| {
-            let mut layout = Layout::new(dp, tp, pp);
+            let mut layout = sizes.clone();
             layout.schedule = schedule;
             layout.sequence_parallel = tp > 1 && self.config.seq_len(model).is_multiple_of(tp);
             layout
@@ -163,7 +207,7 @@ impl<'a> Search<'a> {
         if usual_size > 1 && run.micro_batch.is_none() {
             micro_batches.push(1);
         }
-        let highest_zero = match layout.dp {
+        let highest_zero = match layout.dp * layout.cp {
             1 => 0,
             _ if run.graphs => 2,
             _ => 3,

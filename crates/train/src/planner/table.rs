@@ -27,7 +27,8 @@ pub struct Plan {
     pub batch: usize,
     /// Their length.
     pub seq_len: usize,
-    /// The best way to run each `dp`, `tp` and `pp` that fits, best first.
+    /// The best way to run each `dp`, `cp`, `tp` and `pp` that fits, best first. A `cp` above 1 is
+    /// listed only where it beats a smaller one.
     pub layouts: Vec<Candidate>,
 }
 

@@ -46,10 +46,11 @@ pub fn check_layout_on(
     }
 }
 
-/// Enough short samples to fill a pipeline twice, of a length that sequence parallelism can divide.
+/// Enough short samples to fill a pipeline twice, of a length that sequence and context parallelism can divide.
 fn random_batch(model: &Model, layout: &Layout) -> Vec<Sample> {
     let longest = model.max_positions() / layout.tp * layout.tp;
     let seq_len = SHORTEST_SEQ_LEN
+        .max(2 * layout.cp * layout.tp)
         .next_multiple_of(layout.tp)
         .min(longest)
         .max(1) as u64;

@@ -39,11 +39,17 @@ impl Piece {
         }
     }
 
-    fn whole(name: String, tensor: Tensor<1>) -> Self {
-        let values: Vec<_> = Values::of(tensor).iter().copied().enumerate().collect();
+    /// `tensor` is state with a shape of its own, of which a rank has all that belongs to its experts.
+    fn shaped(name: String, tensor: Tensor<1>, shard: &Shard, shape: &[usize]) -> Self {
+        let whole_len: usize = shape.iter().product();
+        let start = match shard.param().experts() {
+            Some(experts) => shard.region().ranges()[0].start * whole_len / experts,
+            None => 0,
+        };
+        let values = (start..).zip(Values::of(tensor).iter().copied()).collect();
         Self {
             name,
-            whole_len: values.len(),
+            whole_len,
             values,
         }
     }
@@ -76,7 +82,7 @@ impl Snapshot {
             for (spec, tensor) in shard.state() {
                 let name = format!("{path}/{}", spec.name);
                 optimizer.push(match spec.shape {
-                    Some(_) => Piece::whole(name, tensor),
+                    Some(shape) => Piece::shaped(name, tensor, shard, &shape),
                     None => Piece::sharded(name, tensor, shard),
                 });
             }

@@ -10,6 +10,7 @@ use super::attention::TensorCores;
 use super::buffer::Gpu;
 #[cfg(feature = "cuda")]
 use crate::kernels::cuda::CublasLt;
+use crate::kernels::expert_spec::{RowGroups, RowSources};
 use crate::kernels::fast_path::FastPath;
 use crate::kernels::interface::Kernels;
 use crate::kernels::portable;
@@ -58,6 +59,8 @@ impl GpuKernels {
             Cast,
             GradNorm,
             Adamw,
+            Routing,
+            GroupedMatmul,
         ];
         all.into_iter().filter(is_possible).collect()
     }
@@ -80,6 +83,13 @@ impl GpuKernels {
 
     fn uses(&self, path: FastPath) -> bool {
         self.paths.contains(&path)
+    }
+
+    fn in_compute_dtype(&self, operands: [Matrix; 2]) -> [Matrix; 2] {
+        operands.map(|matrix| Matrix {
+            values: host::cast(matrix.values, self.compute_dtype),
+            ..matrix
+        })
     }
 
     fn uses_flash_attention(&self) -> bool {
@@ -109,10 +119,7 @@ impl Kernels for GpuKernels {
     }
 
     fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
-        let [a, b] = [a, b].map(|matrix| Matrix {
-            values: host::cast(matrix.values, self.compute_dtype),
-            ..matrix
-        });
+        let [a, b] = self.in_compute_dtype([a, b]);
         #[cfg(feature = "cuda")]
         if let Some(cublaslt) = &self.cublaslt {
             return cublaslt.matmul(a, b, destination);
@@ -121,6 +128,73 @@ impl Kernels for GpuKernels {
             return portable::matmul(self.compute_dtype, a, b, destination);
         }
         self.gpu.matmul(a, b, destination)
+    }
+
+    fn grouped_matmul(
+        &self,
+        x: Matrix,
+        weights: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        let [x, weights] = self.in_compute_dtype([x, weights]);
+        if !self.uses(FastPath::GroupedMatmul) {
+            return portable::grouped_matmul(
+                |a, b, to| self.matmul(a, b, to),
+                x,
+                weights,
+                groups,
+                destination,
+            );
+        }
+        self.gpu.grouped_matmul(x, weights, groups, destination)
+    }
+
+    fn grouped_weight_gradient(
+        &self,
+        a: Matrix,
+        b: Matrix,
+        groups: &RowGroups,
+        destination: Destination,
+    ) -> Result<Tensor<1>> {
+        let [a, b] = self.in_compute_dtype([a, b]);
+        if !self.uses(FastPath::GroupedMatmul) {
+            return portable::grouped_weight_gradient(
+                |a, b, to| self.matmul(a, b, to),
+                a,
+                b,
+                groups,
+                destination,
+            );
+        }
+        self.gpu.grouped_weight_gradient(a, b, groups, destination)
+    }
+
+    fn top_k(&self, scores: Tensor<2>, k: usize) -> Result<Tensor<1, Int>> {
+        if !self.uses(FastPath::Routing) {
+            return Ok(portable::top_k(scores, k));
+        }
+        self.gpu.top_k(scores, k)
+    }
+
+    fn gather_rows(
+        &self,
+        x: Tensor<2>,
+        sources: &RowSources,
+        weights: Option<Tensor<1>>,
+        dtype: DType,
+    ) -> Result<Tensor<2>> {
+        if !self.uses(FastPath::Routing) {
+            return Ok(portable::gather_rows(x, sources, weights, dtype));
+        }
+        self.gpu.gather_rows(x, sources, weights, dtype)
+    }
+
+    fn dot_rows(&self, a: Tensor<2>, x: Tensor<2>, sources: &RowSources) -> Result<Tensor<1>> {
+        if !self.uses(FastPath::Routing) {
+            return Ok(portable::dot_rows(a, x, sources));
+        }
+        self.gpu.dot_rows(a, x, sources)
     }
 
     fn add_bias(&self, x: Tensor<3>, bias: Tensor<1>) -> Result<Tensor<3>> {

@@ -13,21 +13,36 @@ use crate::kernels::spec::{Destination, Matrix};
 type Quad = Vector<f32, Const<4>>;
 
 /// The rows, and the columns, of a cube's results.
-const TILE: usize = 64;
+pub(super) const TILE: usize = 64;
 /// The steps of the inner dimension that are in shared memory at a time.
 const DEPTH: usize = 16;
-const UNITS: usize = 64;
+pub(super) const UNITS: usize = 64;
 /// The quads in one step of a staged operand. The one to spare keeps steps in different banks of shared memory.
 const STRIDE: usize = TILE / 4 + 1;
 
 /// An operand as lines along the inner dimension: the rows of the left one, or the columns of the right one.
 #[derive(CubeLaunch, CubeType)]
-struct Lines {
-    count: usize,
+pub(super) struct Lines {
+    /// Where the first line starts in the buffer.
+    pub start: usize,
+    pub count: usize,
     /// From one line to the next.
-    line_stride: usize,
+    pub line_stride: usize,
     /// From one step of the inner dimension to the next.
-    step_stride: usize,
+    pub step_stride: usize,
+}
+
+/// One cube's tile of a row-major result.
+#[derive(CubeType)]
+pub(super) struct Tile {
+    /// Where the whole result starts in its buffer.
+    pub output_start: usize,
+    pub first_row: usize,
+    pub first_column: usize,
+    /// The length of the inner dimension.
+    pub depth: usize,
+    /// Whether the product is added to what is there.
+    pub accumulates: bool,
 }
 
 /// Copies `TILE` lines by `DEPTH` steps into shared memory, with zeros beyond the operand.
@@ -54,7 +69,9 @@ fn stage<F: Float>(
                 loaded.insert(
                     lane,
                     f32::cast_from(
-                        values[line * lines.line_stride + (first_step + step) * lines.step_stride],
+                        values[lines.start
+                            + line * lines.line_stride
+                            + (first_step + step) * lines.step_stride],
                     ),
                 );
             }
@@ -74,11 +91,32 @@ fn tiled_matmul<F: Float, O: Float>(
     accumulates: u32,
     #[define(F, O)] _dtypes: [ElemType; 2],
 ) {
+    let tiles_across = (columns.count + TILE - 1) / TILE;
+    let tile = Tile {
+        output_start: 0usize,
+        first_row: CUBE_POS / tiles_across * TILE,
+        first_column: CUBE_POS % tiles_across * TILE,
+        depth,
+        accumulates: accumulates != 0,
+    };
+    multiply_tile::<F, O>(a, b, output, rows, columns, &tile);
+}
+
+/// All `UNITS` units of the cube must call this.
+#[cube]
+pub(super) fn multiply_tile<F: Float, O: Float>(
+    a: &[F],
+    b: &[F],
+    output: &mut [O],
+    rows: &Lines,
+    columns: &Lines,
+    tile: &Tile,
+) {
     let mut staged_a = Shared::<[Quad]>::new_slice(comptime![DEPTH * STRIDE]);
     let mut staged_b = Shared::<[Quad]>::new_slice(comptime![DEPTH * STRIDE]);
-    let tiles_across = (columns.count + TILE - 1) / TILE;
-    let first_row = CUBE_POS / tiles_across * TILE;
-    let first_column = CUBE_POS % tiles_across * TILE;
+    let first_row = tile.first_row;
+    let first_column = tile.first_column;
+    let depth = tile.depth;
 
     // A unit has a quad of rows in each half of the tile, and likewise of columns.
     let row_quad = UNIT_POS as usize / 8;
@@ -129,10 +167,11 @@ fn tiled_matmul<F: Float, O: Float>(
             if row < rows.count && column < columns.count {
                 let mut sum = staged_a[quad * STRIDE + UNIT_POS as usize / 4]
                     .extract_dynamic(UNIT_POS as usize % 4);
-                if accumulates != 0 {
-                    sum += f32::cast_from(output[row * columns.count + column]);
+                let at = tile.output_start + row * columns.count + column;
+                if tile.accumulates {
+                    sum += f32::cast_from(output[at]);
                 }
-                output[row * columns.count + column] = O::cast_from(sum);
+                output[at] = O::cast_from(sum);
             }
         }
         sync_cube();
@@ -140,12 +179,12 @@ fn tiled_matmul<F: Float, O: Float>(
 }
 
 /// The rows of `matrix`.
-fn rows_of(matrix: &Matrix) -> LinesLaunch {
+pub(super) fn rows_of(matrix: &Matrix) -> LinesLaunch {
     let [rows, _] = matrix.shape();
     if matrix.transposed {
-        LinesLaunch::new(rows, 1, matrix.row_len)
+        LinesLaunch::new(0, rows, 1, matrix.row_len)
     } else {
-        LinesLaunch::new(rows, matrix.row_len, 1)
+        LinesLaunch::new(0, rows, matrix.row_len, 1)
     }
 }
 

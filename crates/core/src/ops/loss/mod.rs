@@ -141,23 +141,30 @@ fn combine_ranks(
 /// The column of each token's target in this rank's logits, `[tokens]`; -1 where the target is
 /// masked or on another rank.
 fn target_columns(ctx: &Context, local_ids: Range<usize>) -> Tensor<1, Int> {
+    let positions = ctx.context_positions();
     ctx.int_input(format!("targets in {local_ids:?}"), move |inputs| {
         let column = |target: Option<u32>| match target.map(|id| id as usize) {
             Some(id) if local_ids.contains(&id) => (id - local_ids.start) as i32,
             _ => -1,
         };
-        inputs.batch.targets().map(column).collect()
+        inputs
+            .batch
+            .targets(positions.clone())
+            .map(column)
+            .collect()
     })
 }
 
 /// The gradient of the terms, `[2, tokens]`, when the loss is the mean cross-entropy alone.
 fn cross_entropy_gradient(ctx: &Context) -> Tensor<2> {
-    let grad_terms = ctx.float_input("the gradient of cross-entropy".into(), |inputs| {
+    let positions = ctx.context_positions();
+    let grad_terms = ctx.float_input("the gradient of cross-entropy".into(), move |inputs| {
+        let targets = || inputs.batch.targets(positions.clone());
         let per_target = inputs.counts.reciprocal(Per::Target) as f32;
         let weight = |target: Option<u32>| if target.is_some() { per_target } else { 0.0 };
 
-        let grad_log_sum_exp = inputs.batch.targets().map(weight);
-        let grad_target_logit = inputs.batch.targets().map(|target| -weight(target));
+        let grad_log_sum_exp = targets().map(weight);
+        let grad_target_logit = targets().map(|target| -weight(target));
         grad_log_sum_exp.chain(grad_target_logit).collect()
     });
     grad_terms.reshape([2, -1])

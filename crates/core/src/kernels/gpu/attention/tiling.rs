@@ -13,9 +13,9 @@ const MOST_SHARED_BYTES: usize = 96 << 10;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorCores {
     /// The side of the square fragments that they multiply.
-    fragment: usize,
+    pub fragment: usize,
     /// The units that work on a fragment together.
-    plane: usize,
+    pub plane: usize,
 }
 
 impl TensorCores {
