@@ -69,7 +69,12 @@ pub fn registry() -> train::Registry {
         .with::<models::MistralConfig>()
         .with::<models::Qwen2Config>()
         .with::<models::Qwen3Config>()
-        .with::<models::OlmoeConfig>();
+        .with::<models::OlmoeConfig>()
+        .with::<models::Olmo2Config>()
+        .with::<models::Gemma2Config>()
+        .with::<models::Gemma3Config>()
+        .with::<models::DeepseekV3Config>()
+        .with::<models::GptNeoxConfig>();
 
     for (name, preset) in &models::Gpt2Config::presets() {
         registry = registry.with_preset(name, preset);

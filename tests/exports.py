@@ -175,6 +175,44 @@ def experts_go_both_ways_in_both_layouts() -> None:
     assert_same_loss(AutoModelForCausalLM.from_pretrained("fresh"), preset)
 
 
+def further_families_export_and_read_older_configurations() -> None:
+    def load(folder: Path | str) -> Any:
+        # The default attention ignores Gemma 2's soft cap.
+        return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
+
+    for name in ["gemma2", "gemma3", "olmo2", "gpt-neox", "deepseek-v3"]:
+        ashloom(f"checkpoint reshard {FIXTURES / name} --to {name}-sharded --tp 2 --pp 2")
+        ashloom(f"checkpoint export {name}-sharded --to {name}")
+        assert_same_loss(load(name), str(FIXTURES / name))
+
+    # As these models were published, before transformers 5.
+    gemma3 = {"rope_theta": 50.0, "rope_local_base_freq": 5.0, "sliding_window_pattern": 2}
+    older: dict[str, dict[str, Any]] = {
+        "gemma2": {"rope_theta": 50.0},
+        "gemma3": {**gemma3, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        "olmo2": {"rope_theta": 50.0, "rope_scaling": None},
+        "gpt-neox": {"rotary_emb_base": 50, "use_parallel_residual": False, "hidden_act": "gelu_fast"},
+        "deepseek-v3": {"rope_theta": 50.0, "rope_interleave": False, "norm_topk_prob": False},
+    }
+    for name, settings in older.items():
+        file = Path(name, "config.json")
+        config = json.loads(file.read_text())
+        config = {key: value for key, value in config.items() if key not in ("rope_parameters", "layer_types")}
+        file.write_text(json.dumps(config | settings))
+        assert_same_loss(load(name), name)
+
+        # transformers' defaults are the sizes of a published model.
+        default = transformers.AutoConfig.for_model(config["model_type"])
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(default)
+        # The routers' biases are buffers in transformers, and parameters here.
+        biases = [buffer for key, buffer in model.named_buffers() if key.endswith("e_score_correction_bias")]
+        expected = model.num_parameters() + sum(bias.numel() for bias in biases)
+        Path("default.json").write_text(json.dumps({"model_type": config["model_type"]}))
+        plan = json.loads(ashloom("plan --model default.json --ranks 8 --memory 80GiB --json"))
+        assert plan["parameters"] == expected, name
+
+
 def the_output_of_transformers_is_not_overwritten() -> None:
     AutoModelForCausalLM.from_pretrained(FIXTURES / "llama").save_pretrained("theirs", max_shard_size="20KB")
     assert "in the way" in ashloom("checkpoint export llama-tiny --to theirs --overwrite", status=2)
@@ -191,6 +229,7 @@ for check in [
     llama_2_gets_no_second_prefix,
     a_width_that_the_heads_do_not_divide_loads,
     experts_go_both_ways_in_both_layouts,
+    further_families_export_and_read_older_configurations,
     the_output_of_transformers_is_not_overwritten,
 ]:
     with tempfile.TemporaryDirectory() as scratch:

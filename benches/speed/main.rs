@@ -22,12 +22,13 @@ enum Part {
     Mpi,
     Experts,
     Context,
+    Families,
     Generate,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "experts", "context", "generate"])]
+    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "experts", "context", "families", "generate"])]
     parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', default_value = "tiny,small,wide", value_parser = ["tiny", "small", "wide"])]
     shapes: Vec<String>,
@@ -53,6 +54,7 @@ const THREAD_LAYOUTS: [&str; 4] = [
     "--tp 2",
     "--pp 2 --micro-batch 1",
 ];
+const DENSE_FAMILIES: [&str; 4] = ["gemma2", "gemma3", "olmo2", "gpt-neox"];
 /// Each with the name of PyTorch's counterpart.
 const MPI_LAYOUTS: [(&str, &str); 3] = [
     ("--dp 2", "ddp"),
@@ -102,11 +104,12 @@ fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> 
         if let Some(other) = &options.against {
             return Ok([own, shape.train(other, 1, &flags, steps)?]);
         }
-        if precision == "f32" {
+        // The count of operations is a Llama's.
+        if precision == "f32" && !DENSE_FAMILIES.contains(&shape.name.as_str()) {
             let gigaflops = own.tokens_per_second * shape.flops_per_token() / 1e9;
             shares_of_limit.push(gigaflops / processor_limit()?);
         }
-        Ok([own, pytorch.train(shape.name, precision, None, steps)?])
+        Ok([own, pytorch.train(&shape.name, precision, None, steps)?])
     })?;
     if !shares_of_limit.is_empty() {
         println!(
@@ -153,20 +156,28 @@ fn mpi(options: &Options, small: &Shape) -> Result<()> {
     Ok(())
 }
 
-/// `dense` has as many parameters as a token uses of `sparse`.
-fn experts(options: &Options, sparse: &Shape, dense: &Shape) -> Result<()> {
-    let train = |shape: &Shape, flags: &str| shape.train(&program(), 1, flags, options.steps);
-
+/// Against the faster of transformers' implementations of experts.
+fn sparse_against_transformers(options: &Options, shape: &Shape) -> Result<()> {
     let mut with_loop = PyTorch::new(&options.peers);
     let mut with_groups = PyTorch::new(&options.peers);
-    alternate("experts against transformers", options.rounds, || {
-        let own = train(sparse, "")?;
-        let looped = with_loop.train_experts("eager", options.steps)?;
-        let grouped = with_groups.train_experts("grouped_mm", options.steps)?;
-        let is_loop_faster = looped.tokens_per_second > grouped.tokens_per_second;
-        Ok([own, if is_loop_faster { looped } else { grouped }])
-    })?;
+    alternate(
+        &format!("{} against transformers", shape.name),
+        options.rounds,
+        || {
+            let own = shape.train(&program(), 1, "", options.steps)?;
+            let looped = with_loop.train_experts(&shape.name, "eager", options.steps)?;
+            let grouped = with_groups.train_experts(&shape.name, "grouped_mm", options.steps)?;
+            let is_loop_faster = looped.tokens_per_second > grouped.tokens_per_second;
+            Ok([own, if is_loop_faster { looped } else { grouped }])
+        },
+    )
+}
 
+/// `dense` has as many parameters as a token uses of `sparse`.
+fn experts(options: &Options, sparse: &Shape, dense: &Shape) -> Result<()> {
+    sparse_against_transformers(options, sparse)?;
+
+    let train = |shape: &Shape, flags: &str| shape.train(&program(), 1, flags, options.steps);
     let sparse = sparse.with_batch(32, 256);
     let dense = dense.with_batch(32, 256);
     alternate("experts against dense", options.rounds, || {
@@ -217,6 +228,12 @@ fn main() -> Result<()> {
             Part::Mpi => mpi(options, &shape("small")?)?,
             Part::Experts => experts(options, &shape("sparse")?, &shape("small")?)?,
             Part::Context => context(options, &shape("small")?)?,
+            Part::Families => {
+                for name in DENSE_FAMILIES {
+                    one_process(options, &shape(name)?, "f32")?;
+                }
+                sparse_against_transformers(options, &shape("deepseek-v3")?)?;
+            }
             Part::Generate => generate(options)?,
         }
     }

@@ -10,13 +10,8 @@ use ashloom::prelude::*;
 
 use crate::common::{Result, median_tokens_per_second, peak_mib_of, write_random_tokens};
 
-/// Each with its batch and sequence length, as in the peer's script.
-const SHAPES: [(&str, usize, usize); 4] = [
-    ("tiny", 12, 64),
-    ("small", 8, 256),
-    ("wide", 1, 1024),
-    ("sparse", 8, 256),
-];
+/// Each with its batch and sequence length, as in the peer's script. Any other shape has `small`'s.
+const SHAPES: [(&str, usize, usize); 3] = [("tiny", 12, 64), ("small", 8, 256), ("wide", 1, 1024)];
 const WARM_UP_STEPS: usize = 2;
 const MPIRUN_FLAGS: &str =
     "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader";
@@ -46,7 +41,7 @@ impl fmt::Display for Measurement {
 
 #[derive(Clone)]
 pub struct Shape {
-    pub name: &'static str,
+    pub name: String,
     batch: usize,
     seq_len: usize,
     path: PathBuf,
@@ -56,13 +51,11 @@ pub struct Shape {
 
 impl Shape {
     pub fn named(name: &str, peers: &Path) -> Result<Self> {
-        let (name, batch, seq_len) = SHAPES
-            .into_iter()
-            .find(|shape| shape.0 == name)
-            .ok_or("no such shape")?;
+        let listed = SHAPES.into_iter().find(|shape| shape.0 == name);
+        let (_, batch, seq_len) = listed.unwrap_or(SHAPES[1]);
         let path = peers.join(format!("shapes/{name}.json"));
         Ok(Self {
-            name,
+            name: name.to_owned(),
             batch,
             seq_len,
             config: serde_json::from_slice(&fs::read(&path)?)?,

@@ -66,13 +66,18 @@ impl<'a> PyTorch<'a> {
         })
     }
 
-    /// The `sparse` shape, with one of transformers' implementations of experts.
-    pub fn train_experts(&mut self, implementation: &str, steps: usize) -> Result<Measurement> {
+    /// A sparse `shape`, with one of transformers' implementations of experts.
+    pub fn train_experts(
+        &mut self,
+        shape: &str,
+        implementation: &str,
+        steps: usize,
+    ) -> Result<Measurement> {
         let script = self.scripts.join("torch_train.py");
         self.fastest(|command| {
             command
                 .arg(&script)
-                .args(["sparse", "f32", "--experts", implementation]);
+                .args([shape, "f32", "--experts", implementation]);
             command.args(["--steps", &steps.to_string()]);
         })
     }

@@ -16,7 +16,7 @@ use crate::command::{RUN, Workspace};
 use crate::common::*;
 use crate::reference::recorded;
 
-const EMBED: Axis = Axis::new("embed", 8);
+pub const EMBED: Axis = Axis::new("embed", 8);
 const MLP: Axis = Axis::new("mlp", 6);
 const INIT: Init = Init::Normal(0.5);
 
@@ -33,7 +33,7 @@ impl Head for TiedHead {
 }
 
 /// `blocks` between a tied embedding and head.
-fn model_of<B: Block>(
+pub fn model_of<B: Block>(
     vocab: usize,
     blocks: usize,
     block: impl FnMut(&Scope, usize) -> B,

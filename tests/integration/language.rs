@@ -30,14 +30,14 @@ pub fn weave() -> Weave {
 }
 
 /// Layers for a test's own forward pass.
-struct Parts {
-    up: Linear,
-    down: Linear,
+pub struct Parts {
+    pub up: Linear,
+    pub down: Linear,
     per_head: Param,
     per_embed: Param,
 }
 
-type Forward = fn(&Parts, Tensor<3>, &Context) -> Result<Tensor<3>>;
+pub type Forward = fn(&Parts, Tensor<3>, &Context) -> Result<Tensor<3>>;
 
 struct Custom(Parts, Forward, bool);
 
@@ -82,7 +82,7 @@ fn model_of<B: Block>(block: impl FnMut(&Scope, usize) -> B) -> Result<Model> {
         .head(|scope| Output(table(scope)))
 }
 
-fn custom(is_tokenwise: bool, forward: Forward) -> Arc<Model> {
+pub fn custom(is_tokenwise: bool, forward: Forward) -> Arc<Model> {
     let block = |scope: &Scope, index| {
         let scope = scope.at(index);
         let linear = LinearConfig::new(INIT).with_bias(true);
@@ -104,7 +104,7 @@ fn custom(is_tokenwise: bool, forward: Forward) -> Arc<Model> {
     model_of(block).unwrap().into()
 }
 
-fn sequence_parallel() -> Layout {
+pub fn sequence_parallel() -> Layout {
     layout(1, 2, 1, |layout| layout.sequence_parallel = true)
 }
 
@@ -114,7 +114,7 @@ fn refusal(model: Arc<Model>) -> String {
         .to_string()
 }
 
-fn shifted<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+pub fn shifted<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     let seq = x.dims()[1];
     Tensor::cat(vec![x.clone().narrow(1, 0, 1) * 0.0, x], 1).narrow(1, 0, seq)
 }
@@ -551,6 +551,10 @@ fn models_know_nothing_of_parallelism() {
     let sources = [
         include_str!("../../crates/models/src/llama/mod.rs"),
         include_str!("../../crates/models/src/gpt2/mod.rs"),
+        include_str!("../../crates/models/src/deepseek/mod.rs"),
+        include_str!("../../crates/models/src/gemma/mod.rs"),
+        include_str!("../../crates/models/src/gpt_neox/mod.rs"),
+        include_str!("../../crates/models/src/olmo2/mod.rs"),
         include_str!("../../examples/custom_model.rs"),
     ];
     for source in sources {

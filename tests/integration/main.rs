@@ -1,5 +1,6 @@
 //! Tests through the public API and the `ashloom` command. They are one binary, since each links all of Burn.
 
+mod attention;
 mod bench;
 mod command;
 mod common;
@@ -43,5 +44,6 @@ mod resume;
 #[cfg(feature = "s3")]
 mod s3;
 mod safekeeping;
+mod silent_mistakes;
 mod simulated_disk;
 mod trainer;

@@ -11,7 +11,7 @@ use safetensors::SafeTensors;
 
 use crate::common::*;
 
-const MODELS: [&str; 9] = [
+const MODELS: [&str; 14] = [
     "gpt2",
     "llama",
     "llama-scaled",
@@ -21,6 +21,11 @@ const MODELS: [&str; 9] = [
     "mixtral",
     "qwen3-moe",
     "olmoe",
+    "gemma2",
+    "gemma3",
+    "olmo2",
+    "gpt-neox",
+    "deepseek-v3",
 ];
 const SPARSE_MODELS: [&str; 3] = ["mixtral", "qwen3-moe", "olmoe"];
 const BATCH: usize = 8;
@@ -96,6 +101,8 @@ impl Reference {
     /// With GPT-2's q, k and v joined again, as transformers has them.
     fn as_published(&self, tensors: &Tensors) -> Tensors {
         let mut published = tensors.clone();
+        // This is a buffer in transformers, and not a parameter.
+        published.retain(|name, _| !name.ends_with("e_score_correction_bias"));
         for param in self
             .source
             .model()
@@ -240,7 +247,11 @@ fn expert_layouts() -> [Layout; 4] {
 
 #[test]
 fn sparse_models_match_under_expert_parallelism() {
-    for reference in SPARSE_MODELS.map(Reference::of) {
+    for reference in SPARSE_MODELS
+        .into_iter()
+        .chain(["deepseek-v3"])
+        .map(Reference::of)
+    {
         for layout in expert_layouts() {
             reference.assert_logits(&layout, &reference.batches()[0], "logits");
             reference.assert_steps(reference.engine(&layout), &layout, "adamw");
@@ -355,6 +366,39 @@ fn cached_generation_gives_the_logits_of_a_whole_pass() {
             Ok::<_, ashloom::parallel::Error>(())
         })
         .unwrap();
+    }
+}
+
+#[test]
+fn hidden_states_are_those_of_transformers_under_every_layout() {
+    let reference = Reference::of("deepseek-v3");
+    let first_sample = &reference.batches()[0][0].inputs;
+    let batch = Batch::of_tokens(first_sample).unwrap();
+
+    let mut all = vec![
+        reference
+            .source
+            .load()
+            .unwrap()
+            .hidden_states(&batch)
+            .unwrap(),
+    ];
+    for layout in [
+        Layout::new(1, 2, 2),
+        layout(2, 1, 2, |layout| (layout.zero, layout.ep) = (3, 2)),
+    ] {
+        let builder = reference.engine(&layout);
+        let by_rank = launch(layout.ranks(), Some(1), |world| {
+            builder.build(world)?.hidden_states(&batch)
+        });
+        all.push(by_rank.unwrap().into_iter().flatten().collect());
+    }
+    for states in all {
+        assert_eq!(states.len(), 3);
+        for (blocks, state) in states {
+            let values: Vec<f32> = state.to_data().iter().collect();
+            assert_logits_close(&values, &reference.expected[&format!("hidden/{blocks}")]);
+        }
     }
 }
 

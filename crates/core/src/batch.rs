@@ -102,6 +102,14 @@ impl Batch {
         Ok(Self { samples, first_row })
     }
 
+    /// One sequence of `tokens` with no targets, to look at what a model makes of it.
+    pub fn of_tokens(tokens: &[u32]) -> Result<Self> {
+        Self::new(
+            vec![Sample::new(tokens.to_vec(), vec![None; tokens.len()])],
+            0,
+        )
+    }
+
     /// The samples.
     pub fn samples(&self) -> &[Sample] {
         &self.samples

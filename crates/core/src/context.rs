@@ -117,6 +117,14 @@ impl Context<'_> {
         })
     }
 
+    /// The token to predict at each position, `[batch, seq]`; zero where the target is masked.
+    #[doc(alias = "labels")]
+    pub fn targets(&self) -> Tensor<2, Int> {
+        self.id_per_token("targets or zero", |sample, position| {
+            sample.targets[position].unwrap_or(0)
+        })
+    }
+
     /// One where there is a target and zero where the target is masked, `[batch, seq]`.
     #[doc(alias = "loss_mask")]
     pub fn target_mask(&self) -> Tensor<2> {

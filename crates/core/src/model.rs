@@ -4,7 +4,7 @@
 //! part's parameters at a time, and recomputation runs one part again. So each part lists the
 //! parameters that it declared, and may use no others.
 
-use std::any::TypeId;
+use std::any::{TypeId, type_name};
 use std::cell::RefCell;
 
 use burn::Tensor;
@@ -38,8 +38,8 @@ pub trait Block: Send + Sync + 'static {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
 
     /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest of the block works on any run of
-    /// positions. That lets the block use sequence parallelism, context parallelism and the generation cache. Under
-    /// the first two the engine tests the claim now and then.
+    /// positions. That lets the block use sequence parallelism, context parallelism and the generation cache. The
+    /// engine tests the claim where it relies on it.
     fn is_tokenwise(&self) -> bool {
         false
     }
@@ -151,7 +151,7 @@ impl Model {
             model,
             declarations: RefCell::default(),
         };
-        builder.part(PartKind::Embed, |scope| Code::Embed(Box::new(embed(scope))))
+        builder.part::<E>(PartKind::Embed, |scope| Code::Embed(Box::new(embed(scope))))
     }
 
     /// The number of token ids.
@@ -177,6 +177,12 @@ impl Model {
     /// The fewest experts in any expert layer; `None` for a dense model.
     pub fn experts(&self) -> Option<usize> {
         self.params.iter().filter_map(Param::experts).min()
+    }
+
+    /// Whether any part is of a program's own making.
+    #[doc(hidden)]
+    pub fn has_own_code(&self) -> bool {
+        !self.parts.iter().all(Part::is_built_in)
     }
 
     /// The number of blocks.
@@ -229,7 +235,7 @@ pub struct ModelBuilder {
 }
 
 impl ModelBuilder {
-    fn part(mut self, kind: PartKind, declare: impl FnOnce(&Scope) -> Code) -> Self {
+    fn part<T>(mut self, kind: PartKind, declare: impl FnOnce(&Scope) -> Code) -> Self {
         let code = declare(&Scope::root(&self.declarations));
         let declared = std::mem::take(&mut self.declarations.get_mut().in_part);
 
@@ -238,6 +244,7 @@ impl ModelBuilder {
             index: self.model.parts.len(),
             params: declared.into_iter().collect(),
             is_tokenwise: code.is_tokenwise(),
+            type_name: type_name::<T>(),
             sparse_parts: 0,
         });
         self.model.code.push(code);
@@ -246,7 +253,7 @@ impl ModelBuilder {
 
     /// Adds a block.
     pub fn block<B: Block>(self, block: impl FnOnce(&Scope) -> B) -> Self {
-        self.part(PartKind::Block, |scope| Code::Block(Box::new(block(scope))))
+        self.part::<B>(PartKind::Block, |scope| Code::Block(Box::new(block(scope))))
     }
 
     /// Adds `count` blocks of one type. The closure is given each block's number.
@@ -292,7 +299,7 @@ impl ModelBuilder {
     /// Finishes the model with its head, and reports the first mistake in any declaration.
     pub fn head<H: Head>(self, head: impl FnOnce(&Scope) -> H) -> Result<Model> {
         let kind = PartKind::Head(TypeId::of::<H>());
-        let builder = self.part(kind, |scope| Code::Head(Box::new(head(scope))));
+        let builder = self.part::<H>(kind, |scope| Code::Head(Box::new(head(scope))));
         let declarations = builder.declarations.into_inner();
         if let Some(mistake) = declarations.mistake {
             return Err(mistake);

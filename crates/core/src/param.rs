@@ -14,6 +14,10 @@ use crate::{Axis, Error, Result};
 /// How a parameter's initial values are drawn. Each value depends on the seed, the path and its own index alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[allow(
+    unpredictable_function_pointer_comparisons,
+    reason = "declarations that share a parameter pass one function"
+)]
 pub enum Init {
     /// Every value the same.
     Constant(f32),
@@ -21,6 +25,9 @@ pub enum Init {
     Normal(f32),
     /// Uniform between this bound and its negative.
     Uniform(f32),
+    /// A function of the value's index in each dimension, and of a key for any random numbers that
+    /// it needs. `|index, _| f32::from(index[0] == index[1])` gives an identity matrix.
+    ByIndex(fn(&[usize], Key) -> f32),
 }
 
 /// Where a parameter lies within a larger published tensor.
@@ -186,10 +193,12 @@ impl Param {
     pub fn initial_values(&self, seed: u64) -> impl Fn(usize) -> f32 + Sync + use<> {
         let key = Key::new(seed).named("init").named(self.path());
         let init = self.declaration.init;
+        let shape = self.shape();
         move |index| match init {
             Init::Constant(value) => value,
             Init::Normal(deviation) => deviation * key.at(index as u64).normal(),
             Init::Uniform(bound) => bound * (2.0 * key.at(index as u64).uniform() - 1.0) as f32,
+            Init::ByIndex(value_at) => value_at(&unravel(index, &shape), key.at(index as u64)),
         }
     }
 
@@ -208,4 +217,14 @@ impl Param {
         padded[leading..].copy_from_slice(&shape);
         Ok(padded)
     }
+}
+
+/// The index in each dimension of the value at the row-major `index`.
+fn unravel(mut index: usize, shape: &[usize]) -> Vec<usize> {
+    let mut indices = vec![0; shape.len()];
+    for (at, len) in indices.iter_mut().zip(shape).rev() {
+        *at = index % len;
+        index /= len;
+    }
+    indices
 }

@@ -18,6 +18,8 @@ pub struct Part {
     pub(crate) index: usize,
     pub(crate) params: Vec<usize>,
     pub(crate) is_tokenwise: bool,
+    /// The name of the type that implements the part.
+    pub(crate) type_name: &'static str,
     /// How many parts of the whole model have experts. A router's losses are averaged over them.
     pub(crate) sparse_parts: usize,
 }
@@ -31,6 +33,14 @@ impl Part {
     /// Whether tokens meet only in attention.
     pub fn is_tokenwise(&self) -> bool {
         self.is_tokenwise
+    }
+
+    /// Whether the part's code is Ashloom's own. Such a part is spared some tests at run time, and the
+    /// planner knows what it keeps for the backward pass.
+    pub fn is_built_in(&self) -> bool {
+        ["ashloom_core::", "ashloom_models::"]
+            .iter()
+            .any(|prefix| self.type_name.starts_with(prefix))
     }
 }
 

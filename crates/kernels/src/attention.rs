@@ -1,4 +1,4 @@
-//! Causal attention with grouped KV heads, a strip of queries at a time.
+//! Attention with grouped KV heads, a strip of queries at a time.
 //!
 //! Only one strip of scores exists per thread, and the backward pass recomputes it, so memory is linear in the
 //! sequence length. Tensors are `[batch, token, head, head_dim]`, as a linear layer leaves them.
@@ -36,6 +36,15 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// The first key that each query may see, `[batch, queries]`; by default the first of all.
     pub first_key: Option<&'a [u32]>,
+    /// The last key that each query may see, `[batch, queries]`; by default its own token's.
+    pub last_key: Option<&'a [u32]>,
+    /// A bound on the scaled scores, which become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// Added to the scores after the cap, `[heads, queries + keys - 1]`. A query's score for a key
+    /// takes the entry `key + queries - 1 - query`.
+    pub bias: Option<&'a [f32]>,
+    /// For each head, a further score in every softmax, which has no value.
+    pub sinks: Option<&'a [f32]>,
     /// Dropout on the attention weights.
     pub dropout: Option<AttentionDropout<'a>>,
 }
@@ -47,6 +56,24 @@ pub struct AttentionDropout<'a> {
     pub mask: DropoutMask,
     /// The key of each row, `[batch, heads, queries]`.
     pub keys: &'a [Key],
+}
+
+/// The gradients of an attention call.
+pub struct AttentionGradients {
+    /// Of the queries, keys and values.
+    pub qkv: [Vec<f32>; 3],
+    /// Of the bias; empty if there is none.
+    pub bias: Vec<f32>,
+    /// Of the sinks; zeros if there are none.
+    pub sinks: Vec<f32>,
+}
+
+/// One head's contributions to the gradients that it shares with other heads or sequences.
+struct HeadGradients {
+    /// Of the keys and of the values, each `[keys, head_dim]`.
+    kv: [Vec<f32>; 2],
+    bias: Vec<f32>,
+    sink: f32,
 }
 
 /// One query head of one sequence.
@@ -84,11 +111,22 @@ impl Head<'_> {
 
     /// The keys that `query` sees.
     fn visible(&self, query: usize) -> Range<usize> {
-        let first = self
-            .call
-            .first_key
-            .map_or(0, |first| first[self.sequence * self.call.queries + query]);
-        first as usize..self.call.keys - self.call.queries + query + 1
+        let at = self.sequence * self.call.queries + query;
+        let own_key = self.call.keys - self.call.queries + query;
+        let first = self.call.first_key.map_or(0, |first| first[at] as usize);
+        let last = self.call.last_key.map_or(own_key, |last| last[at] as usize);
+        first..last + 1
+    }
+
+    /// The number of entries in one head's bias.
+    fn bias_len(&self) -> usize {
+        self.call.queries + self.call.keys - 1
+    }
+
+    /// Where the scores of `query` for `keys` lie within one head's bias.
+    fn bias_range(&self, query: usize, keys: &Range<usize>) -> Range<usize> {
+        let shift = self.call.queries - 1 - query;
+        keys.start + shift..keys.end + shift
     }
 
     /// The keys that any query of the strip sees, widened to start at a panel.
@@ -106,56 +144,124 @@ impl Head<'_> {
         (self.call.keys.div_ceil(LANES) | 1) * LANES
     }
 
-    /// Turns a strip of scores for `keys` into attention weights, before dropout.
+    /// Scales, caps and biases a strip of scores. `cap_slopes` gets the cap's derivative at each
+    /// score, unless it is empty. Returns the factor that the scores still lack.
     #[inline(always)]
-    fn softmax<V: Vector>(&self, scores: &mut [f32], strip: Range<usize>, keys: Range<usize>) {
-        let scale = V::splat(self.call.scale);
+    fn adjust_scores<V: Vector>(
+        &self,
+        scores: &mut [f32],
+        cap_slopes: &mut [f32],
+        strip: Range<usize>,
+        keys: Range<usize>,
+    ) -> f32 {
+        let Attention {
+            scale,
+            soft_cap,
+            bias,
+            sinks,
+            ..
+        } = self.call;
+        if soft_cap.is_none() && bias.is_none() && sinks.is_none() {
+            // The softmax then scales as it goes, which saves this pass.
+            return scale;
+        }
+
+        let one = V::splat(1.0);
+        let mut slope_rows = cap_slopes.chunks_exact_mut(self.stride());
         for (query, row) in strip.zip(scores.chunks_exact_mut(self.stride())) {
+            let mut slopes = slope_rows.next();
+            let bias = bias
+                .map(|bias| &bias[self.head * self.bias_len()..][self.bias_range(query, &keys)]);
+            for at in offsets(keys.len()) {
+                let mut score = V::load(&row[at..]) * V::splat(scale);
+                if let Some(cap) = soft_cap {
+                    let tanh = (score * V::splat(2.0 / cap)).sigmoid() * V::splat(2.0) - one;
+                    score = tanh * V::splat(cap);
+                    if let Some(slopes) = &mut slopes {
+                        (one - tanh * tanh).store(&mut slopes[at..]);
+                    }
+                }
+                if let Some(bias) = bias {
+                    score = score + V::load(&bias[at..]);
+                }
+                score.store(&mut row[at..]);
+            }
+        }
+        1.0
+    }
+
+    /// Turns a strip of scores for `keys` into attention weights, before dropout. Returns the weight
+    /// that each query gives to the sink.
+    #[inline(always)]
+    fn softmax<V: Vector>(
+        &self,
+        scores: &mut [f32],
+        cap_slopes: &mut [f32],
+        strip: Range<usize>,
+        keys: Range<usize>,
+    ) -> [f32; STRIP] {
+        let scale =
+            V::splat(self.adjust_scores::<V>(scores, cap_slopes, strip.clone(), keys.clone()));
+        let sink = self.call.sinks.map(|sinks| sinks[self.head]);
+
+        let mut sink_weights = [0.0; STRIP];
+        let rows = scores
+            .chunks_exact_mut(self.stride())
+            .zip(&mut sink_weights);
+        for (query, (row, sink_weight)) in strip.zip(rows) {
             let row = &mut row[..keys.len().next_multiple_of(LANES)];
             let visible = self.visible(query);
             row[..visible.start - keys.start].fill(f32::NEG_INFINITY);
             row[visible.end - keys.start..].fill(f32::NEG_INFINITY);
-            let max = V::splat(row_max::<V>(row));
+
+            let mut max = row_max::<V>(row);
+            if let Some(sink) = sink {
+                max = max.max(sink);
+                *sink_weight = (sink - max).exp();
+            }
             let mut sum = V::zero();
             for lanes in row.chunks_exact_mut(LANES) {
-                let weight = ((V::load(lanes) - max) * scale).exp();
+                let weight = ((V::load(lanes) - V::splat(max)) * scale).exp();
                 weight.store(lanes);
                 sum = sum + weight;
             }
-            let normalizer = V::splat(1.0 / sum.sum());
+
+            let normalizer = 1.0 / (sum.sum() + *sink_weight);
+            *sink_weight *= normalizer;
             for lanes in row.chunks_exact_mut(LANES) {
-                (V::load(lanes) * normalizer).store(lanes);
+                (V::load(lanes) * V::splat(normalizer)).store(lanes);
             }
         }
+        sink_weights
     }
 
-    /// Turns the gradient of a strip's weights into that of its scores.
+    /// Turns the gradient of one query's `weights` into that of its products with the keys, and adds
+    /// to `grad_bias` unless that is empty. Returns the weighted mean of the weights' gradients.
     #[inline(always)]
     fn softmax_backward<V: Vector>(
         &self,
         weights: &[f32],
+        cap_slopes: &[f32],
         grads: &mut [f32],
-        rows: usize,
-        keys: usize,
-    ) {
-        let scale = V::splat(self.call.scale);
-        for (weights, grads) in weights
-            .chunks_exact(self.stride())
-            .zip(grads.chunks_exact_mut(self.stride()))
-            .take(rows)
-        {
-            let weights = &weights[..keys];
-            let grads = &mut grads[..keys];
-            let mut mean = V::zero();
-            for at in offsets(keys) {
-                mean = V::load(&weights[at..]).mul_add(V::load(&grads[at..]), mean);
-            }
-            let mean = V::splat(mean.sum());
-            for at in offsets(keys) {
-                (V::load(&weights[at..]) * (V::load(&grads[at..]) - mean) * scale)
-                    .store(&mut grads[at..]);
-            }
+        grad_bias: &mut [f32],
+    ) -> f32 {
+        let mut mean = V::zero();
+        for at in offsets(weights.len()) {
+            mean = V::load(&weights[at..]).mul_add(V::load(&grads[at..]), mean);
         }
+        let mean = mean.sum();
+
+        for at in offsets(weights.len()) {
+            let mut grad_score = V::load(&weights[at..]) * (V::load(&grads[at..]) - V::splat(mean));
+            if !grad_bias.is_empty() {
+                (V::load(&grad_bias[at..]) + grad_score).store(&mut grad_bias[at..]);
+            }
+            if !cap_slopes.is_empty() {
+                grad_score = grad_score * V::load(&cap_slopes[at..]);
+            }
+            (grad_score * V::splat(self.call.scale)).store(&mut grads[at..]);
+        }
+        mean
     }
 
     fn drop_out(&self, cpu: Cpu, values: &mut [f32], strip: Range<usize>, keys: Range<usize>) {
@@ -200,6 +306,7 @@ impl Head<'_> {
             );
             vectorized!(cpu, |V| self.softmax::<V>(
                 &mut probs,
+                &mut [],
                 strip.clone(),
                 keys.clone()
             ));
@@ -211,15 +318,14 @@ impl Head<'_> {
         }
     }
 
-    /// Writes the gradient of the queries. Returns this head's contributions to the gradients of the
-    /// keys and of the values, each `[keys, head_dim]`.
+    /// Writes the gradient of the queries. Returns this head's contributions to all others.
     fn backward(
         &self,
         cpu: Cpu,
         [q, k, v]: [&[f32]; 3],
         grad_out: &[f32],
         mut grad_q: Target,
-    ) -> [Vec<f32>; 2] {
+    ) -> HeadGradients {
         let head_dim = self.call.head_dim;
         let dims = || 0..head_dim;
         let stride = self.stride();
@@ -233,6 +339,17 @@ impl Head<'_> {
         let mut grad_scores = self.strip_buffer();
         let mut grad_k = vec![0.0; self.call.keys * head_dim];
         let mut grad_v = vec![0.0; self.call.keys * head_dim];
+        let mut cap_slopes = self
+            .call
+            .soft_cap
+            .map(|_| self.strip_buffer())
+            .unwrap_or_default();
+        let mut grad_bias = self
+            .call
+            .bias
+            .map(|_| vec![0.0; self.bias_len()])
+            .unwrap_or_default();
+        let mut grad_sink = 0.0;
         let mut packed_strip = Packed::new(cpu);
         for strip in spans(self.call.queries, STRIP) {
             let rows = strip.len();
@@ -243,8 +360,9 @@ impl Head<'_> {
             // P = softmax(Q · Kᵀ) again, `[strip, keys]`.
             let scores = Target::new(&mut probs, rows, keys.len(), stride);
             k_transposed.multiply(q, dims(), keys.clone(), scores, false);
-            vectorized!(cpu, |V| self.softmax::<V>(
+            let sink_probs = vectorized!(cpu, |V| self.softmax::<V>(
                 &mut probs,
+                &mut cap_slopes,
                 strip.clone(),
                 keys.clone()
             ));
@@ -253,12 +371,19 @@ impl Head<'_> {
             let grad_probs = Target::new(&mut grad_scores, rows, keys.len(), stride);
             v_transposed.multiply(grad_out, dims(), keys.clone(), grad_probs, false);
             self.drop_out(cpu, &mut grad_scores, strip.clone(), keys.clone());
-            vectorized!(cpu, |V| self.softmax_backward::<V>(
-                &probs,
-                &mut grad_scores,
-                rows,
-                keys.len()
-            ));
+            for (row, query) in strip.clone().enumerate() {
+                let span = row * stride..row * stride + keys.len();
+                let slopes = cap_slopes.get(span.clone()).unwrap_or_default();
+                let grad_bias = grad_bias
+                    .get_mut(self.bias_range(query, &keys))
+                    .unwrap_or_default();
+                let probs = &probs[span.clone()];
+                let grads = &mut grad_scores[span];
+                let mean = vectorized!(cpu, |V| self
+                    .softmax_backward::<V>(probs, slopes, grads, grad_bias));
+                // The sink is a key whose value is zero.
+                grad_sink -= sink_probs[row] * mean;
+            }
             self.drop_out(cpu, &mut probs, strip.clone(), keys.clone());
             let probs = Matrix::strided(&probs, rows, keys.len(), stride);
             let grad_scores = Matrix::strided(&grad_scores, rows, keys.len(), stride);
@@ -286,7 +411,11 @@ impl Head<'_> {
             add_transposed_product(grad_scores, q, &mut grad_k);
             add_transposed_product(probs, grad_out, &mut grad_v);
         }
-        [grad_k, grad_v]
+        HeadGradients {
+            kv: [grad_k, grad_v],
+            bias: grad_bias,
+            sink: grad_sink,
+        }
     }
 }
 
@@ -338,13 +467,13 @@ impl Cpu {
         }
     }
 
-    /// The gradients of `[q, k, v]`.
+    /// The gradients of [`Cpu::attention`], given that of its result.
     pub fn attention_backward(
         self,
         call: Attention,
         qkv: [&[f32]; 3],
         grad: &[f32],
-    ) -> [Vec<f32>; 3] {
+    ) -> AttentionGradients {
         // SAFETY: the strips of `backward` cover its target.
         let (grad_q, shares) =
             unsafe { call.for_heads(qkv, |head, out| head.backward(self, qkv, grad, out)) };
@@ -363,13 +492,32 @@ impl Cpu {
                         .zip(shares.chunks_exact(group))
                     {
                         for share in shares {
-                            add_row::<V>(sum, row(&share[which], call.head_dim, token % call.keys));
+                            add_row::<V>(
+                                sum,
+                                row(&share.kv[which], call.head_dim, token % call.keys),
+                            );
                         }
                     }
                 })
             });
             sum
         });
-        [grad_q, grad_k, grad_v]
+
+        // Each head's bias and sink add up over the sequences, in their order.
+        let bias_len = shares[0].bias.len();
+        let mut bias = vec![0.0; call.heads * bias_len];
+        let mut sinks = vec![0.0; call.heads];
+        for (head, share) in (0..call.heads).cycle().zip(&shares) {
+            vectorized!(self, |V| add_row::<V>(
+                &mut bias[head * bias_len..][..bias_len],
+                &share.bias
+            ));
+            sinks[head] += share.sink;
+        }
+        AttentionGradients {
+            qkv: [grad_q, grad_k, grad_v],
+            bias,
+            sinks,
+        }
     }
 }

@@ -22,9 +22,10 @@ mod rows;
 mod simd;
 
 pub use adamw::AdamWStep;
-pub use attention::{Attention, AttentionDropout};
+pub use attention::{Attention, AttentionDropout, AttentionGradients};
 pub use matmul::{Matrix, Products};
 pub use norm::{Norm, NormGradients};
 pub use random::{DropoutMask, Key};
+pub use rope::RopeLayout;
 pub use routing::RowSources;
 pub use simd::Cpu;

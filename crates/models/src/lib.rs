@@ -1,4 +1,4 @@
-//! GPT-2 and the Llama family, written in Ashloom's language and configured by Hugging Face's
+//! The built-in models, written in Ashloom's public language and configured by Hugging Face's
 //! `config.json`.
 //!
 //! Each model's `mod.rs` holds the whole network, from token ids to logits. The files beside it
@@ -8,12 +8,20 @@
 //! over ranks.
 
 mod check;
+mod deepseek;
+mod gemma;
 mod gpt2;
+mod gpt_neox;
 mod llama;
+mod olmo2;
 
+pub use deepseek::DeepseekV3Config;
+pub use gemma::{Gemma2, Gemma2Config, Gemma3, Gemma3Config, GemmaConfig};
+pub use gpt_neox::GptNeoxConfig;
 pub use gpt2::Gpt2Config;
 pub use llama::{
     ExpertSettings, FamilyConfig, Llama, LlamaBlock, LlamaConfig, Mistral, MistralConfig, Mixtral,
     MixtralConfig, Olmoe, OlmoeConfig, Qwen2, Qwen2Config, Qwen3, Qwen3Config, Qwen3Moe,
     Qwen3MoeConfig, QwenWindows,
 };
+pub use olmo2::Olmo2Config;

@@ -119,9 +119,7 @@ impl PartRunner {
 
             let next = parts.contains(&(part + 1)).then_some(part + 1);
             around.before(part, next)?;
-            if pass.probing && pass.context_parallel {
-                pass.probe_context_split(&plan.model, part, &x)?;
-            }
+            pass.probe(&plan.model, part, &x)?;
             let result = pass.forward(&plan.model, part, x, record, &mut tape)?;
             around.after(part)?;
 

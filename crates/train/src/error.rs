@@ -131,13 +131,21 @@ impl<E: Into<Error>> From<RankFailure<E>> for Error {
 /// a typo, or else all of them.
 pub(crate) fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
-    let max_typos = 1 + wrong.len() / 5;
-    let nearest = known
-        .iter()
-        .map(|name| (strsim::damerau_levenshtein(wrong, name), name))
-        .min();
-    match nearest {
-        Some((distance, name)) if distance <= max_typos => format!("did you mean `{name}`?"),
-        _ => format!("use one of: {}", known.join(", ")),
+    match nearest(wrong, known.iter().copied()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("use one of: {}", known.join(", ")),
     }
+}
+
+/// The `known` name of which `wrong` is most likely a misspelling, if any is near.
+pub(crate) fn nearest<'a>(
+    wrong: &str,
+    known: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let max_typos = 1 + wrong.len() / 5;
+    let distances = known
+        .into_iter()
+        .map(|name| (strsim::damerau_levenshtein(wrong, name), name));
+    let (distance, name) = distances.min()?;
+    (distance <= max_typos).then_some(name)
 }

@@ -113,11 +113,15 @@ pub(crate) fn check_training(
         .of(layout, micro_batch)?;
     let needed = needed_here(job, layout, &estimate);
     if needed <= limit.bytes {
-        return Ok(Some(format!(
+        let mut note = format!(
             "expected peak memory on this machine: {} MiB of {}",
             needed >> 20,
             limit.bytes >> 20
-        )));
+        );
+        if source.model().has_own_code() {
+            note += &format!("; {}", crate::planner::OWN_OPERATIONS_NOTE);
+        }
+        return Ok(Some(note));
     }
 
     let remedy = match flags_that_fit(job, source, config, training, limit) {

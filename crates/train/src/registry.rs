@@ -168,6 +168,7 @@ impl Registry {
     fn open_config_file(&self, path: &Path, origin: &str) -> Result<ModelSource> {
         let json = text::read_settings(path)?;
         let mut source = self.open_config(parse_config(&json, origin)?, origin)?;
+        source.check_spelling(origin)?;
         source.config_file = Some(path.into());
         Ok(source)
     }

@@ -178,8 +178,20 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
             config.variant.moe_intermediate_size = 64;
             config.variant.experts.num_experts = Some(8);
         });
+        let mut capped = ashloom::models::Gemma2Config::default();
+        (capped.num_hidden_layers, capped.vocab_size, capped.head_dim) = (1, 4096, 64);
+        (capped.hidden_size, capped.intermediate_size) = (1024, 64);
+        let mut partly_rotated = ashloom::models::GptNeoxConfig::default();
+        (partly_rotated.num_hidden_layers, partly_rotated.vocab_size) = (1, 4096);
+        (
+            partly_rotated.hidden_size,
+            partly_rotated.num_attention_heads,
+            partly_rotated.intermediate_size,
+        ) = (512, 8, 64);
         let one_rank = Layout::default();
         for builder in [
+            on_stand_in(&capped, &one_rank, Precision::Bf16),
+            on_stand_in(&partly_rotated, &one_rank, Precision::Bf16),
             on_stand_in(&sparse, &one_rank, Precision::Bf16),
             on_stand_in(&llama(2048, 32, 0.0), &one_rank, Precision::Bf16),
             on_stand_in(&llama(4096, 32, 0.1), &one_rank, Precision::Bf16),
@@ -249,8 +261,8 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
             "{report}"
         );
     }
-    // Attention's three kernels for three of the models in bf16, and the grouped product with two types of result.
-    assert_eq!(uses_tensor_cores, 9 + 2);
+    // Attention's three kernels in four forms, and the grouped product with two types of result.
+    assert_eq!(uses_tensor_cores, 4 * 3 + 2);
 
     for call in &calls {
         let Call::Matmul(call) = call else { continue };

@@ -7,10 +7,12 @@
 //! predecessor did otherwise scatters or gathers its inputs first.
 
 use std::cell::{Cell, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use burn::Tensor;
 
 use super::tape::Tape;
+use super::trial::Trial;
 use crate::model::Code;
 use crate::ops::{self, exchange};
 use crate::part::{Part, PartKind};
@@ -24,6 +26,16 @@ pub struct Activations {
     pub tensors: Vec<Tensor<3>>,
     /// For each tensor after the first, its name, and its axis if the tensor is split.
     pub carried: Vec<(String, Option<Axis>)>,
+}
+
+impl Activations {
+    /// The same values, with `map` applied to each tensor.
+    pub(super) fn map(&self, map: impl Fn(Tensor<3>) -> Tensor<3>) -> Self {
+        Self {
+            tensors: self.tensors.iter().cloned().map(map).collect(),
+            carried: self.carried.clone(),
+        }
+    }
 }
 
 /// Which gradients a call must be able to give.
@@ -66,8 +78,23 @@ impl Pass<'_> {
         let mut whole_ctx = self.context(part, false);
         let reference = self.run(model, &mut whole_ctx, input.clone(), Record::Nothing, tape)?;
         let result = self.run(model, &mut ctx, input, record, tape)?;
-        check_tokenwise(&whole_ctx, &reference.output, &ctx, &result.output)?;
+        let split = Trial::of(&ctx, &result.output.tensors);
+        Trial::of(&whole_ctx, &reference.output.tensors)
+            .check_sequence_split(&split, &whole_ctx)?;
         Ok(result)
+    }
+
+    /// Runs `part` for a test, with nothing recorded.
+    pub(super) fn trial(&self, model: &Model, part: &Part, input: Activations) -> Result<Trial> {
+        let mut ctx = self.context(part, self.splits_sequence(part));
+        let result = self.run(
+            model,
+            &mut ctx,
+            input,
+            Record::Nothing,
+            &mut Tape::default(),
+        )?;
+        Ok(Trial::of(&ctx, &result.output.tensors))
     }
 
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`. With `last_only`, the logits
@@ -80,7 +107,7 @@ impl Pass<'_> {
             return Err(no_input(part));
         };
 
-        let mut logits = head.logits(x, &ctx)?.0;
+        let mut logits = naming_the_part(&ctx, || head.logits(x, &ctx))?.0;
         if last_only {
             logits = logits.last_position();
         }
@@ -118,7 +145,7 @@ impl Pass<'_> {
         }
 
         let x = self.unpack_input(model, ctx, input)?;
-        let mut output = run_model_code(&model.code[index], ctx, x)?;
+        let mut output = naming_the_part(ctx, || run_model_code(&model.code[index], ctx, x))?;
         if let Some(part) = recording {
             part.end(&output.tensors, weighted_losses(ctx));
         }
@@ -184,7 +211,7 @@ impl Pass<'_> {
         Ok(Some(hidden))
     }
 
-    /// Takes the call's terms, untracked.
+    /// The call's terms, untracked.
     fn terms_to_report(&self, ctx: &Context) -> Vec<Term> {
         // Without sequence parallelism all ranks of the group have the same terms, so only the
         // first rank reports them.
@@ -193,8 +220,8 @@ impl Pass<'_> {
         }
 
         let mut terms = Vec::new();
-        for added in ctx.terms.take() {
-            let mut term = added.term;
+        for added in ctx.terms.borrow().iter() {
+            let mut term = added.term.clone();
             term.sum = term.sum.inner();
             terms.push(term);
         }
@@ -202,51 +229,26 @@ impl Pass<'_> {
     }
 }
 
-/// Checks that a part's `actual` outputs under sequence parallelism match its `reference` outputs on
-/// the whole sequence, token by token.
-fn check_tokenwise(
-    whole_ctx: &Context,
-    reference: &Activations,
-    split_ctx: &Context,
-    actual: &Activations,
-) -> Result<()> {
-    let [batch, shard_len] = whole_ctx.token_shape();
-    let local = whole_ctx.runtime().tp_group().range_of(shard_len);
-
-    // Rounding may tip a router's choice, which changes that token's result without any mixing.
-    let mut is_comparable = vec![1.0; batch * shard_len];
-    for (expected, actual) in whole_ctx
-        .routings
-        .borrow()
-        .iter()
-        .zip(split_ctx.routings.borrow().iter())
-    {
-        let per_token = expected.len() / is_comparable.len();
-        for (slot, (expected, actual)) in expected.iter().zip(actual.iter()).enumerate() {
-            if expected != actual {
-                is_comparable[slot / per_token] = 0.0;
+/// Calls a part's own `code`, and adds the part's name to any mistake or panic that lacks it.
+fn naming_the_part<T>(ctx: &Context, code: impl FnOnce() -> Result<T>) -> Result<T> {
+    let place = || format!("in {}, ", ctx.part);
+    match catch_unwind(AssertUnwindSafe(code)) {
+        Ok(Err(Error::Model(message))) if !message.starts_with(&place()) => {
+            Err(Error::Model(place() + &message))
+        }
+        Ok(Err(Error::Config(message))) => Err(Error::Config(place() + &message)),
+        Ok(Err(Error::Data(message))) if !message.starts_with(&place()) => {
+            Err(Error::Data(place() + &message))
+        }
+        Ok(result) => result,
+        Err(panic) => {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            match formatted.or(panic.downcast_ref::<&str>().copied()) {
+                Some(message) => resume_unwind(Box::new(place() + message)),
+                None => resume_unwind(panic),
             }
         }
     }
-    let is_comparable = host::tensor(is_comparable, [batch, shard_len, 1]);
-
-    let tolerance = ops::rounding_in(whole_ctx.kernels().compute_dtype());
-    for (expected, actual) in reference.tensors.iter().zip(&actual.tensors) {
-        let mut expected = host::fetch(expected.clone());
-        let mut is_comparable = is_comparable.clone();
-        // A split value has all positions in both runs, and a whole tensor does not.
-        if expected.dims() != actual.dims() {
-            expected = expected.narrow(1, local.start, local.len());
-            is_comparable = is_comparable.narrow(1, local.start, local.len());
-        }
-        let actual = host::fetch(actual.clone()) * is_comparable.clone();
-        if ops::any_token_differs(expected * is_comparable, actual, tolerance) {
-            return Err(whole_ctx.model_error(
-                "operations mix the axis `seq`, which sequence parallelism cuts; `is_tokenwise` must return false".into(),
-            ));
-        }
-    }
-    Ok(())
 }
 
 /// Calls the part's own code on the hidden state `x`, and returns the tracked outputs. The head has

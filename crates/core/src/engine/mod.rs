@@ -9,9 +9,10 @@
 //! Both passes come back to the engine between any two parts. So it is free to send activations to
 //! another pipeline stage, to gather or free parameters, or to recompute.
 
-mod context_probe;
 mod forward;
+mod probe;
 mod tape;
+mod trial;
 
 pub use ashloom_kernels::Cpu;
 pub use forward::{Activations, PartOutput, Record};

@@ -72,7 +72,10 @@ fn with_attention<R>(
         kv_heads,
         head_dim,
     } = AttentionShape::of(&qkv, spec.head_dim);
-    let first_keys: Vec<u32> = spec.first_keys.to_data().iter().collect();
+    let visible_keys: Vec<u32> = spec.visible_keys.to_data().iter().collect();
+    let (first_keys, last_keys) = visible_keys.split_at(batch * queries);
+    let bias = spec.bias.clone().map(Values::of);
+    let sinks = spec.sinks.clone().map(Values::of);
     let dropout = spec
         .dropout
         .as_ref()
@@ -85,7 +88,11 @@ fn with_attention<R>(
         kv_heads,
         head_dim,
         scale: spec.scale,
-        first_key: Some(&first_keys),
+        first_key: Some(first_keys),
+        last_key: Some(last_keys),
+        soft_cap: spec.soft_cap,
+        bias: bias.as_deref(),
+        sinks: sinks.as_deref(),
         dropout: dropout
             .as_ref()
             .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
@@ -312,12 +319,17 @@ impl Kernels for CpuKernels {
         })
     }
 
-    fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
+    fn rope(
+        &self,
+        x: Tensor<3>,
+        angles: Tensor<3>,
+        layout: RopeLayout,
+        inverse: bool,
+    ) -> Result<Tensor<3>> {
         let shape = x.dims();
-        let head_dim = angles.dims()[2];
         Ok(host::tensor(
             self.cpu
-                .rope(&Values::of(x), &Values::of(angles), head_dim, inverse),
+                .rope(&Values::of(x), &Values::of(angles), layout, inverse),
             shape,
         ))
     }
@@ -431,17 +443,24 @@ impl Kernels for CpuKernels {
         qkv: Qkv,
         _forward: Option<Attended>,
         grad_output: Tensor<3>,
-    ) -> Result<Qkv> {
+    ) -> Result<AttentionGradients> {
         let q_shape = qkv.q.dims();
         let kv_shape = qkv.k.dims();
         let grad_output = Values::of(grad_output);
-        let [q, k, v] = with_attention(spec, qkv, |call, qkv| {
+        let grads = with_attention(spec, qkv, |call, qkv| {
             self.cpu.attention_backward(call, qkv, &grad_output)
         });
-        Ok(Qkv {
-            q: host::tensor(q, q_shape),
-            k: host::tensor(k, kv_shape),
-            v: host::tensor(v, kv_shape),
+
+        let [q, k, v] = grads.qkv;
+        let trained_bias = spec.bias.as_ref().filter(|_| spec.is_bias_trained);
+        Ok(AttentionGradients {
+            qkv: Qkv {
+                q: host::tensor(q, q_shape),
+                k: host::tensor(k, kv_shape),
+                v: host::tensor(v, kv_shape),
+            },
+            bias: trained_bias.map(|bias| host::tensor(grads.bias, bias.dims())),
+            sinks: spec.sinks.is_some().then(|| host::flat(grads.sinks)),
         })
     }
 

@@ -139,8 +139,14 @@ pub trait Kernels: Debug + Send + Sync {
     /// Rotates each head of `x`, or with `inverse` rotates it back, which is also the backward pass.
     ///
     /// `angles` is `[batch, seq, head_dim]`: each token's cosines, and then its sines.
-    fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
-        Ok(portable::rope(x, angles, inverse))
+    fn rope(
+        &self,
+        x: Tensor<3>,
+        angles: Tensor<3>,
+        layout: RopeLayout,
+        inverse: bool,
+    ) -> Result<Tensor<3>> {
+        Ok(portable::rope(x, angles, layout, inverse))
     }
 
     /// `silu(gate) * up`.
@@ -199,14 +205,14 @@ pub trait Kernels: Debug + Send + Sync {
         portable::attention(spec, qkv)
     }
 
-    /// The gradients of the queries, keys and values. `forward` is given if the forward pass had a log-sum-exp.
+    /// The gradients of attention. `forward` is given if the forward pass had a log-sum-exp.
     fn attention_backward(
         &self,
         spec: &AttentionSpec,
         qkv: Qkv,
         _forward: Option<Attended>,
         grad_output: Tensor<3>,
-    ) -> Result<Qkv> {
+    ) -> Result<AttentionGradients> {
         portable::attention_backward(spec, qkv, grad_output)
     }
 

@@ -34,6 +34,10 @@ pub(super) struct Sizes {
     /// The tokens in each document of the second sequence.
     pub document_len: usize,
     pub attention_dropout: bool,
+    /// Whether attention has a soft cap, a bias and sinks.
+    pub has_score_terms: bool,
+    /// How many later tokens a query sees.
+    pub lookahead: usize,
 }
 
 impl Sizes {
@@ -51,6 +55,8 @@ impl Sizes {
             window: 68,
             document_len: 40,
             attention_dropout: false,
+            has_score_terms: false,
+            lookahead: 0,
         }
     }
 
@@ -271,8 +277,16 @@ impl Trial<'_> {
             k: self.tensor(kv_shape, dtype, growing_key),
             v: self.normal("v", kv_shape, dtype),
         };
-        let first_keys = self.ints(batch * seq, |at| {
+        let Sizes {
+            has_score_terms,
+            lookahead,
+            ..
+        } = self.sizes;
+        let visible_keys = self.ints(2 * batch * seq, |at| {
             let own_key = cached + at % seq;
+            if at >= batch * seq {
+                return (own_key + lookahead).min(cached + seq - 1) as i32;
+            }
             let document_start = if at / seq == 1 {
                 own_key / document_len * document_len
             } else {
@@ -287,12 +301,22 @@ impl Trial<'_> {
         let spec = AttentionSpec {
             head_dim,
             scale: (head_dim as f32).sqrt().recip(),
-            first_keys,
+            visible_keys,
+            is_causal: lookahead == 0,
+            soft_cap: has_score_terms.then_some(3.0),
+            bias: has_score_terms
+                .then(|| self.normal("bias", [heads, cached + 2 * seq - 1], DType::F32)),
+            is_bias_trained: false,
+            sinks: has_score_terms.then(|| self.normal("sinks", [heads], DType::F32) + 3.0),
             dropout,
         };
 
         let forward = self.kernels.attention(&spec, qkv.clone())?;
-        let grad_output = self.normal("grad_output", q_shape, dtype);
+        let mut grad_output = self.normal("grad_output", q_shape, dtype);
+        if has_score_terms {
+            // A sink's gradient is one sum over all queries, whose terms would otherwise cancel.
+            grad_output = grad_output + forward.output.clone() * 4.0;
+        }
         let gradients =
             self.kernels
                 .attention_backward(&spec, qkv, Some(forward.clone()), grad_output)?;
@@ -300,9 +324,12 @@ impl Trial<'_> {
         if let Some(log_sum_exp) = forward.log_sum_exp {
             self.keep("log_sum_exp", log_sum_exp);
         }
-        self.keep("grad_q", gradients.q);
-        self.keep("grad_k", gradients.k);
-        self.keep("grad_v", gradients.v);
+        self.keep("grad_q", gradients.qkv.q);
+        self.keep("grad_k", gradients.qkv.k);
+        self.keep("grad_v", gradients.qkv.v);
+        if let Some(grad_sinks) = gradients.sinks {
+            self.keep("grad_sinks", grad_sinks);
+        }
         Ok(())
     }
 
@@ -369,12 +396,36 @@ impl Trial<'_> {
         } = self.sizes;
         let head_dim = head_dim.next_multiple_of(2);
         let x = self.normal("x", [batch, seq, group * head_dim], dtype);
-        let angles = self.normal("angles", [batch, seq, head_dim], DType::F32);
-        self.keep(
-            "output",
-            self.kernels.rope(x.clone(), angles.clone(), false)?,
-        );
-        self.keep("grad_x", self.kernels.rope(x, angles, true)?);
+        let whole = RopeLayout {
+            head_dim,
+            start: 0,
+            pairs: head_dim / 2,
+            is_interleaved: false,
+        };
+        let partial = RopeLayout {
+            start: 1,
+            pairs: head_dim / 4,
+            ..whole
+        };
+        let interleaved = RopeLayout {
+            is_interleaved: true,
+            ..partial
+        };
+        for layout in [whole, partial, interleaved]
+            .into_iter()
+            .filter(|layout| layout.pairs > 0)
+        {
+            let angles = self.normal("angles", [batch, seq, 2 * layout.pairs], DType::F32);
+            self.keep(
+                "output",
+                self.kernels
+                    .rope(x.clone(), angles.clone(), layout, false)?,
+            );
+            self.keep(
+                "grad_x",
+                self.kernels.rope(x.clone(), angles, layout, true)?,
+            );
+        }
         Ok(())
     }
 

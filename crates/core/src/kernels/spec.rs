@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use ashloom_kernels::RopeLayout;
 use ashloom_kernels::{AdamWStep, Cpu, DropoutMask};
 use burn::Tensor;
 use burn::tensor::{DType, Int};
@@ -229,12 +230,34 @@ pub struct AttentionSpec {
     pub head_dim: usize,
     /// Multiplies the scores; positive.
     pub scale: f32,
-    /// The first key that each query sees, `[batch, queries]` flattened; the last is the query's own token.
+    /// The first key that each query sees, and then the last, `[2, batch, queries]` flattened.
     ///
-    /// This expresses sliding windows and packed documents. It never decreases along a sequence.
-    pub first_keys: Tensor<1, Int>,
+    /// This expresses causality, windows, prefixes and packed documents. Neither decreases along a
+    /// sequence, and a query always sees its own token.
+    pub visible_keys: Tensor<1, Int>,
+    /// Whether each query's last key is its own token's.
+    pub is_causal: bool,
+    /// A bound on the scaled scores, which become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// Added to the scores after the cap, `[heads, queries + keys - 1]` in `f32`. A query's score for
+    /// a key takes the entry `key + queries - 1 - query`.
+    pub bias: Option<Tensor<2>>,
+    /// Whether the bias needs a gradient.
+    pub is_bias_trained: bool,
+    /// For each head, a further score in every softmax, which has no value. In `f32`.
+    pub sinks: Option<Tensor<1>>,
     /// Dropout on the attention probabilities, with rows `[batch, heads, queries]` and a column for each key.
     pub dropout: Option<DropoutSpec>,
+}
+
+/// The gradients of an attention call.
+pub struct AttentionGradients {
+    /// Of the queries, keys and values.
+    pub qkv: Qkv,
+    /// Of the bias, if that is trained.
+    pub bias: Option<Tensor<2>>,
+    /// Of the sinks, if there are any.
+    pub sinks: Option<Tensor<1>>,
 }
 
 /// The sizes of an attention call.

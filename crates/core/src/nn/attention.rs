@@ -1,4 +1,4 @@
-//! Causal self-attention.
+//! Self-attention.
 //!
 //! Heads are independent, so under tensor parallelism each rank attends with its own query heads
 //! and needs no collective. The rank must hold the KV head of each of those query heads.
@@ -9,24 +9,29 @@ use burn::Tensor;
 use burn::tensor::TensorData;
 
 use super::dropout::Dropout;
+use super::score_terms::ScoreTerms;
 use crate::kernels::Qkv;
 use crate::ops::attention::{AttentionDropout, AttentionSettings, attention};
+use crate::ops::attention_mask::Mask;
 use crate::ops::cast::to_compute_dtype;
-use crate::{Context, Result, Split};
+use crate::{Context, Result, Split, host};
 
-/// Causal scaled dot-product attention, with grouped KV heads.
+/// Scaled dot-product attention, with grouped KV heads.
 ///
 /// ```text
-/// y = dropout(softmax(scale * q · kᵀ + mask)) · v
+/// y = dropout(softmax(soft_cap(scale * q · kᵀ) + bias + mask)) · v
 /// ```
 ///
-/// The mask hides later tokens, tokens of other documents, and tokens outside the window. During
+/// The mask hides tokens of other documents, tokens outside the window, and by default later tokens.
+/// Every option runs within the fused kernels, so memory stays linear in the length. During
 /// generation the layer appends to the KV cache and attends to all of the cache. The layer has no
 /// parameters: the projections around it are [`Linear`](super::Linear) layers.
 ///
 /// # Shapes
-/// - `q` and the result: `[batch, seq, heads * head_dim]`
-/// - `k` and `v`: `[batch, seq, kv_heads * head_dim]`, where `kv_heads` divides `heads`
+/// - `q`: `[batch, seq, heads * head_dim]`
+/// - `k`: `[batch, seq, kv_heads * head_dim]`, where `kv_heads` divides `heads`
+/// - `v`: `[batch, seq, kv_heads * value_dim]`
+/// - the result: `[batch, seq, heads * value_dim]`
 ///
 /// # Example
 /// ```
@@ -60,6 +65,8 @@ use crate::{Context, Result, Split};
 )]
 pub struct Attention {
     scale: Option<f32>,
+    soft_cap: Option<f32>,
+    mask: Mask,
     window: Option<usize>,
     dropout: Dropout,
 }
@@ -79,7 +86,39 @@ impl Attention {
         }
     }
 
-    /// Lets a token see only the last `window` tokens, itself included.
+    /// Bounds the scaled scores by `cap * tanh(score / cap)`, as Gemma 2 does.
+    #[must_use]
+    #[doc(alias = "attn_logit_softcapping")]
+    pub fn with_soft_cap(self, cap: f32) -> Self {
+        Self {
+            soft_cap: Some(cap),
+            ..self
+        }
+    }
+
+    /// Lets a token also see the later tokens of its document, as in an encoder. Such a model cannot
+    /// generate with a cache.
+    #[must_use]
+    #[doc(alias = "is_causal")]
+    pub fn bidirectional(self) -> Self {
+        Self {
+            mask: Mask::Bidirectional,
+            ..self
+        }
+    }
+
+    /// Lets the tokens of each document's prompt see each other, as in a prefix language model. The
+    /// prompt ends at the first position that has a target, and all that follows is causal.
+    #[must_use]
+    #[doc(alias = "prefix_lm")]
+    pub fn with_bidirectional_prompt(self) -> Self {
+        Self {
+            mask: Mask::Prefix,
+            ..self
+        }
+    }
+
+    /// Lets a token see only tokens that are fewer than `window` positions away.
     #[must_use]
     #[doc(alias = "sliding_window")]
     pub fn with_window(self, window: usize) -> Self {
@@ -99,21 +138,35 @@ impl Attention {
     ///
     /// # Shapes
     /// `q` and the result lie along the heads. `k` and `v` lie along the KV heads, whose number
-    /// divides the number of heads. The width of both axes is `head_dim`.
+    /// divides the number of heads. A key is as wide as a query, and the result as wide as a value.
     pub fn forward(&self, q: Split, k: Split, v: Split, ctx: &Context) -> Result<Split> {
-        let head_dim = q.axis.width();
-        k.check_axis(k.axis.of_width(head_dim), ctx)?;
-        v.check_axis(k.axis, ctx)?;
+        self.forward_with(q, k, v, ScoreTerms::new(), ctx)
+    }
+
+    /// [`Attention::forward`] with a bias on the scores, or with sinks.
+    pub fn forward_with(
+        &self,
+        q: Split,
+        k: Split,
+        v: Split,
+        terms: ScoreTerms,
+        ctx: &Context,
+    ) -> Result<Split> {
+        let key_dim = q.axis.width();
+        let value_dim = v.axis.width();
+        k.check_axis(k.axis.of_width(key_dim), ctx)?;
+        v.check_axis(k.axis.of_width(value_dim), ctx)?;
         for x in [&q, &k, &v] {
             x.check_positions("attention", ctx)?;
         }
 
-        let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
-        let is_scale_valid = scale > 0.0 && scale.is_finite();
-        if !is_scale_valid || self.window == Some(0) {
-            let message = "attention needs a positive scale and a window of at least 1";
-            return Err(ctx.model_error(message.into()));
-        }
+        let scale = self.scale.unwrap_or((key_dim as f32).sqrt().recip());
+        self.check(scale, ctx)?;
+        let terms = terms.for_heads_of(&q, ctx)?;
+
+        // The kernels have one size for all heads. Zeros change no product.
+        let head_dim = key_dim.max(value_dim);
+        let [q, k, v] = [q, k, v].map(|x| with_width(x, head_dim));
 
         let k = align_kv_heads(&q, k, ctx)?;
         let v = align_kv_heads(&q, v, ctx)?;
@@ -131,14 +184,54 @@ impl Attention {
         let settings = AttentionSettings {
             head_dim,
             scale,
+            soft_cap: self.soft_cap,
+            mask: self.mask,
             window: self.window,
             dropout,
         };
 
-        q.apply(|q| {
+        let attended = q.apply(|q| {
             let q = to_compute_dtype(ctx, q);
-            attention(ctx, Qkv { q, k, v }, settings)
-        })
+            attention(ctx, Qkv { q, k, v }, terms, settings)
+        })?;
+        Ok(with_width(attended, value_dim))
+    }
+
+    fn check(&self, scale: f32, ctx: &Context) -> Result<()> {
+        let is_positive = |number: f32| number > 0.0 && number.is_finite();
+        if !is_positive(scale) || !self.soft_cap.is_none_or(is_positive) || self.window == Some(0) {
+            let message =
+                "attention needs a positive scale and soft cap, and a window of at least 1";
+            return Err(ctx.model_error(message.into()));
+        }
+        if self.mask == Mask::Bidirectional && ctx.pass.cache.is_some() {
+            let message = "bidirectional attention changes earlier tokens, so their keys cannot be cached; \
+                           to generate, let `is_tokenwise` return false";
+            return Err(ctx.model_error(message.into()));
+        }
+        Ok(())
+    }
+}
+
+/// `x` with each entry cut to `width` values, or padded to them with zeros.
+fn with_width(x: Split, width: usize) -> Split {
+    let old_width = x.axis.width();
+    if width == old_width {
+        return x;
+    }
+    let axis = x.axis.of_width(width);
+    let [batch, seq, values] = x.tensor.dims();
+    let entries = values / old_width;
+
+    let rows = x.tensor.reshape([batch * seq * entries, old_width]);
+    let rows = if width < old_width {
+        rows.narrow(1, 0, width)
+    } else {
+        host::place(rows, 1, 0..old_width, width)
+    };
+    Split {
+        tensor: rows.reshape([batch, seq, entries * width]),
+        axis,
     }
 }
 

@@ -23,7 +23,9 @@ mod embedding;
 mod experts;
 mod linear;
 mod norm;
+mod rope_scaling;
 mod rotary;
+mod score_terms;
 mod stock;
 
 pub use activation::{gelu, swiglu};
@@ -35,5 +37,7 @@ pub use experts::{
 };
 pub use linear::{Linear, LinearConfig};
 pub use norm::{LayerNorm, RmsNorm};
+pub use rope_scaling::RopeParameters;
 pub use rotary::Rotary;
+pub use score_terms::ScoreTerms;
 pub use stock::Stock;

@@ -6,7 +6,7 @@
 
 use burn::Tensor;
 
-use crate::ops::norm::Norm;
+use crate::ops::norm::{Norm, scale_of};
 use crate::ops::{cast, exchange};
 use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
@@ -37,19 +37,35 @@ use crate::{Axis, Context, Init, Param, Result, Scope, Split, ops};
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
     weight: Param,
+    adds_one: bool,
     eps: f32,
 }
 
 impl RmsNorm {
     /// Declares `weight`, which starts as ones.
     pub fn new(scope: &Scope, axis: Axis, eps: f32) -> Self {
+        Self::declare(scope, axis, eps, false)
+    }
+
+    /// A norm that scales by `1 + weight`, as Gemma's does. Its `weight` starts as zeros.
+    #[doc(alias = "GemmaRMSNorm", alias = "zero_centered_gamma")]
+    pub fn zero_centered(scope: &Scope, axis: Axis, eps: f32) -> Self {
+        Self::declare(scope, axis, eps, true)
+    }
+
+    fn declare(scope: &Scope, axis: Axis, eps: f32, adds_one: bool) -> Self {
         if !(eps > 0.0 && eps.is_finite()) {
             scope.refuse(format!(
                 "a norm's epsilon of {eps} is impossible; give a small positive one, such as 1e-5"
             ));
         }
         Self {
-            weight: scope.param("weight", &[axis], Init::Constant(1.0)),
+            weight: scope.param(
+                "weight",
+                &[axis],
+                Init::Constant(if adds_one { 0.0 } else { 1.0 }),
+            ),
+            adds_one,
             eps,
         }
     }
@@ -90,6 +106,7 @@ impl RmsNorm {
         let norm = Norm {
             weight: &self.weight,
             bias: None,
+            adds_one: self.adds_one,
             eps: self.eps,
             placement: GradientPlacement::Partial,
         };
@@ -106,6 +123,7 @@ impl RmsNorm {
             let norm = Norm {
                 weight: &self.weight,
                 bias: None,
+                adds_one: self.adds_one,
                 eps: self.eps,
                 placement,
             };
@@ -119,7 +137,7 @@ impl RmsNorm {
             let mean_square =
                 exchange::sum_within_region(ctx, local_squares)? / axis.values() as f32;
             let weight = ops::param::local_shard(ctx, &self.weight, placement)?;
-            Ok(x / (mean_square + self.eps).sqrt() * weight.unsqueeze())
+            Ok(x / (mean_square + self.eps).sqrt() * scale_of(weight, self.adds_one).unsqueeze())
         })
     }
 
@@ -134,6 +152,7 @@ impl RmsNorm {
         Ok(Norm {
             weight: &self.weight,
             bias,
+            adds_one: self.adds_one,
             eps: self.eps,
             placement: ctx.placement(),
         })

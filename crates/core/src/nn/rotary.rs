@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::Tensor;
 
+use crate::kernels::RopeLayout;
 use crate::{Context, Result, Split, ops};
 
 /// Rotary position embeddings, for queries and keys.
@@ -20,7 +21,8 @@ use crate::{Context, Result, Split, ops};
 /// ```
 ///
 /// Positions start again at each document. Clones share one table of cosines and sines, so make one
-/// `Rotary` for the whole model and clone it for each block.
+/// `Rotary` for each set of frequencies and clone it for each block that uses them.
+/// [`RopeParameters`](super::RopeParameters) makes one that is scaled for a longer context.
 ///
 /// # Shapes
 /// `[batch, seq, heads * head_dim]`, unchanged.
@@ -46,7 +48,11 @@ use crate::{Context, Result, Split, ops};
 #[doc(alias = "RoPE", alias = "RotaryEmbedding")]
 pub struct Rotary {
     frequencies: Arc<[f32]>,
-    /// `[positions, head_dim]`: for each position, the cosines and then the sines.
+    amplitude: f64,
+    /// The first rotated value of a head, if a head may have others.
+    partial_from: Option<usize>,
+    is_interleaved: bool,
+    /// `[positions, 2 * frequencies]`: for each position, the cosines and then the sines.
     table: Arc<Mutex<Arc<[f32]>>>,
 }
 
@@ -63,29 +69,76 @@ impl Rotary {
     pub fn new(frequencies: Vec<f32>) -> Self {
         Self {
             frequencies: frequencies.into(),
+            amplitude: 1.0,
+            partial_from: None,
+            is_interleaved: false,
             table: Arc::default(),
         }
     }
 
-    /// Rotates queries or keys. Each entry of their axis must be a head of two values per
-    /// frequency.
-    pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
-        x.check_axis(x.axis.of_width(self.head_dim()), ctx)?;
-        x.check_positions("RoPE", ctx)?;
-        let cos_sin = self.cos_sin(ctx);
-        x.apply(|x| ops::rope::rope(ctx, x, cos_sin))
+    /// Rotates only part of each head, from its value `start` on, and leaves the rest as it is.
+    /// GPT-NeoX rotates from 0, and DeepSeek the last values.
+    #[must_use]
+    #[doc(alias = "partial_rotary_factor", alias = "rotary_pct")]
+    pub fn partial(self, start: usize) -> Self {
+        Self {
+            partial_from: Some(start),
+            ..self
+        }
     }
 
-    fn head_dim(&self) -> usize {
+    /// Pairs value `2i` with value `2i + 1`, as GPT-J and DeepSeek do.
+    #[must_use]
+    #[doc(alias = "rope_interleave")]
+    pub fn interleaved(self) -> Self {
+        Self {
+            is_interleaved: true,
+            ..self
+        }
+    }
+
+    /// Multiplies the rotated values by `amplitude`.
+    pub(super) fn with_amplitude(self, amplitude: f64) -> Self {
+        Self {
+            amplitude,
+            table: Arc::default(),
+            ..self
+        }
+    }
+
+    /// Rotates queries or keys. Each entry of their axis must be a head of two values per
+    /// frequency, unless the rotation is [partial](Rotary::partial).
+    pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
+        let layout = RopeLayout {
+            head_dim: x.axis.width(),
+            start: self.partial_from.unwrap_or(0),
+            pairs: self.frequencies.len(),
+            is_interleaved: self.is_interleaved,
+        };
+        if self.partial_from.is_none() {
+            x.check_axis(x.axis.of_width(self.row_len()), ctx)?;
+        } else if layout.pairs == 0 || layout.start.saturating_add(self.row_len()) > layout.head_dim
+        {
+            return Err(ctx.model_error(format!(
+                "RoPE cannot rotate {} values from value {} on in the heads of {}; give it 1 or more frequencies that fit",
+                self.row_len(), layout.start, x.axis
+            )));
+        }
+        x.check_positions("RoPE", ctx)?;
+        let cos_sin = self.cos_sin(ctx);
+        x.apply(|x| ops::rope::rope(ctx, x, cos_sin, layout))
+    }
+
+    fn row_len(&self) -> usize {
         2 * self.frequencies.len()
     }
 
-    /// Each token's row of the table, `[batch, seq, head_dim]`.
+    /// Each token's row of the table, `[batch, seq, 2 * frequencies]`.
     fn cos_sin(&self, ctx: &Context) -> Tensor<3> {
-        let head_dim = self.head_dim();
+        let row_len = self.row_len();
         let cached_len = ctx.kv_cache_len();
         let shard = ctx.context_positions();
-        let shape = [ctx.pass.inputs.batch.rows().len(), shard.len(), head_dim];
+        let shape = [ctx.pass.inputs.batch.rows().len(), shard.len(), row_len];
         let rotary = self.clone();
 
         // Only clones share the table's address, so only clones share the cached tensor.
@@ -99,10 +152,10 @@ impl Rotary {
                 .collect();
             let table = rotary.table_covering(&positions);
 
-            let mut rows = Vec::with_capacity(positions.len() * head_dim);
+            let mut rows = Vec::with_capacity(positions.len() * row_len);
             for position in positions {
-                let start = position as usize * head_dim;
-                rows.extend_from_slice(&table[start..start + head_dim]);
+                let start = position as usize * row_len;
+                rows.extend_from_slice(&table[start..start + row_len]);
             }
             rows
         });
@@ -113,14 +166,14 @@ impl Rotary {
     fn table_covering(&self, positions: &[u32]) -> Arc<[f32]> {
         let needed_rows = positions.iter().max().map_or(0, |&last| last as usize + 1);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
-        if table.len() < needed_rows * self.head_dim() {
+        if table.len() < needed_rows * self.row_len() {
             *table = self.compute_table(needed_rows.next_power_of_two()).into();
         }
         table.clone()
     }
 
     fn compute_table(&self, rows: usize) -> Vec<f32> {
-        let mut table = Vec::with_capacity(rows * self.head_dim());
+        let mut table = Vec::with_capacity(rows * self.row_len());
         for position in 0..rows {
             // Transformers rounds the angle to `f32`. At long distances that rounding shows in the
             // logits, so this table must round too.
@@ -128,8 +181,12 @@ impl Rotary {
                 .frequencies
                 .iter()
                 .map(|frequency| f64::from(position as f32 * frequency));
-            table.extend(angles.clone().map(|angle| angle.cos() as f32));
-            table.extend(angles.map(|angle| angle.sin() as f32));
+            table.extend(
+                angles
+                    .clone()
+                    .map(|angle| (self.amplitude * angle.cos()) as f32),
+            );
+            table.extend(angles.map(|angle| (self.amplitude * angle.sin()) as f32));
         }
         table
     }

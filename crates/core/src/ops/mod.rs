@@ -12,6 +12,7 @@
 
 pub(crate) mod activation;
 pub(crate) mod attention;
+pub(crate) mod attention_mask;
 pub(crate) mod cast;
 pub(crate) mod custom;
 pub(crate) mod dispatch;
@@ -23,9 +24,11 @@ mod junction;
 pub(crate) mod lazy_logits;
 pub(crate) mod linear;
 pub(crate) mod loss;
+mod noise;
 pub(crate) mod norm;
 pub(crate) mod param;
 pub(crate) mod rope;
+pub(crate) mod sequence;
 #[cfg(test)]
 mod tests;
 mod util;

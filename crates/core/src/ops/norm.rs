@@ -19,6 +19,8 @@ pub(crate) struct Norm<'a> {
     pub weight: &'a Param,
     /// With a bias the norm is a layer norm, and also removes the mean.
     pub bias: Option<&'a Param>,
+    /// Whether the norm scales by `1 + weight`.
+    pub adds_one: bool,
     pub eps: f32,
     pub placement: GradientPlacement,
 }
@@ -72,7 +74,7 @@ impl Norm<'_> {
 
     fn compute(self, ctx: &Context, x: Tensor<3>, branch: Option<Tensor<3>>) -> Result<Normed> {
         let spec = NormSpec {
-            weight: ctx.param_values(self.weight)?,
+            weight: scale_of(ctx.param_values(self.weight)?, self.adds_one),
             eps: self.eps,
             centered: self.bias.is_some(),
         };
@@ -87,10 +89,16 @@ impl Norm<'_> {
             bias: self
                 .bias
                 .map(|bias| ParamHandle::new(ctx, bias, self.placement)),
+            adds_one: self.adds_one,
             eps: self.eps,
             input,
         }
     }
+}
+
+/// What a norm multiplies by.
+pub(crate) fn scale_of(weight: Tensor<1>, adds_one: bool) -> Tensor<1> {
+    if adds_one { weight + 1.0 } else { weight }
 }
 
 /// What a norm's backward pass needs.
@@ -98,6 +106,7 @@ struct NormBackward {
     kernels: Arc<dyn Kernels>,
     weight: ParamHandle,
     bias: Option<ParamHandle>,
+    adds_one: bool,
     eps: f32,
     input: SavedTensor,
 }
@@ -107,7 +116,7 @@ impl NormBackward {
     /// `grad_residual`.
     fn run(self, grad_output: Tensor<3>, grad_residual: Option<Tensor<3>>) -> Result<Tensor<3>> {
         let spec = NormSpec {
-            weight: self.weight.values()?,
+            weight: scale_of(self.weight.values()?, self.adds_one),
             eps: self.eps,
             centered: self.bias.is_some(),
         };

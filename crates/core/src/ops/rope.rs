@@ -5,17 +5,23 @@ use burn::Tensor;
 
 use super::cast::to_compute_dtype;
 use super::custom::Op;
+use crate::kernels::RopeLayout;
 use crate::{Context, Result};
 
-/// Rotates each head of `x`. `cos_sin` is `[batch, seq, head_dim]`: each token's cosines, and then
+/// Rotates each head of `x`. `cos_sin` is `[batch, seq, 2 * pairs]`: each token's cosines, and then
 /// its sines.
-pub(crate) fn rope(ctx: &Context, x: Tensor<3>, cos_sin: Tensor<3>) -> Result<Tensor<3>> {
+pub(crate) fn rope(
+    ctx: &Context,
+    x: Tensor<3>,
+    cos_sin: Tensor<3>,
+    layout: RopeLayout,
+) -> Result<Tensor<3>> {
     let kernels = ctx.kernels().clone();
     let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
-    let output = kernels.rope(x, cos_sin.clone(), false)?;
+    let output = kernels.rope(x, cos_sin.clone(), layout, false)?;
 
     Ok(op.finish(output, move |grad_output| {
-        let grad_x = kernels.rope(grad_output, cos_sin, true)?;
+        let grad_x = kernels.rope(grad_output, cos_sin, layout, true)?;
         Ok([Some(grad_x)])
     }))
 }

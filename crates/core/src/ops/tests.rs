@@ -64,6 +64,9 @@ struct EveryLayer {
     linears: [Linear; 7],
     rotary: Rotary,
     attention: Attention,
+    sinks: Option<Param>,
+    /// `[heads, 7]`, by the offset modulo 7.
+    bias: Option<Param>,
     dropout: Dropout,
 }
 
@@ -75,8 +78,16 @@ impl Block for EveryLayer {
             .rotary
             .forward(self.norms.1.forward_within(q, ctx)?, ctx)?;
         let k = self.rotary.forward(k, ctx)?;
+        let mut terms = ScoreTerms::new();
+        if let Some(sinks) = &self.sinks {
+            terms = ScoreTerms::alibi(sinks.count(), ctx).with_sinks(sinks.value(ctx)?);
+        }
+        if let Some(bias) = &self.bias {
+            let columns = (ScoreTerms::offsets(ctx) + 700).remainder_scalar(7);
+            terms = terms.with_bias(bias.value::<2>(ctx)?.select(1, columns));
+        }
         let attended = self.dropout.forward(
-            out.contract(self.attention.forward(q, k, v, ctx)?, ctx)?,
+            out.contract(self.attention.forward_with(q, k, v, terms, ctx)?, ctx)?,
             ctx,
         )?;
         let (x, normed) = self.norms.2.forward_residual(x, attended, ctx)?;
@@ -172,6 +183,19 @@ fn draw(case: u64) -> (Model, Batch) {
             (mlp, embed),
         ];
         let dropout = Dropout::new(scope, if case % 4 < 2 { 0.3 } else { 0.0 });
+        let attention = Attention::new()
+            .with_dropout(dropout)
+            .with_window(1 + up_to("window", 2 * seq_len));
+        let shorter = Rotary::new(Rotary::frequencies(head_dim - 2, 100.0));
+        let (attention, rotary) = match case % 5 {
+            2 => (
+                attention.with_soft_cap(0.7).with_bidirectional_prompt(),
+                shorter.partial(1).interleaved(),
+            ),
+            3 => (attention.bidirectional(), shorter.partial(0)),
+            _ => (attention, Rotary::new(Rotary::frequencies(head_dim, 100.0))),
+        };
+        let each_head = heads.of_width(1);
         EveryLayer {
             norms: (
                 LayerNorm::new(&scope.at("a"), embed, 1e-5),
@@ -181,10 +205,16 @@ fn draw(case: u64) -> (Model, Batch) {
             linears: shapes.map(|(input, output)| {
                 linear.init(&scope.at(index.next().unwrap()), input, output)
             }),
-            rotary: Rotary::new(Rotary::frequencies(head_dim, 100.0)),
-            attention: Attention::new()
-                .with_dropout(dropout)
-                .with_window(1 + up_to("window", 2 * seq_len)),
+            rotary,
+            attention,
+            sinks: (case % 5 == 2).then(|| scope.param("sinks", &[each_head], Init::Normal(2.0))),
+            bias: (case % 5 == 3).then(|| {
+                scope.param(
+                    "offsets",
+                    &[each_head, Axis::new("offset", 7)],
+                    Init::Normal(1.0),
+                )
+            }),
             dropout,
         }
     };

@@ -28,6 +28,8 @@ pub struct Pass<'a> {
     pub context_parallel: bool,
     /// Whether to test, by extra work that changes no result, what the model claims about the axes that it mixes.
     pub probing: bool,
+    /// Whether to test also that the model's results depend neither on chance nor on how the batch is divided.
+    pub probing_batch: bool,
     /// Whether the whole backward pass comes next. Doing some of its work early then costs no memory.
     pub backward_follows: bool,
     /// The keys and values of earlier tokens, during generation.
@@ -53,6 +55,7 @@ impl<'a> Pass<'a> {
             sequence_parallel: false,
             context_parallel: false,
             probing: false,
+            probing_batch: false,
             backward_follows: false,
             cache: None,
         }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::check::require_positive;
+use crate::check::{require_activation, require_divides, require_positive};
 
 /// The `config.json` of a model of the Llama family, with transformers' names and defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,12 +105,10 @@ impl<V> FamilyConfig<V> {
                  or set `head_dim`"
             )));
         }
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::Config(format!(
-                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads}); \
-                 change one"
-            )));
-        }
+        require_divides(
+            ("num_key_value_heads", kv_heads),
+            ("num_attention_heads", heads),
+        )?;
         let head_size = self.head_size();
         if !head_size.is_multiple_of(2) || !(2..=65_536).contains(&head_size) {
             return Err(Error::Config(format!(
@@ -118,13 +116,7 @@ impl<V> FamilyConfig<V> {
                  set `head_dim`"
             )));
         }
-        let activation = self.hidden_act.as_str();
-        if !matches!(activation, "silu" | "swish") {
-            return Err(Error::Config(format!(
-                "`hidden_act` is `{activation}`, which is not implemented; use `silu`"
-            )));
-        }
-        Ok(())
+        require_activation("hidden_act", &self.hidden_act, &["silu", "swish"])
     }
 }
 

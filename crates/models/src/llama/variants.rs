@@ -5,6 +5,7 @@ use ashloom_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::config::{BlockOptions, FamilyConfig, QkNorm, SlidingWindow, Variant, WindowedLayers};
+use crate::check::sliding_flags;
 
 /// Llama 2 and 3, and models of their shape such as SmolLM.
 pub type LlamaConfig = FamilyConfig<Llama>;
@@ -212,17 +213,4 @@ pub(super) fn sliding_window(
         None => WindowedLayers::From(first_layer),
     };
     Ok(size.map(|size| SlidingWindow { size, layers }))
-}
-
-/// Checks `layer_types`, and says for each layer whether it slides.
-fn sliding_flags(layer_types: &[String], has_window: bool, layers: usize) -> Result<Vec<bool>> {
-    let slides = |kind: &String| kind == "sliding_attention";
-    let is_allowed = |kind: &String| kind == "full_attention" || (has_window && slides(kind));
-    if layer_types.len() != layers || !layer_types.iter().all(is_allowed) {
-        return Err(Error::Config(format!(
-            "`layer_types` must list `full_attention`, or with a sliding window also \
-             `sliding_attention`, for each of the {layers} layers; correct it"
-        )));
-    }
-    Ok(layer_types.iter().map(slides).collect())
 }

@@ -291,8 +291,15 @@ impl EngineBuilder {
 
     /// The size of the model's attention heads, if their axis has the usual name.
     fn head_dim(&self) -> Option<usize> {
-        let mut axes = self.model.params().iter().flat_map(Param::axes);
-        let heads = axes.find(|axis| axis.name() == "heads")?;
-        Some(heads.width())
+        // A projection to queries, keys and values together has wider entries than a head.
+        let matrices = self
+            .model
+            .params()
+            .iter()
+            .filter(|param| param.is_multiplied());
+        let heads = matrices
+            .flat_map(Param::axes)
+            .filter(|axis| axis.name() == "heads");
+        heads.map(|axis| axis.width()).min()
     }
 }

@@ -15,6 +15,8 @@ pub struct Generation<'a> {
     engine: &'a Engine,
     window: usize,
     tokens: Vec<u32>,
+    /// How many of the tokens are the prompt: those of the first call.
+    prompt_len: usize,
     cache: Option<RefCell<KvCache>>,
 }
 
@@ -27,6 +29,7 @@ impl Engine {
             engine: self,
             window: window.clamp(1, model.max_positions()),
             tokens: Vec::new(),
+            prompt_len: 0,
             cache: can_cache.then(RefCell::default),
         }
     }
@@ -41,6 +44,9 @@ impl Generation<'_> {
                 "generation needs at least one new token, and a layout with pp 1".into(),
             ));
         }
+        if self.tokens.is_empty() {
+            self.prompt_len = tokens.len();
+        }
         self.tokens.extend(tokens);
         if self.tokens.len() > self.window {
             self.forget_oldest(tokens.len());
@@ -48,8 +54,16 @@ impl Generation<'_> {
 
         let cached = self.cache.as_ref().map_or(0, |cache| cache.borrow().len());
         let unread = &self.tokens[cached..];
-        let no_targets = vec![None; unread.len()];
-        let batch = Batch::new(vec![Sample::new(unread.to_vec(), no_targets)], 0)?;
+        // As in training, targets start at the prompt's last token. That is how attention knows the
+        // prompt. The last token's target is not known yet, and none is scored.
+        let target = |at: usize| {
+            self.tokens
+                .get(at + 1)
+                .copied()
+                .filter(|_| at + 1 >= self.prompt_len)
+        };
+        let targets = (cached..self.tokens.len()).map(target).collect();
+        let batch = Batch::new(vec![Sample::new(unread.to_vec(), targets)], 0)?;
 
         let goal = Goal::Logits {
             last_only: true,
@@ -68,7 +82,9 @@ impl Generation<'_> {
     /// rare.
     fn forget_oldest(&mut self, new_tokens: usize) {
         let keep = self.window.div_ceil(2).max(new_tokens.min(self.window));
-        self.tokens.drain(..self.tokens.len() - keep);
+        let forgotten = self.tokens.len() - keep;
+        self.tokens.drain(..forgotten);
+        self.prompt_len = self.prompt_len.saturating_sub(forgotten);
         if let Some(cache) = &mut self.cache {
             *cache = RefCell::default();
         }

@@ -1,5 +1,6 @@
 //! A training step, in the order that a loop calls it, and the passes that only look.
 
+use std::collections::BTreeMap;
 use std::slice;
 
 use ashloom_core::Batch;
@@ -10,7 +11,7 @@ use super::parts::Engine;
 use crate::bookkeeping::{Losses, Squares, count_global_batch};
 use crate::error::{Error, Result};
 use crate::hooks::phase;
-use crate::pipeline::{Goal, Request};
+use crate::pipeline::{Goal, Outcome, Request};
 use crate::update::{self, OptimizerStep};
 
 impl Engine {
@@ -115,7 +116,20 @@ impl Engine {
         )
     }
 
+    /// The hidden states of this rank's `batch`, each `[batch, seq, embed]`. State 0 is the embedding's
+    /// output, and state `n` is what `n` blocks have made of it, before any final norm. A rank of a
+    /// pipeline gets those of its own stage.
+    #[doc(alias = "output_hidden_states", alias = "activations")]
+    pub fn hidden_states(&self, batch: &Batch) -> Result<BTreeMap<usize, Tensor<3>>> {
+        Ok(self.look(Goal::HiddenStates, batch)?.hidden_states)
+    }
+
     pub(super) fn logits_for(&self, goal: Goal, batch: &Batch) -> Result<Option<Tensor<3>>> {
+        Ok(self.look(goal, batch)?.logits)
+    }
+
+    /// A forward pass on this rank's own `batch`, which is no part of a global one.
+    fn look(&self, goal: Goal, batch: &Batch) -> Result<Outcome> {
         self.check_intact()?;
         self.plan.model.check_batch(batch)?;
         let request = Request {
@@ -126,6 +140,6 @@ impl Engine {
         };
         let outcome = self.executor.forward(&self.mesh, request)?;
         Term::run_checks(&outcome.terms)?;
-        Ok(outcome.logits)
+        Ok(outcome)
     }
 }

@@ -14,4 +14,4 @@ mod stage_run;
 mod wire;
 
 pub(crate) use executor::Executor;
-pub(crate) use request::{Goal, Request};
+pub(crate) use request::{Goal, Outcome, Request};

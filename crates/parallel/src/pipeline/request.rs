@@ -24,6 +24,8 @@ pub(crate) enum Goal<'a> {
         last_only: bool,
         cache: Option<&'a RefCell<KvCache>>,
     },
+    /// The output of each part but the head.
+    HiddenStates,
 }
 
 /// One batch to run.
@@ -45,6 +47,8 @@ pub(crate) struct Outcome {
     pub terms: Vec<Term>,
     /// `[batch, seq, vocab]`, on the last stage.
     pub logits: Option<Tensor<3>>,
+    /// The outputs of this stage's parts, by part, under [`Goal::HiddenStates`].
+    pub hidden_states: BTreeMap<usize, Tensor<3>>,
     /// This rank's window of each gradient, summed over all ranks, by parameter.
     pub gradients: BTreeMap<usize, Tensor<1>>,
 }
@@ -58,7 +62,7 @@ impl Request<'_> {
     pub(super) fn actions(&self, layout: &Layout, stage: usize) -> Vec<Action> {
         match self.goal {
             Goal::Gradients { schedule, .. } => schedule.actions(stage).to_vec(),
-            Goal::Loss | Goal::Logits { .. } => {
+            Goal::Loss | Goal::Logits { .. } | Goal::HiddenStates => {
                 forward_actions(layout, stage, self.micro_batches.len())
             }
         }

@@ -177,6 +177,8 @@ impl<'a> StageRun<'a> {
         // at zero shows only later.
         if let Goal::Gradients { steps_begun, .. } = self.request.goal {
             pass.probing = action.micro_batch == 0 && steps_begun.is_power_of_two();
+            // This one costs several passes, so it comes only at steps 1, 64, 4,096 and so on.
+            pass.probing_batch = pass.probing && steps_begun.ilog2().is_multiple_of(6);
         }
 
         let parts = self.plan.stages.parts_of(action.chunk);
@@ -191,9 +193,29 @@ impl<'a> StageRun<'a> {
                 .forward(&pass, before_head, input, false, &self.gather)?;
             self.outcome.terms.extend(forward.terms);
             self.gather.before(head, None)?;
+            pass.probe(&self.plan.model, head, &forward.output)?;
             self.outcome.logits = Some(pass.logits(&self.plan.model, forward.output, last_only)?);
             self.gather.after(head)?;
             return Ok(Activations::default());
+        }
+
+        if let Goal::HiddenStates = self.request.goal {
+            let mut x = input;
+            for part in parts.start..parts.end.min(head) {
+                let forward = self
+                    .runner
+                    .forward(&pass, part..part + 1, x, false, &self.gather)?;
+                self.outcome.terms.extend(forward.terms);
+                x = forward.output;
+                self.outcome
+                    .hidden_states
+                    .insert(part, x.tensors[0].clone());
+            }
+            return Ok(if parts.contains(&head) {
+                Activations::default()
+            } else {
+                x
+            });
         }
 
         let needs_backward = self.request.is_training();
@@ -320,6 +342,7 @@ impl<'a> StageRun<'a> {
         match self.request.goal {
             // Logits are wanted for texts of any length, which the ranks could not always divide.
             Goal::Logits { cache, .. } => pass.cache = cache,
+            Goal::HiddenStates => {}
             _ => {
                 pass.sequence_parallel = self.plan.layout.sequence_parallel;
                 pass.context_parallel = self.plan.layout.cp > 1;

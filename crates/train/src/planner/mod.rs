@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 pub use ashloom_parallel::estimate::Memory;
 use ashloom_parallel::{Layout, Training};
 use search::Search;
+pub(crate) use table::OWN_OPERATIONS_NOTE;
 pub use table::{Candidate, Plan};
 
 use crate::{Error, ModelSource, Result, RunConfig, optim};
@@ -38,6 +39,7 @@ pub fn plan(source: &ModelSource, config: &RunConfig, ranks: usize, memory: u64)
         parameters: source.model().param_count(),
         batch: config.run.batch,
         seq_len: config.seq_len(source.model()),
+        omits_own_operations: source.model().has_own_code(),
         layouts,
     })
 }

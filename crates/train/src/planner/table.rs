@@ -8,6 +8,8 @@ use indicatif::BinaryBytes;
 use serde::Serialize;
 
 const ROWS_SHOWN: usize = 10;
+/// What an estimate of memory leaves out, for a model with code of its own.
+pub(crate) const OWN_OPERATIONS_NOTE: &str = "what the model's own Burn operations keep is unknown and not counted; `ashloom bench` measures it";
 const SIZE_COLUMNS: [&str; 6] = [
     "memory",
     "weights",
@@ -27,6 +29,8 @@ pub struct Plan {
     pub batch: usize,
     /// Their length.
     pub seq_len: usize,
+    /// Whether the activations are only a lower bound, because the model has code of its own.
+    pub omits_own_operations: bool,
     /// The best way to run each `dp`, `cp`, `tp` and `pp` that fits, best first. A `cp` above 1 is
     /// listed only where it beats a smaller one.
     pub layouts: Vec<Candidate>,
@@ -60,6 +64,7 @@ impl fmt::Display for Plan {
             parameters,
             batch,
             seq_len,
+            omits_own_operations,
             layouts,
         } = self;
         write!(
@@ -97,6 +102,9 @@ impl fmt::Display for Plan {
                 100.0 * candidate.pipeline_idle,
                 candidate.flags
             )?;
+        }
+        if *omits_own_operations {
+            writeln!(f, "\nnote: {OWN_OPERATIONS_NOTE}")?;
         }
         Ok(())
     }

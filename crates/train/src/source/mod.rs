@@ -190,6 +190,35 @@ impl ModelSource {
         Ok(source)
     }
 
+    /// Refuses a key of the configuration that nothing reads, if it is near a setting that the
+    /// configuration lacks. Published files have many keys that are simply of no use here, so this
+    /// holds only for a program's own models.
+    pub(crate) fn check_spelling(&self, origin: &str) -> Result<()> {
+        let Some(stated) = self
+            .config
+            .as_object()
+            .filter(|_| self.model.has_own_code())
+        else {
+            return Ok(());
+        };
+        let unstated = self
+            .settings
+            .keys()
+            .map(String::as_str)
+            .filter(|&key| !stated.contains_key(key));
+        for key in stated
+            .keys()
+            .filter(|&key| !self.settings.contains_key(key))
+        {
+            if let Some(setting) = crate::error::nearest(key, unstated.clone()) {
+                return Err(Error::Input(format!(
+                    "{origin}: `{key}` is not a setting of this model; did you mean `{setting}`? If not, state that too"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses an override of a key that nothing reads, which is most likely a typo.
     fn check_is_setting(&self, key: &str) -> Result<()> {
         let mut known: Vec<&str> = self.settings.keys().map(String::as_str).collect();
@@ -236,6 +265,14 @@ impl ModelSource {
             config[key] = value;
         }
         Ok(config)
+    }
+
+    /// Loads the model on one rank on the CPU, to look at its logits and hidden states. For any other
+    /// layout or device, build an [`Engine`] with [`ModelSource::weights`].
+    pub fn load(&self) -> Result<Engine> {
+        let builder = self.engine(&RunConfig::default());
+        let mut engines = ashloom_parallel::launch_threads(1, None, |world| builder.build(world))?;
+        Ok(engines.swap_remove(0))
     }
 
     /// An engine that loads this model as `config` says, with every parameter frozen.

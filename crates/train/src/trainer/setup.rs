@@ -114,7 +114,16 @@ impl Attempt<'_> {
             say(&format!("{launcher}; rank 0 has {threads} thread(s)"));
         }
 
-        let parameters = plan.source.model().param_count();
+        let model = plan.source.model();
+        let params = model.params().iter().zip(&plan.training);
+        let trained: u64 = params
+            .filter(|(_, training)| training.is_some())
+            .map(|(param, _)| param.count() as u64)
+            .sum();
+        let mut parameters = trained.to_string();
+        if trained < model.param_count() {
+            parameters += &format!(" of {}", model.param_count());
+        }
         let samples: u64 = plan.data.train.sources().map(DataSource::count).sum();
         say(&format!(
             "training {parameters} parameters on {samples} samples; {layout}; micro-batches of {}; {} on {}",

@@ -243,11 +243,17 @@ impl Kernels for GpuKernels {
             .norm_backward(spec, input, grad_output, grad_residual)
     }
 
-    fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
+    fn rope(
+        &self,
+        x: Tensor<3>,
+        angles: Tensor<3>,
+        layout: RopeLayout,
+        inverse: bool,
+    ) -> Result<Tensor<3>> {
         if !self.uses(FastPath::Rope) {
-            return Ok(portable::rope(x, angles, inverse));
+            return Ok(portable::rope(x, angles, layout, inverse));
         }
-        self.gpu.rope(x, angles, inverse)
+        self.gpu.rope(x, angles, layout, inverse)
     }
 
     fn swiglu(&self, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
@@ -328,8 +334,9 @@ impl Kernels for GpuKernels {
         qkv: Qkv,
         forward: Option<Attended>,
         grad_output: Tensor<3>,
-    ) -> Result<Qkv> {
-        if !self.uses_flash_attention() {
+    ) -> Result<AttentionGradients> {
+        // A bias's gradient sums along the diagonals of the scores, which cross the kernels' tiles.
+        if !self.uses_flash_attention() || spec.is_bias_trained {
             return portable::attention_backward(spec, qkv, grad_output);
         }
         self.gpu

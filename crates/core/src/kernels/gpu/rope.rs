@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 
 use super::buffer::{Buffer, Gpu, full_cube, grid_of_units, vector_size};
 use crate::Result;
+use crate::kernels::spec::RopeLayout;
 
 /// Each unit rotates a vector in the first half of a head together with its partner, `half` vectors later.
 #[cube(launch)]
@@ -30,12 +31,75 @@ fn rope<F: Float, N: Size>(
     }
 }
 
+/// For partial or interleaved rotations. Each unit writes one value, which it rotates or copies.
+#[cube(launch)]
+fn rope_by_value<F: Float>(
+    x: &[F],
+    angles: &[f32],
+    output: &mut [F],
+    width: usize,
+    direction: f32,
+    #[comptime] head_dim: usize,
+    #[comptime] start: usize,
+    #[comptime] pairs: usize,
+    #[comptime] is_interleaved: bool,
+    #[define(F)] _dtype: ElemType,
+) {
+    if ABSOLUTE_POS < output.len() {
+        let mut value = f32::cast_from(x[ABSOLUTE_POS]);
+        let in_head = ABSOLUTE_POS % head_dim;
+        if in_head >= start && in_head < comptime![start + 2 * pairs] {
+            let distance = comptime![if is_interleaved { 1 } else { pairs }];
+            let at = in_head - start;
+            let is_first = at / distance % 2 == 0;
+            let pair = at / comptime![2 * distance] * distance + at % distance;
+
+            let angle_at = ABSOLUTE_POS / width * comptime![2 * pairs] + pair;
+            let sin = angles[angle_at + pairs] * select(is_first, -direction, direction);
+            let partner = select(is_first, ABSOLUTE_POS + distance, ABSOLUTE_POS - distance);
+            value = value * angles[angle_at] + f32::cast_from(x[partner]) * sin;
+        }
+        output[ABSOLUTE_POS] = F::cast_from(value);
+    }
+}
+
 impl Gpu {
-    pub(super) fn rope(&self, x: Tensor<3>, angles: Tensor<3>, inverse: bool) -> Result<Tensor<3>> {
+    pub(super) fn rope(
+        &self,
+        x: Tensor<3>,
+        angles: Tensor<3>,
+        layout: RopeLayout,
+        inverse: bool,
+    ) -> Result<Tensor<3>> {
         let shape @ [.., width] = x.dims();
-        let head_dim = angles.dims()[2];
+        let RopeLayout {
+            head_dim,
+            start,
+            pairs,
+            is_interleaved,
+        } = layout;
+        let direction = if inverse { -1.0 } else { 1.0 };
         let x = Buffer::of(x)?;
         let output = self.empty_like(&x)?;
+        if is_interleaved || 2 * pairs < head_dim {
+            rope_by_value::launch(
+                &self.client,
+                grid_of_units(x.count()),
+                full_cube(),
+                x.arg(),
+                Buffer::of(angles)?.arg(),
+                output.arg(),
+                width,
+                direction,
+                head_dim,
+                start,
+                pairs,
+                is_interleaved,
+                x.elem(),
+            );
+            return Ok(output.into_tensor(shape));
+        }
+
         let vector = vector_size(head_dim / 2);
         rope::launch(
             &self.client,
@@ -47,7 +111,7 @@ impl Gpu {
             output.arg(),
             head_dim / 2 / vector,
             width / head_dim,
-            if inverse { -1.0 } else { 1.0 },
+            direction,
             x.elem(),
         );
         Ok(output.into_tensor(shape))

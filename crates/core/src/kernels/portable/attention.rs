@@ -1,17 +1,18 @@
-//! Causal attention, a block of queries at a time. The backward pass computes the scores again.
+//! Attention, a block of queries at a time. The backward pass computes the scores again.
 //!
 //! The query heads that share a KV head are stacked as further rows, so keys and values are never repeated.
 
 use std::ops::Range;
 
 use burn::Tensor;
+use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, Int};
 
 use super::dropout::{self, count_up};
 use super::linear::product;
 use crate::Result;
 use crate::host::{cast, place, widen};
-use crate::kernels::spec::{Attended, AttentionShape, AttentionSpec, Qkv};
+use crate::kernels::spec::{Attended, AttentionGradients, AttentionShape, AttentionSpec, Qkv};
 
 /// The scores of this many queries exist at a time.
 const BLOCK: usize = if cfg!(test) { 40 } else { 256 };
@@ -29,7 +30,7 @@ struct Blocks<'a> {
     key_numbers: Tensor<1, Int>,
 }
 
-/// The softmax of one block of queries, over the keys up to its last query's own.
+/// The softmax of one block of queries, over the keys that any of them may see.
 struct Softmax {
     /// `[batch, kv_heads, seen, head_dim]`.
     k: Tensor<4>,
@@ -41,6 +42,10 @@ struct Softmax {
     log_sum_exp: Tensor<4>,
     /// Shaped like `probs`.
     dropout_factors: Option<Tensor<4>>,
+    /// The soft cap's derivative at each score, shaped like `probs`.
+    cap_slopes: Option<Tensor<4>>,
+    /// The probability of the sink, shaped like `log_sum_exp`.
+    sink_probs: Option<Tensor<4>>,
 }
 
 impl Softmax {
@@ -130,23 +135,71 @@ impl<'a> Blocks<'a> {
             .clone()
             .narrow(0, 0, seen)
             .reshape([1, 1, seen]);
-        let first = self
+        let visible_keys = self
             .spec
-            .first_keys
+            .visible_keys
             .clone()
-            .reshape([batch, queries, 1])
+            .reshape([2 * batch, queries, 1])
             .narrow(1, rows.start, rows.len());
-        let last = self
-            .key_numbers
-            .clone()
-            .narrow(0, seen - rows.len(), rows.len())
-            .reshape([1, rows.len(), 1]);
+        let first = visible_keys.clone().narrow(0, 0, batch);
+        let last = visible_keys.narrow(0, batch, batch);
         let distance_outside = (first - keys.clone()).clamp_min(0) + (keys - last).clamp_min(0);
         distance_outside
             .clamp_max(1)
             .float()
             .reshape([batch, 1, 1, rows.len(), seen])
             * -1e30
+    }
+
+    /// The entries of `bias` for these scores, `[1, kv_heads, group, rows, seen]`.
+    fn bias_of(&self, bias: &Tensor<2>, rows: &Range<usize>, seen: usize) -> Tensor<5> {
+        let keys = self
+            .key_numbers
+            .clone()
+            .narrow(0, 0, seen)
+            .reshape([1, seen]);
+        let queries = self
+            .key_numbers
+            .clone()
+            .narrow(0, rows.start, rows.len())
+            .reshape([rows.len(), 1]);
+        let entries = keys - queries + (self.shape.queries - 1) as i32;
+        bias.clone().select(1, entries.flatten(0, 1)).reshape([
+            1,
+            self.shape.kv_heads,
+            self.group(),
+            rows.len(),
+            seen,
+        ])
+    }
+
+    /// The gradient of the whole bias from one block: the sums along the diagonals of `grad_scores`.
+    fn bias_gradient(&self, grad_scores: Tensor<4>, rows: &Range<usize>) -> Tensor<2> {
+        let AttentionShape {
+            batch,
+            queries,
+            keys,
+            heads,
+            ..
+        } = self.shape;
+        let seen = grad_scores.dims()[3];
+        let by_head = grad_scores
+            .reshape([batch, heads * rows.len(), seen])
+            .sum_dim(0);
+        let last_row_first = by_head.reshape([heads, rows.len(), seen]).flip([1]);
+
+        // Reading padded rows as if they were one shorter moves each row one further to the right,
+        // which turns diagonals into columns.
+        let diagonals = seen + rows.len() - 1;
+        let padded: Tensor<2> = place(last_row_first, 2, 0..seen, diagonals + 1).flatten(1, 2);
+        let skewed =
+            padded
+                .narrow(1, 0, rows.len() * diagonals)
+                .reshape([heads, rows.len(), diagonals]);
+        let sums = skewed.sum_dim(1).reshape([heads, diagonals]);
+
+        let start = queries - rows.end;
+        place(sums, 1, start..start + diagonals, queries + keys - 1)
     }
 
     fn softmax(&self, stacked_q: Tensor<4>, rows: &Range<usize>) -> Result<Softmax> {
@@ -158,17 +211,45 @@ impl<'a> Blocks<'a> {
             kv_heads,
             ..
         } = self.shape;
-        let seen = keys - queries + rows.end;
+        let seen = if self.spec.is_causal {
+            keys - queries + rows.end
+        } else {
+            keys
+        };
         let k = self.k.clone().narrow(2, 0, seen);
         let v = self.v.clone().narrow(2, 0, seen);
 
-        let scores = self.product(stacked_q, k.clone().transpose())? * self.spec.scale;
-        let scores = scores.reshape([batch, kv_heads, self.group(), rows.len(), seen])
-            + self.mask(rows, seen);
-        let scores = scores.flatten::<4>(2, 3);
-        let max = scores.clone().max_dim(3);
+        let mut scores = self.product(stacked_q, k.clone().transpose())? * self.spec.scale;
+        let mut cap_slopes = None;
+        if let Some(cap) = self.spec.soft_cap {
+            // Unlike some GPUs' `tanh`, a sigmoid is safe for any argument.
+            let tanh = sigmoid(scores * (2.0 / cap)) * 2.0 - 1.0;
+            cap_slopes = Some(1.0 - tanh.clone().square());
+            scores = tanh * cap;
+        }
+        let mut scores = scores.reshape([batch, kv_heads, self.group(), rows.len(), seen]);
+        if let Some(bias) = &self.spec.bias {
+            scores = scores + self.bias_of(bias, rows, seen);
+        }
+        let scores = (scores + self.mask(rows, seen)).flatten::<4>(2, 3);
+
+        let mut max = scores.clone().max_dim(3);
+        let sinks = self.spec.sinks.clone().map(|sinks| {
+            let by_query = sinks
+                .reshape([1, heads, 1])
+                .expand([batch, heads, rows.len()]);
+            by_query.reshape(max.dims())
+        });
+        if let Some(sinks) = &sinks {
+            max = max.max_pair(sinks.clone());
+        }
         let exp = (scores - max.clone()).exp();
-        let sum = exp.clone().sum_dim(3);
+        let sink_exp = sinks.map(|sinks| (sinks - max.clone()).exp());
+        let mut sum = exp.clone().sum_dim(3);
+        if let Some(sink_exp) = &sink_exp {
+            sum = sum + sink_exp.clone();
+        }
+        let sink_probs = sink_exp.map(|sink_exp| sink_exp / sum.clone());
         let probs = exp / sum.clone();
 
         let dropout_factors = self.spec.dropout.as_ref().map(|spec| {
@@ -181,6 +262,8 @@ impl<'a> Blocks<'a> {
             probs,
             log_sum_exp: sum.log() + max,
             dropout_factors,
+            cap_slopes,
+            sink_probs,
         })
     }
 }
@@ -203,11 +286,21 @@ pub fn attention(spec: &AttentionSpec, qkv: Qkv) -> Result<Attended> {
     })
 }
 
-pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>) -> Result<Qkv> {
+pub fn attention_backward(
+    spec: &AttentionSpec,
+    qkv: Qkv,
+    grad_output: Tensor<3>,
+) -> Result<AttentionGradients> {
     let blocks = Blocks::new(spec, &qkv);
     let mut grad_q = Vec::new();
     let mut grad_k = blocks.k.zeros_like();
     let mut grad_v = blocks.v.zeros_like();
+    let mut grad_bias = spec
+        .bias
+        .as_ref()
+        .filter(|_| spec.is_bias_trained)
+        .map(Tensor::zeros_like);
+    let mut grad_sinks = spec.sinks.as_ref().map(Tensor::zeros_like);
     for rows in blocks.ranges() {
         let q = blocks.stack(&qkv.q, &rows);
         let grad_output = blocks.stack(&grad_output, &rows);
@@ -223,7 +316,20 @@ pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>
         let grad_probs =
             softmax.drop_out(blocks.product(grad_output, softmax.v.clone().transpose())?);
         let weighted = grad_probs * softmax.probs.clone();
-        let grad_scores = (weighted.clone() - softmax.probs * weighted.sum_dim(3)) * spec.scale;
+        let mean = weighted.clone().sum_dim(3);
+        let mut grad_scores = weighted - softmax.probs * mean.clone();
+
+        grad_bias = grad_bias.map(|sum| sum + blocks.bias_gradient(grad_scores.clone(), &rows));
+        if let (Some(sum), Some(sink_probs)) = (&mut grad_sinks, softmax.sink_probs) {
+            // The sink is a key whose value is zero.
+            let AttentionShape { batch, heads, .. } = blocks.shape;
+            let by_query = (sink_probs * mean).reshape([batch, heads, rows.len()]);
+            *sum = sum.clone() - by_query.sum_dim(2).sum_dim(0).reshape([heads]);
+        }
+        if let Some(slopes) = softmax.cap_slopes {
+            grad_scores = grad_scores * slopes;
+        }
+        let grad_scores = grad_scores * spec.scale;
 
         // dK = dSᵀ · Q, and dQ = dS · K.
         grad_k = grad_k + pad_keys(blocks.product(grad_scores.clone().transpose(), q)?);
@@ -235,5 +341,9 @@ pub fn attention_backward(spec: &AttentionSpec, qkv: Qkv, grad_output: Tensor<3>
         k: by_token(grad_k),
         v: by_token(grad_v),
     };
-    Ok(gradients.map(|gradient| cast(gradient, blocks.dtype)))
+    Ok(AttentionGradients {
+        qkv: gradients.map(|gradient| cast(gradient, blocks.dtype)),
+        bias: grad_bias,
+        sinks: grad_sinks,
+    })
 }

@@ -1,6 +1,7 @@
 //! The usual top-k routers. They are plain tensor code, and a model to follow for one of your own.
 
 use burn::Tensor;
+use burn::tensor::Int;
 use burn::tensor::activation::{sigmoid, softmax};
 
 use super::balance::BalancingBias;
@@ -26,6 +27,14 @@ pub struct RouterConfig {
     balance_loss: f32,
     z_loss: f32,
     bias_rate: Option<f32>,
+    groups: Option<Groups>,
+}
+
+/// Equal runs of experts, of which a token may use only some.
+#[derive(Clone, Copy, Debug)]
+struct Groups {
+    count: usize,
+    per_token: usize,
 }
 
 impl RouterConfig {
@@ -40,6 +49,7 @@ impl RouterConfig {
             balance_loss: 0.0,
             z_loss: 0.0,
             bias_rate: None,
+            groups: None,
         }
     }
 
@@ -88,11 +98,33 @@ impl RouterConfig {
         }
     }
 
+    /// Divides the experts into `count` equal groups, and lets a token choose only within its best
+    /// `per_token` groups, as DeepSeek-V3 does. A group counts by the sum of its two highest scores.
+    #[doc(alias = "n_group", alias = "topk_group")]
+    pub fn with_groups(self, count: usize, per_token: usize) -> Self {
+        Self {
+            groups: Some(Groups { count, per_token }),
+            ..self
+        }
+    }
+
     /// Declares `weight`, as `[experts, embed]`, and any bias as `e_score_correction_bias`.
     pub fn init(&self, scope: &Scope, embed: Axis, experts: Experts) -> Router {
         for weight in [self.balance_loss, self.z_loss] {
             if !(weight >= 0.0 && weight.is_finite()) {
                 scope.refuse(format!("a router's loss cannot have the weight {weight}; give 0 or a small positive one"));
+            }
+        }
+        if let Some(Groups { count, per_token }) = self.groups {
+            let is_possible = (1..=count).contains(&per_token)
+                && experts.count().is_multiple_of(count)
+                && experts.count() / count * per_token >= experts.per_token();
+            if !is_possible {
+                scope.refuse(format!(
+                    "a token cannot find {} of {} experts in {per_token} of {count} groups; give a number of groups \
+                     that divides the experts, and let a token use enough of them",
+                    experts.per_token(), experts.count()
+                ));
             }
         }
         Router {
@@ -138,6 +170,12 @@ impl Router {
         if let Some(bias) = &self.bias {
             biased_scores = biased_scores + bias.value(ctx)?;
         }
+        if let Some(groups) = config
+            .groups
+            .filter(|groups| groups.per_token < groups.count)
+        {
+            biased_scores = groups.keep_the_best(biased_scores, ctx)?;
+        }
         let chosen = self.experts.top_k(biased_scores, ctx)?; // [batch, seq, per_token]
 
         let mut weights = scores.clone().gather(2, chosen.clone()); // [batch, seq, per_token]
@@ -161,6 +199,34 @@ impl Router {
             Some(bias) => bias.observe(routing, ctx),
             None => routing,
         })
+    }
+}
+
+impl Groups {
+    /// `scores`, lowered beyond any choice outside each token's best groups.
+    fn keep_the_best(self, scores: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
+        let shape @ [batch, seq, experts] = scores.dims();
+        let tokens = batch * seq;
+        let group_size = experts / self.count;
+        let top_k = |x: &Tensor<2>, k: usize| -> Result<Tensor<2, Int>> {
+            Ok(ctx.kernels().top_k(x.clone(), k)?.reshape([-1, k as i32]))
+        };
+
+        let by_group = scores.reshape([tokens * self.count, group_size]);
+        let best_two = by_group
+            .clone()
+            .gather(1, top_k(&by_group, group_size.min(2))?);
+        let group_scores = best_two.sum_dim(1).reshape([tokens, self.count]);
+        let best_groups = top_k(&group_scores, self.per_token)?
+            .float()
+            .unsqueeze_dim::<3>(1); // [tokens, 1, per_token]
+
+        // A group's distance from the nearest of the best ones is 0 only if it is one of them.
+        let numbers = Tensor::<1, Int>::arange(0..self.count as i64, &ctx.device()).float();
+        let distances = (numbers.reshape([1, self.count, 1]) - best_groups)
+            .abs()
+            .min_dim(2);
+        Ok((by_group - distances.reshape([tokens * self.count, 1]) * 1e30).reshape(shape))
     }
 }
 

@@ -7,7 +7,7 @@
 use burn::cubecl;
 use cubecl::prelude::*;
 
-use super::problem::{Problem, QueryTile};
+use super::problem::{ByHead, Problem, QueryTile, is_among};
 use super::tiles::*;
 use super::tiling::Tiling;
 use crate::kernels::gpu::dropout::Dropout;
@@ -26,10 +26,13 @@ pub(super) fn attention_backward_q<F: Float, E: Float>(
     grad_q: &mut [Quad<F>],
     problem: &Problem,
     dropout: ComptimeOption<&Dropout>,
+    bias: ComptimeOption<&ByHead>,
+    #[comptime] is_capped: bool,
+    #[comptime] is_causal: bool,
     #[comptime] tiling: Tiling,
     #[define(F, E)] _dtypes: [ElemType; 2],
 ) {
-    let work = QueryTile::of_cube(problem, tiling);
+    let work = QueryTile::of_cube(problem, is_causal, tiling);
     let row = own_row(tiling);
     let mut q_tile = token_tile::<E>(tiling.rows, tiling);
     let mut grad_output_tile = token_tile::<E>(tiling.rows, tiling);
@@ -109,11 +112,12 @@ pub(super) fn attention_backward_q<F: Float, E: Float>(
                 if let ComptimeOption::Some(dropout) = dropout {
                     grad_prob *= dropout.factor(work.softmax_row, key);
                 }
-                let prob = (own_scores.extract(lane) * problem.scale - own_log_sum_exp).exp();
-                values.insert(
-                    lane,
-                    select(work.sees(key), prob * (grad_prob - delta), 0.0f32),
-                );
+                let product = own_scores.extract(lane);
+                let score = problem.score(product, work.head, work.query, key, bias, is_capped);
+                let prob = (score - own_log_sum_exp).exp();
+                let grad_score =
+                    problem.through_cap(prob * (grad_prob - delta), product, is_capped);
+                values.insert(lane, select(work.sees(key), grad_score, 0.0f32));
             }
             grad_scores[row * comptime![tiling.probs_stride()] + quad] =
                 Quad::<E>::cast_from(values);
@@ -140,6 +144,9 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
     grad_v: &mut [Quad<F>],
     problem: &Problem,
     dropout: ComptimeOption<&Dropout>,
+    bias: ComptimeOption<&ByHead>,
+    #[comptime] is_capped: bool,
+    #[comptime] is_causal: bool,
     #[comptime] tiling: Tiling,
     #[define(F, E)] _dtypes: [ElemType; 2],
 ) {
@@ -152,9 +159,16 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
     let row = own_row(tiling);
     let key = first_key + row;
 
-    // Queries before the first key's token see none of these keys, nor do those whose window or document starts later.
+    // The queries that see any of these keys lie around the keys' own tokens. The others are skipped.
     let cached = problem.keys - problem.queries;
-    let first_query_tile = (first_key.max(cached) - cached) / tiling.columns;
+    let mut first_query_tile = (first_key.max(cached) - cached) / tiling.columns;
+    if !is_causal {
+        while first_query_tile > 0
+            && problem.last_key(sequence, first_query_tile * tiling.columns - 1) >= first_key
+        {
+            first_query_tile -= 1;
+        }
+    }
     let end_key = (first_key + tiling.rows).min(problem.keys);
     let mut end_query_tile = first_query_tile;
     while problem.first_key(sequence, end_query_tile * tiling.columns) < end_key {
@@ -167,7 +181,7 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
     let mut grad_output_tile = token_tile::<E>(tiling.columns, tiling);
     let mut query_log_sum_exp = Shared::<[f32]>::new_slice(tiling.columns);
     let mut query_deltas = Shared::<[f32]>::new_slice(tiling.columns);
-    let mut query_first_keys = Shared::<[u32]>::new_slice(tiling.columns);
+    let mut query_rows = Shared::<[u32]>::new_slice(tiling.columns);
     let mut scores = scores_tile(tiling);
     let mut grad_probs = scores_tile(tiling);
     let mut probs = probs_tile::<E>(tiling);
@@ -196,7 +210,8 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
                 let softmax_row = problem.softmax_row(sequence, head, first_query + column);
                 query_log_sum_exp[column] = log_sum_exp[softmax_row];
                 query_deltas[column] = deltas[softmax_row];
-                query_first_keys[column] = problem.first_key(sequence, first_query + column) as u32;
+                query_rows[column] =
+                    problem.rows_seen(sequence, first_query + column, first_key, tiling);
                 column += comptime![tiling.units()];
             }
             sync_cube();
@@ -220,13 +235,16 @@ pub(super) fn attention_backward_kv<F: Float, E: Float>(
                     if let ComptimeOption::Some(dropout) = dropout {
                         kept = dropout.factor(problem.softmax_row(sequence, head, query), key);
                     }
-                    let is_seen =
-                        key >= query_first_keys[column] as usize && key <= problem.last_key(query);
-                    let prob = (own_scores.extract(lane) * problem.scale
-                        - query_log_sum_exp[column])
-                        .exp();
-                    let grad_score =
-                        prob * (own_grad_probs.extract(lane) * kept - query_deltas[column]);
+                    let is_seen = is_among(row, query_rows[column]);
+                    let product = own_scores.extract(lane);
+                    let score = problem.score(product, head, query, key, bias, is_capped);
+                    let prob = (score - query_log_sum_exp[column]).exp();
+                    let grad_prob = own_grad_probs.extract(lane) * kept;
+                    let grad_score = problem.through_cap(
+                        prob * (grad_prob - query_deltas[column]),
+                        product,
+                        is_capped,
+                    );
                     own_probs.insert(lane, select(is_seen, prob * kept, 0.0f32));
                     own_grad_scores.insert(lane, select(is_seen, grad_score, 0.0f32));
                 }

@@ -3,7 +3,7 @@
 use burn::cubecl;
 use cubecl::prelude::*;
 
-use super::problem::{Problem, QueryTile};
+use super::problem::{ByHead, Problem, QueryTile};
 use super::tiles::*;
 use super::tiling::Tiling;
 use crate::kernels::gpu::dropout::Dropout;
@@ -25,10 +25,14 @@ pub(super) fn attention_forward<F: Float, E: Float>(
     log_sum_exp: &mut [f32],
     problem: &Problem,
     dropout: ComptimeOption<&Dropout>,
+    bias: ComptimeOption<&ByHead>,
+    sinks: ComptimeOption<&ByHead>,
+    #[comptime] is_capped: bool,
+    #[comptime] is_causal: bool,
     #[comptime] tiling: Tiling,
     #[define(F, E)] _dtypes: [ElemType; 2],
 ) {
-    let work = QueryTile::of_cube(problem, tiling);
+    let work = QueryTile::of_cube(problem, is_causal, tiling);
     let row = own_row(tiling);
     let slots = comptime![tiling.score_slots()];
     let mut q_tile = token_tile::<E>(tiling.rows, tiling);
@@ -87,11 +91,16 @@ pub(super) fn attention_forward<F: Float, E: Float>(
             let mut values = scores[row * comptime![tiling.scores_stride()] + quad];
             #[unroll]
             for lane in 0..4usize {
-                let is_seen = work.sees(first_key + 4 * quad + lane);
-                values.insert(
-                    lane,
-                    select(is_seen, values.extract(lane) * problem.scale, NO_SCORE),
+                let key = first_key + 4 * quad + lane;
+                let score = problem.score(
+                    values.extract(lane),
+                    work.head,
+                    work.query,
+                    key,
+                    bias,
+                    is_capped,
                 );
+                values.insert(lane, select(work.sees(key), score, NO_SCORE));
                 own_max = own_max.max(values.extract(lane));
             }
             own_scores[slot] = values;
@@ -138,8 +147,23 @@ pub(super) fn attention_forward<F: Float, E: Float>(
         sync_cube();
     }
 
-    let denominator = reduce_row(&mut scratch, denominator, false, tiling);
-    weighted_values.store::<F>(output, &work.q_view, work.query, 1.0f32 / denominator);
+    let mut denominator = reduce_row(&mut scratch, denominator, false, tiling);
+    let mut share_of_keys = 1.0f32;
+    #[comptime]
+    if let ComptimeOption::Some(sinks) = sinks {
+        // The sink joins the denominator, and may raise the reference once more.
+        let sink = sinks.values[work.head];
+        let raised = reference.max(sink);
+        share_of_keys = (reference - raised).exp();
+        denominator = denominator * share_of_keys + (sink - raised).exp();
+        reference = raised;
+    }
+    weighted_values.store::<F>(
+        output,
+        &work.q_view,
+        work.query,
+        share_of_keys / denominator,
+    );
     if work.query < problem.queries && own_quad(0usize, tiling) == 0 {
         log_sum_exp[work.softmax_row] = denominator.ln() + reference;
     }

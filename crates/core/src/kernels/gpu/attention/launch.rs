@@ -7,11 +7,11 @@ use burn::tensor::DType;
 
 use super::backward::{attention_backward_kv, attention_backward_q};
 use super::forward::attention_forward;
-use super::problem::ProblemLaunch;
+use super::problem::{ByHeadLaunch, ProblemLaunch};
 use super::tiling::{TensorCores, Tiling};
 use crate::kernels::gpu::buffer::{Buffer, Gpu, grid};
 use crate::kernels::gpu::dropout::{DropoutLaunch, dropout_arg};
-use crate::kernels::spec::{Attended, AttentionShape, AttentionSpec, Qkv};
+use crate::kernels::spec::{Attended, AttentionGradients, AttentionShape, AttentionSpec, Qkv};
 use crate::{Error, Result, host};
 
 /// What the launches of one call have in common.
@@ -61,15 +61,18 @@ impl<'a> Call<'a> {
             kv_heads,
             ..
         } = self.shape;
-        let first_keys = Buffer::of_ints(self.spec.first_keys.clone())?;
+        let visible_keys = Buffer::of_ints(self.spec.visible_keys.clone())?;
+        let soft_cap = self.spec.soft_cap.unwrap_or(1.0);
         Ok(ProblemLaunch::new(
-            first_keys.arg(),
+            visible_keys.arg(),
             batch,
             queries,
             keys,
             heads,
             kv_heads,
             self.spec.scale,
+            soft_cap,
+            -2.0 * self.spec.scale / soft_cap,
         ))
     }
 
@@ -118,6 +121,11 @@ impl<'a> Call<'a> {
     }
 }
 
+fn by_head<const D: usize>(values: Option<&Tensor<D>>) -> Result<Option<ByHeadLaunch>> {
+    let buffer = values.cloned().map(Buffer::of).transpose()?;
+    Ok(buffer.map(|buffer| ByHeadLaunch::new(buffer.arg())))
+}
+
 impl Gpu {
     pub(crate) fn attention(
         &self,
@@ -147,6 +155,10 @@ impl Gpu {
             log_sum_exp.arg(),
             call.problem()?,
             call.dropout()?.into(),
+            by_head(spec.bias.as_ref())?.into(),
+            by_head(spec.sinks.as_ref())?.into(),
+            spec.soft_cap.is_some(),
+            spec.is_causal,
             call.tiling,
             call.dtypes,
         );
@@ -163,7 +175,7 @@ impl Gpu {
         forward: Option<Attended>,
         grad_output: Tensor<3>,
         cores: Option<TensorCores>,
-    ) -> Result<Qkv> {
+    ) -> Result<AttentionGradients> {
         let Some(Attended {
             output,
             log_sum_exp: Some(log_sum_exp),
@@ -184,6 +196,7 @@ impl Gpu {
         let kv_shape = qkv.k.dims();
         let Qkv { q, k, v } = call.padded_qkv(qkv)?;
         let grad_output = call.padded(grad_output)?;
+        let softmax_rows = log_sum_exp.dims();
         let log_sum_exp = Buffer::of(log_sum_exp)?;
 
         let deltas = self.empty_like(&log_sum_exp)?;
@@ -202,6 +215,9 @@ impl Gpu {
             grad_q.arg(),
             call.problem()?,
             call.dropout()?.into(),
+            by_head(spec.bias.as_ref())?.into(),
+            spec.soft_cap.is_some(),
+            spec.is_causal,
             call.tiling,
             call.dtypes,
         );
@@ -222,13 +238,27 @@ impl Gpu {
             grad_v.arg(),
             call.problem()?,
             call.dropout()?.into(),
+            by_head(spec.bias.as_ref())?.into(),
+            spec.soft_cap.is_some(),
+            spec.is_causal,
             call.tiling,
             call.dtypes,
         );
-        Ok(Qkv {
-            q: call.unpadded(grad_q, q_shape),
-            k: call.unpadded(grad_k, kv_shape),
-            v: call.unpadded(grad_v, kv_shape),
+
+        // The sink is a key whose value is zero, so its score has the gradient -P ∘ delta.
+        let grad_sinks = spec.sinks.clone().map(|sinks| {
+            let probs = (sinks.reshape([1, -1, 1]) - log_sum_exp.into_tensor(softmax_rows)).exp();
+            let by_query = probs * deltas.into_tensor(softmax_rows);
+            -host::flatten(by_query.sum_dim(2).sum_dim(0))
+        });
+        Ok(AttentionGradients {
+            qkv: Qkv {
+                q: call.unpadded(grad_q, q_shape),
+                k: call.unpadded(grad_k, kv_shape),
+                v: call.unpadded(grad_v, kv_shape),
+            },
+            bias: None,
+            sinks: grad_sinks,
         })
     }
 }
