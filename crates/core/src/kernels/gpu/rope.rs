@@ -51,7 +51,7 @@ fn rope_by_value<F: Float>(
         if in_head >= start && in_head < comptime![start + 2 * pairs] {
             let distance = comptime![if is_interleaved { 1 } else { pairs }];
             let at = in_head - start;
-            let is_first = at / distance % 2 == 0;
+            let is_first = at % comptime![2 * distance] < distance;
             let pair = at / comptime![2 * distance] * distance + at % distance;
 
             let angle_at = ABSOLUTE_POS / width * comptime![2 * pairs] + pair;
