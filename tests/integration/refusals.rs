@@ -150,7 +150,7 @@ fn bad_input_gets_one_clear_message_and_leaves_nothing() {
         ("--model broken.json", "broken.json is not valid JSON"),
         (
             "--model bert.json",
-            "the model type `bert` is not implemented; use one of: gpt2, llama",
+            "the model type `bert` is not implemented; use one of: deepseek_v3, gemma2",
         ),
         ("--model typed.json", "typed.json: `hidden_size` is wrong"),
         (
