@@ -79,7 +79,7 @@ fn draw(case: u64) -> Sizes {
         },
         document_len: 2 + up_to("document", 80),
         attention_dropout: case % 4 == 1 || case % 4 == 2,
-        has_score_terms: case % 3 != 0,
+        has_score_terms: !case.is_multiple_of(3),
         lookahead: if case % 4 == 1 {
             up_to("lookahead", 100)
         } else {
