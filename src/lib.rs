@@ -47,7 +47,7 @@ pub use ashloom_train as train;
 /// static ALLOCATOR: ashloom::Allocator = ashloom::Allocator;
 /// ```
 pub use mimalloc::MiMalloc as Allocator;
-pub use {burn, serde};
+pub use {burn, serde, serde_json};
 
 /// The names that most programs need.
 pub mod prelude {
@@ -74,7 +74,10 @@ pub fn registry() -> train::Registry {
         .with::<models::Gemma2Config>()
         .with::<models::Gemma3Config>()
         .with::<models::DeepseekV3Config>()
-        .with::<models::GptNeoxConfig>();
+        .with::<models::GptNeoxConfig>()
+        .with::<models::GptOssConfig>()
+        .with::<models::Qwen3_5Config>()
+        .with::<models::Qwen3_5MoeConfig>();
 
     for (name, preset) in &models::Gpt2Config::presets() {
         registry = registry.with_preset(name, preset);

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ FIXTURES = Path(sys.argv[2]).resolve()
 TOKENIZER = FIXTURES / "text/byte-level"
 IDS = numpy.arange(16) ** 2 % 37
 TEXT = "In 2025 it's 1234 looms,\n\n  café"
+
+Tensors = dict[str, torch.Tensor]
 
 
 def ashloom(arguments: str, status: int = 0) -> str:
@@ -42,6 +45,23 @@ def assert_same_loss(model: Any, own_model: str) -> None:
     with torch.no_grad():
         expected = model.eval()(ids, labels=ids).loss.item()
     assert abs(own_loss(own_model) - expected) < 1e-5 * expected, own_model
+
+
+def load(folder: Path | str, **options: Any) -> Any:
+    """The default attention ignores Gemma 2's soft cap, and the default experts need wider ones than the fixtures'."""
+    return AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", experts_implementation="eager", **options
+    )
+
+
+def assert_same_greedy_tokens(model: Any, own_model: str) -> None:
+    """With a tokenizer whose words are the numbers of the ids."""
+    numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(37)}, "0"))
+    numbers.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("[ ,]"), "removed")
+    numbers.save("numbers.json")
+    text = ashloom(f"generate {own_model} --tokenizer numbers.json --prompt 1,4,9 --temperature 0 --max-tokens 12")
+    expected = model.generate(torch.tensor([[1, 4, 9]]), max_new_tokens=12, do_sample=False)[0, 3:]
+    assert [int(word) for word in text.replace(",", " ").split()][-12:] == expected.tolist(), own_model
 
 
 def own_ids(text: str, tokenizer: Path | str) -> list[int]:
@@ -148,10 +168,6 @@ def a_width_that_the_heads_do_not_divide_loads() -> None:
 
 
 def experts_go_both_ways_in_both_layouts() -> None:
-    def load(folder: Path | str) -> Any:
-        # The default implementation needs wider experts than the fixtures have.
-        return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
-
     for name in ["mixtral", "qwen3-moe", "olmoe"]:
         model = load(FIXTURES / name)
         for flags, is_by_expert in [("", True), ("--fuse-experts", False)]:
@@ -176,14 +192,11 @@ def experts_go_both_ways_in_both_layouts() -> None:
 
 
 def further_families_export_and_read_older_configurations() -> None:
-    def load(folder: Path | str) -> Any:
-        # The default attention ignores Gemma 2's soft cap.
-        return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
-
-    for name in ["gemma2", "gemma3", "olmo2", "gpt-neox", "deepseek-v3"]:
+    for name in ["gemma2", "gemma3", "olmo2", "gpt-neox", "deepseek-v3", "gpt-oss", "qwen3.5", "qwen3.5-moe"]:
         ashloom(f"checkpoint reshard {FIXTURES / name} --to {name}-sharded --tp 2 --pp 2")
         ashloom(f"checkpoint export {name}-sharded --to {name}")
         assert_same_loss(load(name), str(FIXTURES / name))
+        assert_same_greedy_tokens(load(name), name)
 
     # As these models were published, before transformers 5.
     gemma3 = {"rope_theta": 50.0, "rope_local_base_freq": 5.0, "sliding_window_pattern": 2}
@@ -193,6 +206,9 @@ def further_families_export_and_read_older_configurations() -> None:
         "olmo2": {"rope_theta": 50.0, "rope_scaling": None},
         "gpt-neox": {"rotary_emb_base": 50, "use_parallel_residual": False, "hidden_act": "gelu_fast"},
         "deepseek-v3": {"rope_theta": 50.0, "rope_interleave": False, "norm_topk_prob": False},
+        "gpt-oss": {"rope_theta": 50.0, "sliding_window": 3},
+        "qwen3.5": {"rope_theta": 50.0, "full_attention_interval": 2},
+        "qwen3.5-moe": {"partial_rotary_factor": 0.75, "full_attention_interval": 2},
     }
     for name, settings in older.items():
         file = Path(name, "config.json")
@@ -213,6 +229,100 @@ def further_families_export_and_read_older_configurations() -> None:
         assert plan["parameters"] == expected, name
 
 
+def a_multimodal_model_opens_as_its_text_part() -> None:
+    siglip = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    qwen = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 16}
+    for name, model_type, vision in [
+        ("gemma3", "gemma3", siglip),
+        ("qwen3.5", "qwen3_5", qwen),
+        ("qwen3.5-moe", "qwen3_5_moe", qwen),
+    ]:
+        text = load(FIXTURES / name)
+        tied = text.config.tie_word_embeddings
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
+        )
+        whole: Any = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+        whole.model.language_model.load_state_dict(text.model.state_dict())
+        whole.lm_head.load_state_dict(text.lm_head.state_dict())
+        for is_original in [True, False]:
+            folder = f"{name}-{is_original}"
+            whole.save_pretrained(folder, save_original_format=is_original)
+            assert_same_loss(whole, f"{folder} --tp 2")
+        ashloom(f"checkpoint export {folder} --to {name}-text")
+        assert_same_loss(load(f"{name}-text"), folder)
+
+
+def quantized_copy(model: Any, folder: str, settings: Any, quantize: Callable[[str, torch.Tensor], Tensors]) -> None:
+    model.save_pretrained(folder)
+    file = Path(folder, "model.safetensors")
+    parts = [quantize(name, tensor) for name, tensor in safetensors.torch.load_file(file).items()]
+    safetensors.torch.save_file({name: tensor for part in parts for name, tensor in part.items()}, file)
+    config = Path(folder, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+
+
+def assert_widened(folder: str, expected: Any) -> None:
+    """The same bits, whether the tensors are read whole or in the windows of a layout."""
+    for number, layout in enumerate(["", "--dp 3 --tp 2 --ep 3 --zero 3"]):
+        frozen = "--set optim.lr=0 --steps 1 --batch 3 --seq-len 4"
+        IDS.astype("uint16").tofile("ids.bin")
+        ashloom(f"train --model {folder} --data ids.bin --out {folder}-run{number} {frozen} {layout}")
+        ashloom(f"checkpoint export {folder}-run{number} --to {folder}-{number}")
+        assert "quantization_config" not in Path(f"{folder}-{number}/config.json").read_text()
+        widened = load(f"{folder}-{number}").state_dict()
+        assert all(torch.equal(widened[name], tensor) for name, tensor in expected.state_dict().items()), folder
+
+
+def fp8_is_widened() -> None:
+    def quantizer(rows: int, cols: int) -> Callable[[str, torch.Tensor], Tensors]:
+        def quantize(name: str, tensor: torch.Tensor) -> Tensors:
+            if "proj" not in name or tensor.dim() != 2:
+                return {name: tensor}
+            codes = torch.randint(256, tensor.shape, dtype=torch.uint8)
+            codes[codes % 128 == 127] = 0  # These are NaN.
+            scales = torch.rand(-(-tensor.shape[0] // rows), -(-tensor.shape[1] // cols)) / 200
+            return {name: codes.view(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+        return quantize
+
+    config = transformers.AutoConfig.from_pretrained(FIXTURES / "deepseek-v3")
+    config.update({"intermediate_size": 24, "q_lora_rank": 8, "kv_lora_rank": 8})
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [4, 2]}
+    quantized_copy(AutoModelForCausalLM.from_config(config), "even", settings, quantizer(4, 2))
+    assert_widened("even", load("even", dtype=torch.float32))
+
+    # DeepSeek-V3 has 576 rows in blocks of 128. transformers cannot widen those, so this follows its kernels.
+    uneven = settings | {"weight_block_size": [5, 3]}
+    quantized_copy(load(FIXTURES / "deepseek-v3"), "uneven", uneven, quantizer(5, 3))
+    tensors = safetensors.torch.load_file("uneven/model.safetensors")
+    for name in [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]:
+        scales = tensors.pop(f"{name}_scale_inv").repeat_interleave(5, 0).repeat_interleave(3, 1)
+        tensors[name] = tensors[name].float() * scales[: tensors[name].shape[0], : tensors[name].shape[1]]
+    shutil.copytree(FIXTURES / "deepseek-v3", "by-hand")
+    safetensors.torch.save_file(tensors, "by-hand/model.safetensors")
+    assert_widened("uneven", load("by-hand"))
+
+    shutil.copy("even/model.safetensors", "uneven")
+    assert "weight_block_size" in ashloom("checkpoint verify uneven", status=2)
+
+
+def mxfp4_is_widened() -> None:
+    def quantize(name: str, tensor: torch.Tensor) -> Tensors:
+        if not name.endswith("_proj"):
+            return {name: tensor}
+        experts, inputs, outputs = tensor.shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(118, 124, blocks.shape[:-1], dtype=torch.uint8)
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    config = transformers.AutoConfig.from_pretrained(FIXTURES / "gpt-oss")
+    config.update({"hidden_size": 64, "intermediate_size": 96})
+    quantized_copy(AutoModelForCausalLM.from_config(config), "packed", {"quant_method": "mxfp4"}, quantize)
+    widen = transformers.Mxfp4Config(dequantize=True)
+    assert_widened("packed", load("packed", dtype=torch.float32, quantization_config=widen))
+
+
 def the_output_of_transformers_is_not_overwritten() -> None:
     AutoModelForCausalLM.from_pretrained(FIXTURES / "llama").save_pretrained("theirs", max_shard_size="20KB")
     assert "in the way" in ashloom("checkpoint export llama-tiny --to theirs --overwrite", status=2)
@@ -230,6 +340,9 @@ for check in [
     a_width_that_the_heads_do_not_divide_loads,
     experts_go_both_ways_in_both_layouts,
     further_families_export_and_read_older_configurations,
+    a_multimodal_model_opens_as_its_text_part,
+    fp8_is_widened,
+    mxfp4_is_widened,
     the_output_of_transformers_is_not_overwritten,
 ]:
     with tempfile.TemporaryDirectory() as scratch:

@@ -54,7 +54,8 @@ const THREAD_LAYOUTS: [&str; 4] = [
     "--tp 2",
     "--pp 2 --micro-batch 1",
 ];
-const DENSE_FAMILIES: [&str; 4] = ["gemma2", "gemma3", "olmo2", "gpt-neox"];
+const DENSE_FAMILIES: [&str; 5] = ["gemma2", "gemma3", "olmo2", "gpt-neox", "qwen3.5"];
+const SPARSE_FAMILIES: [&str; 3] = ["deepseek-v3", "gpt-oss", "qwen3.5-moe"];
 /// Each with the name of PyTorch's counterpart.
 const MPI_LAYOUTS: [(&str, &str); 3] = [
     ("--dp 2", "ddp"),
@@ -232,7 +233,9 @@ fn main() -> Result<()> {
                 for name in DENSE_FAMILIES {
                     one_process(options, &shape(name)?, "f32")?;
                 }
-                sparse_against_transformers(options, &shape("deepseek-v3")?)?;
+                for name in SPARSE_FAMILIES {
+                    sparse_against_transformers(options, &shape(name)?)?;
+                }
             }
             Part::Generate => generate(options)?,
         }

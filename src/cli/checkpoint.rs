@@ -35,6 +35,9 @@ pub(super) enum Checkpoint {
         /// Stack each layer's experts in two tensors, which only transformers 5 reads
         #[arg(long, help_heading = None)]
         fuse_experts: bool,
+        /// Write the moving average that the run kept with optim.ema_decay
+        #[arg(long, help_heading = None)]
+        ema: bool,
     },
     /// Copy a checkpoint into the files that another layout would write
     Reshard {
@@ -164,7 +167,9 @@ impl Checkpoint {
                 dtype,
                 max_shard_size,
                 fuse_experts,
+                ema,
             } => {
+                config.load.ema = ema;
                 let mut options = Export::default();
                 options.dtype = dtype.map(Dtype::from);
                 options.fuse_experts = fuse_experts;

@@ -104,7 +104,11 @@ pub fn with_decay(
     move |param| {
         Some(Training::new(
             optimizer.clone(),
-            if param.axes().len() >= 2 { 0.1 } else { 0.0 },
+            if param.of_one_expert().axes().len() >= 2 {
+                0.1
+            } else {
+                0.0
+            },
         ))
     }
 }

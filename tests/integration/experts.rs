@@ -20,7 +20,7 @@ pub const EMBED: Axis = Axis::new("embed", 8);
 const MLP: Axis = Axis::new("mlp", 6);
 const INIT: Init = Init::Normal(0.5);
 
-struct TiedHead(Embedding);
+pub struct TiedHead(pub Embedding);
 
 impl Head for TiedHead {
     fn logits(&self, x: Tensor<3>, ctx: &Context) -> ashloom::Result<Logits> {

@@ -13,6 +13,7 @@ use ashloom_core::host::device_reads;
 use crate::command::{RUN, Workspace};
 use crate::common::*;
 use crate::language::weave;
+use crate::linear_attention;
 
 fn gpu() -> String {
     std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(
@@ -50,6 +51,17 @@ fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
 }
 
 #[test]
+fn linear_attention_on_a_gpu_gives_the_cpus_gradients() {
+    let engine = sgd_engine(
+        &linear_attention::model(linear_attention::FUSED),
+        &Layout::default(),
+    );
+    let batches = linear_attention::batches(70);
+    run_steps(&on_gpu(engine.clone()), 1, 2, &batches)
+        .assert_as(&run_steps(&engine, 1, 2, &batches), "on a GPU");
+}
+
+#[test]
 fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
     let llama = built(&llama(2, |_| ()));
     let sparse = built(&moe(2, |_| ()));
@@ -77,7 +89,13 @@ fn a_gpu_gives_the_cpus_gradients_and_steps_under_parallel_layouts() {
             }),
         ),
     ];
-    for (model, layout) in cases {
+    let gpt_oss = ashloom::registry()
+        .resolve(fixture("gpt-oss").to_str().unwrap())
+        .unwrap();
+    for (model, layout) in cases
+        .into_iter()
+        .chain([(gpt_oss.model(), Layout::new(1, 2, 1))])
+    {
         let on_cpu = run_steps(&sgd_engine(model, &Layout::default()), 1, 8, &batches);
         run_steps(
             &on_gpu(sgd_engine(model, &layout)),

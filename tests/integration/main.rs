@@ -22,11 +22,13 @@ mod fine_tuning;
 mod gated_llama;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod heads;
 mod hooks;
 #[cfg(feature = "hub")]
 mod hub;
 mod language;
 mod layouts;
+mod linear_attention;
 mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -47,3 +49,4 @@ mod safekeeping;
 mod silent_mistakes;
 mod simulated_disk;
 mod trainer;
+mod weights;

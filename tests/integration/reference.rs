@@ -6,12 +6,12 @@ use ashloom::Batch;
 use ashloom::parallel::{EngineBuilder, LoadRules};
 use ashloom::prelude::*;
 use ashloom::train::optim::{AdamW, Muon, Sgd};
-use ashloom::train::testing::Tensors;
+use ashloom::train::testing::{Tensors, check_reference};
 use safetensors::SafeTensors;
 
 use crate::common::*;
 
-const MODELS: [&str; 14] = [
+const MODELS: [&str; 17] = [
     "gpt2",
     "llama",
     "llama-scaled",
@@ -26,8 +26,11 @@ const MODELS: [&str; 14] = [
     "olmo2",
     "gpt-neox",
     "deepseek-v3",
+    "gpt-oss",
+    "qwen3.5",
+    "qwen3.5-moe",
 ];
-const SPARSE_MODELS: [&str; 3] = ["mixtral", "qwen3-moe", "olmoe"];
+const SPARSE_MODELS: [&str; 5] = ["mixtral", "qwen3-moe", "olmoe", "gpt-oss", "qwen3.5-moe"];
 const BATCH: usize = 8;
 
 pub struct Reference {
@@ -228,7 +231,7 @@ fn muon(param: &Param) -> Option<Training> {
     let is_in_block = [".layers.", ".h."]
         .iter()
         .any(|part| param.path().contains(part));
-    match param.axes().len() >= 2 && is_in_block {
+    match param.of_one_expert().axes().len() == 2 && is_in_block {
         true => with_decay(Muon::default())(param),
         false => with_decay(AdamW::default())(param),
     }
@@ -400,6 +403,33 @@ fn hidden_states_are_those_of_transformers_under_every_layout() {
             assert_logits_close(&values, &reference.expected[&format!("hidden/{blocks}")]);
         }
     }
+}
+
+#[test]
+fn a_record_from_pytorch_accepts_the_port_and_names_the_first_value_of_a_wrong_one() {
+    let source = Reference::of("qwen3.5-moe").source;
+    let record = fixture("qwen3.5-moe/record");
+    check_reference(&source, record.clone(), &expert_layouts()[3..]).unwrap();
+
+    for (setting, culprit) in [
+        ("model.rms_norm_eps=0.01", "`hidden_states.1`"),
+        (
+            "model.rope_parameters={rope_theta=30,partial_rotary_factor=1}",
+            "`logits`",
+        ),
+        (
+            "model.router_aux_loss_coef=1",
+            "`model.layers.1.mlp.gate.weight`",
+        ),
+    ] {
+        let mut config = RunConfig::default();
+        config.set(setting).unwrap();
+        let error =
+            check_reference(&source.configured(&config).unwrap(), record.clone(), &[]).unwrap_err();
+        assert!(error.to_string().contains(culprit), "{setting}: {error}");
+    }
+    let error = check_reference(&source, fixture("qwen3.5-moe"), &[]).unwrap_err();
+    assert!(error.to_string().contains("save `input_ids`"), "{error}");
 }
 
 #[test]

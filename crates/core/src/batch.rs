@@ -40,6 +40,22 @@ impl Sample {
         Self::new(inputs, targets)
     }
 
+    /// The target of the token `ahead` positions after `position`, if that token is of the same document.
+    pub(crate) fn target_ahead(&self, position: usize, ahead: usize) -> Option<u32> {
+        let later = position.checked_add(ahead)?;
+        let target = *self.targets.get(later)?;
+        match &self.documents {
+            Some(documents)
+                if documents[position..later]
+                    .iter()
+                    .any(|&id| id != documents[later]) =>
+            {
+                None
+            }
+            _ => target,
+        }
+    }
+
     /// The number of positions up to the last target. Those after it affect no loss, so they count
     /// as padding.
     pub(crate) fn len_without_padding(&self) -> usize {
@@ -127,15 +143,20 @@ impl Batch {
 
     /// The number of unmasked targets.
     pub fn target_count(&self) -> usize {
-        self.targets(0..self.seq_len()).flatten().count()
+        self.targets(0..self.seq_len(), 0).flatten().count()
     }
 
-    /// The target of each token at `positions`, `[batch, positions]` flattened.
-    pub(crate) fn targets(&self, positions: Range<usize>) -> impl Iterator<Item = Option<u32>> {
-        self.samples
-            .iter()
-            .flat_map(move |sample| &sample.targets[positions.clone()])
-            .copied()
+    /// The target `ahead` of each token at `positions`, `[batch, positions]` flattened.
+    pub(crate) fn targets(
+        &self,
+        positions: Range<usize>,
+        ahead: usize,
+    ) -> impl Iterator<Item = Option<u32>> {
+        self.samples.iter().flat_map(move |sample| {
+            positions
+                .clone()
+                .map(move |position| sample.target_ahead(position, ahead))
+        })
     }
 
     /// Each token's position within its document, `[batch, seq]` flattened, when `cached_len`

@@ -76,6 +76,13 @@ impl Context<'_> {
         self.pass.inputs.step
     }
 
+    /// How many passes over the training data came before this step: 0 at first, and 1.5 in the middle
+    /// of the second pass.
+    pub fn epoch(&self) -> f64 {
+        self.pass.input_cache.note_step_was_read();
+        self.pass.inputs.epoch
+    }
+
     /// Whether this is training, rather than evaluation or generation.
     pub fn is_training(&self) -> bool {
         self.pass.training
@@ -95,18 +102,7 @@ impl Context<'_> {
     /// Each token's position within its document, `[batch, seq]`.
     #[doc(alias = "position_ids")]
     pub fn positions(&self) -> Tensor<2, Int> {
-        let local = self.local_positions();
-        let cached_len = self.kv_cache_len();
-
-        let positions = self.int_input(format!("positions in {local:?}"), move |inputs| {
-            let all_positions = inputs.batch.positions(cached_len);
-            all_positions
-                .chunks(inputs.batch.seq_len())
-                .flat_map(|row| &row[local.clone()])
-                .map(|&position| position as i32)
-                .collect()
-        });
-        positions.reshape(self.token_shape())
+        self.positions_at(self.local_positions())
     }
 
     /// Each token's document, `[batch, seq]`; zero where the data has no documents.
@@ -120,22 +116,21 @@ impl Context<'_> {
     /// The token to predict at each position, `[batch, seq]`; zero where the target is masked.
     #[doc(alias = "labels")]
     pub fn targets(&self) -> Tensor<2, Int> {
-        self.id_per_token("targets or zero", |sample, position| {
-            sample.targets[position].unwrap_or(0)
-        })
+        self.targets_ahead(0)
+    }
+
+    /// The targets of the tokens `ahead` positions later, `[batch, seq]`; zero past the end of a document.
+    pub fn targets_ahead(&self, ahead: usize) -> Tensor<2, Int> {
+        self.id_per_token(
+            &format!("targets {ahead} ahead or zero"),
+            move |sample, position| sample.target_ahead(position, ahead).unwrap_or(0),
+        )
     }
 
     /// One where there is a target and zero where the target is masked, `[batch, seq]`.
     #[doc(alias = "loss_mask")]
     pub fn target_mask(&self) -> Tensor<2> {
-        let local = self.local_positions();
-
-        let mask = self.float_input(format!("mask in {local:?}"), move |inputs| {
-            let samples = inputs.batch.samples().iter();
-            let targets = samples.flat_map(|sample| &sample.targets[local.clone()]);
-            targets.map(|target| f32::from(target.is_some())).collect()
-        });
-        mask.reshape(self.token_shape())
+        self.target_mask_ahead(0)
     }
 
     /// One of the samples' own fields, `[batch, seq, values per position]`. `None` if the samples
@@ -348,6 +343,33 @@ impl Context<'_> {
         shard.start + piece.start..shard.start + piece.end
     }
 
+    /// [`Context::target_mask`] for [`Context::targets_ahead`].
+    pub(crate) fn target_mask_ahead(&self, ahead: usize) -> Tensor<2> {
+        let local = self.local_positions();
+
+        let mask = self.float_input(format!("mask {ahead} ahead in {local:?}"), move |inputs| {
+            let targets = inputs.batch.targets(local.clone(), ahead);
+            targets.map(|target| f32::from(target.is_some())).collect()
+        });
+        mask.reshape(self.token_shape())
+    }
+
+    /// The position within its document of each token at `indices` of the sequences, `[batch, indices]`.
+    pub(crate) fn positions_at(&self, indices: Range<usize>) -> Tensor<2, Int> {
+        let shape = [self.pass.inputs.batch.rows().len(), indices.len()];
+        let cached_len = self.kv_cache_len();
+
+        let positions = self.int_input(format!("positions in {indices:?}"), move |inputs| {
+            let all_positions = inputs.batch.positions(cached_len);
+            all_positions
+                .chunks(inputs.batch.seq_len())
+                .flat_map(|row| &row[indices.clone()])
+                .map(|&position| position as i32)
+                .collect()
+        });
+        positions.reshape(shape)
+    }
+
     /// Whether the pass's terms are summed over a global batch. Those of generation are not.
     pub(crate) fn has_global_batch(&self) -> bool {
         self.pass.inputs.counts.sequences > 0
@@ -386,7 +408,11 @@ impl Context<'_> {
     }
 
     /// `id_at(sample, position)` for each token, `[batch, seq]`.
-    fn id_per_token(&self, name: &str, id_at: fn(&Sample, usize) -> u32) -> Tensor<2, Int> {
+    fn id_per_token(
+        &self,
+        name: &str,
+        id_at: impl Fn(&Sample, usize) -> u32 + Send + 'static,
+    ) -> Tensor<2, Int> {
         let local = self.local_positions();
 
         let ids = self.int_input(format!("{name} in {local:?}"), move |inputs| {

@@ -41,6 +41,7 @@ where
         counts: Counts::default(),
         seed: 0,
         step: 1,
+        epoch: 0.0,
     };
     let kernels = Arc::new(CpuKernels {
         cpu: Cpu::best(),

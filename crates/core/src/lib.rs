@@ -33,6 +33,7 @@ mod param;
 mod part;
 mod pass;
 mod pattern;
+mod published_forms;
 mod scope;
 mod split;
 mod split_map;

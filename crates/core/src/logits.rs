@@ -35,20 +35,29 @@ impl Logits {
         }
     }
 
-    /// Cross-entropy against the batch's targets.
+    /// Cross-entropy against the batch's targets. Along an axis other than `vocab` the logits score
+    /// classes, and each target is the number of one.
     #[doc(alias = "vocab_parallel_cross_entropy")]
     pub fn cross_entropy(self, ctx: &Context) -> Result<CrossEntropy> {
-        self.against_targets(ctx, false)
+        self.against_targets(ctx, 0, false)
+    }
+
+    /// Cross-entropy against the targets `ahead` positions later, for a head that predicts several
+    /// tokens. It is zero where that is past the end of the document.
+    #[doc(alias = "multi_token_prediction", alias = "mtp")]
+    pub fn cross_entropy_ahead(self, ahead: usize, ctx: &Context) -> Result<CrossEntropy> {
+        self.against_targets(ctx, ahead, false)
     }
 
     /// `is_whole_loss` promises that the result becomes the model's loss, unchanged.
     pub(crate) fn against_targets(
         self,
         ctx: &Context,
+        ahead: usize,
         is_whole_loss: bool,
     ) -> Result<CrossEntropy> {
-        let terms = loss_terms(ctx, self.0, is_whole_loss)?;
-        let mask = ctx.target_mask();
+        let terms = loss_terms(ctx, self.0, ahead, is_whole_loss)?;
+        let mask = ctx.target_mask_ahead(ahead);
         Ok(CrossEntropy {
             loss: (terms.log_sum_exp.clone() - terms.target_logit) * mask.clone(),
             log_sum_exp: terms.log_sum_exp * mask,

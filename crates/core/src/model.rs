@@ -11,8 +11,9 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use crate::part::{Part, PartKind};
+use crate::published_forms::PublishedForms;
 use crate::scope::Declarations;
-use crate::{Batch, Context, Error, Logits, Param, Pattern, Result, Scope};
+use crate::{Batch, Context, Error, Logits, Param, Result, Scope};
 
 /// The first part of a model.
 pub trait Embed: Send + Sync + 'static {
@@ -37,7 +38,8 @@ pub trait Block: Send + Sync + 'static {
     /// `[batch, seq, embed]` to `[batch, seq, embed]`.
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>>;
 
-    /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), so that the rest of the block works on any run of
+    /// Return true if tokens meet only in [`Attention`](crate::nn::Attention), [`ShortConv`](crate::nn::ShortConv) and
+    /// [`DeltaRule`](crate::nn::DeltaRule), so that the rest of the block works on any run of
     /// positions. That lets the block use sequence parallelism, context parallelism and the generation cache. The
     /// engine tests the claim where it relies on it.
     fn is_tokenwise(&self) -> bool {
@@ -58,7 +60,7 @@ pub trait Head: Send + Sync + 'static {
         // Another head may wrap this head and change its loss. Only the outermost head knows that
         // cross-entropy is the whole loss.
         let is_outermost = ctx.part.kind == PartKind::Head(TypeId::of::<Self>());
-        Ok(logits.against_targets(ctx, is_outermost)?.loss)
+        Ok(logits.against_targets(ctx, 0, is_outermost)?.loss)
     }
 
     /// See [`Block::is_tokenwise`].
@@ -81,40 +83,6 @@ impl Code {
             Self::Block(block) => block.is_tokenwise(),
             Self::Head(head) => head.is_tokenwise(),
         }
-    }
-}
-
-/// How published weights may differ from the parameters' paths.
-#[derive(Clone, Debug, Default)]
-pub struct PublishedForms {
-    /// A prefix of paths that some files leave out.
-    pub optional_prefix: Option<String>,
-    /// Tensors that some files hold and that are not weights.
-    pub buffers: Vec<Pattern>,
-    /// Tensors that some files hold as a copy of a parameter, each with that parameter's path.
-    pub copies: Vec<(String, String)>,
-    /// Pieces of paths, each with its spelling in files that have a tensor for each expert.
-    pub spellings: Vec<(String, String)>,
-}
-
-impl PublishedForms {
-    /// `name` as files with a tensor for each expert spell it.
-    pub fn respelled(&self, name: &str) -> String {
-        let mut name = name.to_owned();
-        for (ours, theirs) in &self.spellings {
-            name = name.replace(ours, theirs);
-        }
-        name
-    }
-
-    /// The name of one expert's matrix of `param`, in files with a tensor for each expert:
-    /// `experts.up_proj` becomes `experts.7.up_proj.weight`.
-    pub fn name_of_expert(&self, param: &Param, expert: usize) -> String {
-        let name = match param.path().rsplit_once('.') {
-            Some((scope, layer)) => format!("{scope}.{expert}.{layer}.weight"),
-            None => format!("{expert}.{}.weight", param.path()),
-        };
-        self.respelled(&name)
     }
 }
 
@@ -152,6 +120,58 @@ impl Model {
             declarations: RefCell::default(),
         };
         builder.part::<E>(PartKind::Embed, |scope| Code::Embed(Box::new(embed(scope))))
+    }
+
+    /// The model's embedding and blocks, for another [head](ModelBuilder::head) such as a classifier.
+    ///
+    /// A parameter that the new head declares under an old path, such as the final norm, still gets its
+    /// stored values. The old head's other tensors are skipped in files.
+    pub fn without_head(self) -> ModelBuilder {
+        let (mut builder, _) = self.take_head();
+        let in_body = builder.model.parts.iter().flat_map(|part| &part.params);
+        let body_len = in_body.max().map_or(0, |last| last + 1);
+
+        let prefix = builder
+            .model
+            .published
+            .optional_prefix
+            .clone()
+            .unwrap_or_default();
+        for param in builder.declarations.get_mut().split_off(body_len) {
+            let (name, _) = param.published_as();
+            for spelling in [
+                param.path(),
+                name,
+                name.strip_prefix(&prefix).unwrap_or(name),
+            ] {
+                builder = builder.published_buffer(spelling);
+            }
+        }
+        builder
+    }
+
+    /// The same model with a head of your own around its head, such as one that adds a loss. `wrap` is
+    /// given the old head, and may declare further parameters.
+    pub fn wrap_head<H: Head>(
+        self,
+        wrap: impl FnOnce(&Scope, Box<dyn Head>) -> H,
+    ) -> Result<Model> {
+        let (builder, head) = self.take_head();
+        builder.head(|scope| wrap(scope, head))
+    }
+
+    /// A builder that is in the middle of declaring the head, and that head's code.
+    fn take_head(mut self) -> (ModelBuilder, Box<dyn Head>) {
+        let (Some(part), Some(Code::Head(head))) = (self.parts.pop(), self.code.pop()) else {
+            unreachable!("a finished model ends with its head");
+        };
+        let mut declarations = Declarations::of(std::mem::take(&mut self.params));
+        declarations.in_part.extend(part.params);
+        let builder = ModelBuilder {
+            model: self,
+            declarations: RefCell::new(declarations),
+        };
+        (builder, head)
     }
 
     /// The number of token ids.
@@ -293,6 +313,20 @@ impl ModelBuilder {
     pub fn published_spelling(mut self, ours: &str, theirs: &str) -> Self {
         let spelling = (ours.to_owned(), theirs.to_owned());
         self.model.published.spellings.push(spelling);
+        self
+    }
+
+    /// Lets published files start a name with `theirs` where its path starts with `ours`, as those of a
+    /// multimodal model put `model.language_model.` for `model.`. An export has the paths.
+    pub fn published_prefix(mut self, ours: &str, theirs: &str) -> Self {
+        let prefix = (ours.to_owned(), theirs.to_owned());
+        self.model.published.prefixes.push(prefix);
+        self
+    }
+
+    /// Makes every export stack the experts, for a model that other programs read in no other form.
+    pub fn published_stacked(mut self) -> Self {
+        self.model.published.are_experts_stacked = true;
         self
     }
 

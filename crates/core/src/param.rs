@@ -43,11 +43,45 @@ pub struct Fused {
     pub total: usize,
 }
 
+/// The stretch of a fused tensor that one of several layers takes.
+#[derive(Clone, Copy)]
+pub(crate) struct FusedSlot {
+    offset: usize,
+    total: usize,
+}
+
+impl FusedSlot {
+    /// Each named axis with its slot, when they are joined in order.
+    pub(crate) fn of_each<const N: usize>(axes: [(&str, Axis); N]) -> [(&str, Axis, Self); N] {
+        // Sizes saturate, because the scope refuses an oversized axis only once it is declared.
+        let total = axes
+            .iter()
+            .map(|(_, axis)| axis.values())
+            .fold(0, usize::saturating_add);
+        let mut next_offset = 0usize;
+        axes.map(|(name, axis)| {
+            let offset = next_offset;
+            next_offset = offset.saturating_add(axis.values());
+            (name, axis, Self { offset, total })
+        })
+    }
+
+    /// This slot along the dimension `dim` of the published `tensor`.
+    pub(crate) fn within(self, tensor: String, dim: usize) -> Fused {
+        Fused {
+            tensor,
+            dim,
+            offset: self.offset,
+            total: self.total,
+        }
+    }
+}
+
 /// What the engine must know about a parameter's use.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
     Plain,
-    /// A matrix for each expert, stacked along the first axis. Each token uses `per_token` of them.
+    /// A matrix or a bias for each expert, stacked along the first axis. Each token uses `per_token` of them.
     Experts {
         per_token: usize,
     },
@@ -114,7 +148,7 @@ impl Param {
         self
     }
 
-    /// The number of experts, if the parameter stacks a matrix for each along its first axis.
+    /// The number of experts, if the parameter stacks a matrix or a bias for each along its first axis.
     ///
     /// Expert parallelism cuts that axis. An optimizer that needs whole parameters is given one
     /// expert's matrix at a time.

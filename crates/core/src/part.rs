@@ -30,7 +30,7 @@ impl Part {
         &self.params
     }
 
-    /// Whether tokens meet only in attention.
+    /// Whether tokens meet only in the layers that know how positions are divided.
     pub fn is_tokenwise(&self) -> bool {
         self.is_tokenwise
     }

@@ -26,6 +26,25 @@ pub(crate) struct Declarations {
 }
 
 impl Declarations {
+    /// The declarations of a finished model's `params`.
+    pub(crate) fn of(params: Vec<Param>) -> Self {
+        Self {
+            by_path: params
+                .iter()
+                .map(|param| (param.path().to_owned(), param.index))
+                .collect(),
+            params,
+            ..Self::default()
+        }
+    }
+
+    /// Starts the current part anew. Returns the parameters from number `len` on, which are forgotten.
+    pub(crate) fn split_off(&mut self, len: usize) -> Vec<Param> {
+        self.in_part.clear();
+        self.by_path.retain(|_, index| *index < len);
+        self.params.split_off(len)
+    }
+
     fn find(&self, path: &str) -> Option<Param> {
         let &index = self.by_path.get(path)?;
         Some(self.params[index].clone())

@@ -12,12 +12,16 @@ mod deepseek;
 mod gemma;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
 mod llama;
 mod olmo2;
+mod parts;
+mod qwen3_5;
 
 pub use deepseek::DeepseekV3Config;
 pub use gemma::{Gemma2, Gemma2Config, Gemma3, Gemma3Config, GemmaConfig};
 pub use gpt_neox::GptNeoxConfig;
+pub use gpt_oss::GptOssConfig;
 pub use gpt2::Gpt2Config;
 pub use llama::{
     ExpertSettings, FamilyConfig, Llama, LlamaBlock, LlamaConfig, Mistral, MistralConfig, Mixtral,
@@ -25,3 +29,4 @@ pub use llama::{
     Qwen3MoeConfig, QwenWindows,
 };
 pub use olmo2::Olmo2Config;
+pub use qwen3_5::{Qwen3_5Config, Qwen3_5Dense, Qwen3_5MoeConfig, Qwen3_5Sparse};

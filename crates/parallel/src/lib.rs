@@ -41,7 +41,7 @@ mod update;
 pub use ashloom_core::kernels::{FastPath, Precision};
 pub use bookkeeping::Losses;
 #[doc(hidden)]
-pub use checkpoint::{LAYOUT, param_of_state};
+pub use checkpoint::{AVERAGE, LAYOUT, param_of_state};
 pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};
 pub use device::DeviceChoice;
 #[doc(hidden)]

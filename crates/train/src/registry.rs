@@ -15,7 +15,7 @@ use crate::error::suggest;
 use crate::hub::{self, HubName, Wanted};
 use crate::model_files::{CONFIG_FILE, parse_config};
 use crate::source::MODEL;
-use crate::source::architecture::{Build, build, config_of};
+use crate::source::architecture::{Build, TextPart, build, config_of, text_part};
 use crate::{Error, ModelSource, Result, run, text};
 
 /// How often a live run's newest checkpoint may vanish before a reader gives up.
@@ -28,6 +28,8 @@ const MAX_READ_ATTEMPTS: usize = 20;
 pub struct Registry {
     /// The function that builds each `model_type`.
     types: BTreeMap<&'static str, Build>,
+    /// The function that finds the text model in each multimodal `model_type`.
+    multimodal_types: BTreeMap<&'static str, TextPart>,
     /// The `config.json` of each preset.
     presets: BTreeMap<String, Value>,
 }
@@ -42,6 +44,9 @@ impl Registry {
     #[doc(alias = "register")]
     pub fn with<A: Architecture>(mut self) -> Self {
         self.types.insert(A::MODEL_TYPE, build::<A>);
+        if let Some(model_type) = A::MULTIMODAL_TYPE {
+            self.multimodal_types.insert(model_type, text_part::<A>);
+        }
         self
     }
 
@@ -183,6 +188,11 @@ impl Registry {
             )));
         };
         let Some(&build) = self.types.get(model_type) else {
+            if let Some(text_part) = self.multimodal_types.get(model_type) {
+                let text_config = text_part(&config)
+                    .map_err(|problem| Error::Input(format!("{origin}: {problem}")))?;
+                return self.open_config(text_config, origin);
+            }
             return Err(Error::Input(format!(
                 "{origin}: the model type `{model_type}` is not implemented; {}",
                 suggest(model_type, known_types)

@@ -18,10 +18,10 @@ pub use ashloom_kernels::Cpu;
 pub use forward::{Activations, PartOutput, Record};
 pub use tape::Tape;
 
-pub use crate::model::PublishedForms;
 pub use crate::param::Fused;
 pub use crate::part::Part;
 pub use crate::pass::{
     CachedInput, Counts, Divisor, GradientJob, GradientPlacement, GroupRank, InputCache, KvCache,
     Pass, Per, Runtime, Share, StepInputs, Term, TokenGroup,
 };
+pub use crate::published_forms::PublishedForms;

@@ -2,11 +2,13 @@
 
 use std::fmt::Debug;
 
+use ashloom_kernels::ClampedSwiglu;
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
 use super::expert_spec::{RowGroups, RowSources};
 use super::portable;
+use super::recurrent_spec::{DeltaInputs, DeltaOutput, ShortConvGradients, ShortConvSpec};
 use super::spec::*;
 use crate::{Result, host};
 
@@ -164,6 +166,32 @@ pub trait Kernels: Debug + Send + Sync {
         Ok(portable::swiglu_backward(gate, up, grad_output))
     }
 
+    /// `x * sigmoid(x)`.
+    fn silu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
+        self.swiglu(x.clone(), x.ones_like())
+    }
+
+    /// The gradient of `x`.
+    fn silu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
+        let [grad_x, _] = self.swiglu_backward(x.clone(), x.ones_like(), grad_output)?;
+        Ok(grad_x)
+    }
+
+    /// One value for each pair of neighbours along the last dimension, a gate and an up value.
+    fn clamped_swiglu(&self, spec: ClampedSwiglu, pairs: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::clamped_swiglu(spec, pairs))
+    }
+
+    /// The gradient of `pairs`.
+    fn clamped_swiglu_backward(
+        &self,
+        spec: ClampedSwiglu,
+        pairs: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<Tensor<3>> {
+        Ok(portable::clamped_swiglu_backward(spec, pairs, grad_output))
+    }
+
     /// GELU in its `tanh` form.
     fn gelu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
         Ok(portable::gelu(x))
@@ -214,6 +242,41 @@ pub trait Kernels: Debug + Send + Sync {
         grad_output: Tensor<3>,
     ) -> Result<AttentionGradients> {
         portable::attention_backward(spec, qkv, grad_output)
+    }
+
+    /// A causal convolution along the sequence.
+    fn short_conv(&self, spec: ShortConvSpec, x: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::short_conv(spec, x))
+    }
+
+    /// The gradients of the convolution's input and weight.
+    fn short_conv_backward(
+        &self,
+        spec: ShortConvSpec,
+        x: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<ShortConvGradients> {
+        Ok(portable::short_conv_backward(spec, x, grad_output))
+    }
+
+    /// The gated delta rule, from `state` or from zeros.
+    fn delta_rule(
+        &self,
+        inputs: DeltaInputs,
+        key_dim: usize,
+        state: Option<Tensor<3>>,
+    ) -> Result<DeltaOutput> {
+        portable::delta_rule(inputs, key_dim, state)
+    }
+
+    /// The gradients of a delta rule whose states started as zeros.
+    fn delta_rule_backward(
+        &self,
+        inputs: DeltaInputs,
+        key_dim: usize,
+        grad_output: Tensor<3>,
+    ) -> Result<DeltaInputs> {
+        portable::delta_rule_backward(inputs, key_dim, grad_output)
     }
 
     /// How to go through logits of this size in blocks; `None` to compute them whole and keep them.

@@ -18,14 +18,18 @@ pub mod gpu;
 pub(crate) mod gpu_tests;
 mod interface;
 mod portable;
+mod recurrent_spec;
 mod select;
 #[cfg(feature = "gpu")]
 mod self_test;
 mod spec;
 
+pub use ashloom_kernels::ClampedSwiglu;
 pub use cpu::CpuKernels;
 pub use expert_spec::{RowGroups, RowSources};
 pub use fast_path::FastPath;
 pub use interface::{Kernels, PortableKernels};
+pub(crate) use recurrent_spec::DeltaShape;
+pub use recurrent_spec::{DeltaInputs, DeltaOutput, ShortConvGradients, ShortConvSpec};
 pub use select::{KernelChoice, Selected};
 pub use spec::*;

@@ -1,6 +1,7 @@
 //! The activations between the two halves of an MLP. They are elementwise, so each rank applies
 //! them to its own shard.
 
+use crate::kernels::ClampedSwiglu;
 use crate::{Context, Result, Split, ops};
 
 /// The gated activation of Llama's MLP: `silu(gate) * up`, where `silu(x) = x * sigmoid(x)`.
@@ -27,7 +28,6 @@ use crate::{Context, Result, Split, ops};
 /// assert_eq!(hidden.axis(), mlp);
 /// # Ok(()) }}).unwrap();
 /// ```
-#[doc(alias = "silu")]
 pub fn swiglu(gate: Split, up: Split, ctx: &Context) -> Result<Split> {
     up.check_axis(gate.axis, ctx)?;
     gate.apply(|gate| ops::activation::swiglu(ctx, gate, up.tensor))
@@ -61,4 +61,56 @@ pub fn swiglu(gate: Split, up: Split, ctx: &Context) -> Result<Split> {
 #[doc(alias = "gelu_new")]
 pub fn gelu(x: Split, ctx: &Context) -> Result<Split> {
     x.apply(|x| ops::activation::gelu(ctx, x))
+}
+
+/// `x * sigmoid(x)`. [`ShortConv`](super::ShortConv) has an example.
+///
+/// # Shapes
+/// `[batch, seq, axis]`, unchanged.
+#[doc(alias = "swish")]
+pub fn silu(x: Split, ctx: &Context) -> Result<Split> {
+    x.apply(|x| ops::activation::silu(ctx, x))
+}
+
+/// The bounded SwiGLU of gpt-oss, which has an `alpha` of 1.702 and a `limit` of 7.
+///
+/// ```text
+/// gate = min(gate, limit)
+/// y = gate * sigmoid(alpha * gate) * (clamp(up, -limit, limit) + 1)
+/// ```
+///
+/// # Shapes
+/// Each entry of `gate_up` has two values, `gate` and `up`, and each entry of the result has one.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let mlp = Axis::new("mlp", 64);
+/// let linear = nn::LinearConfig::new(Init::Normal(0.02));
+/// let gate_up_proj = linear.init(&scope.at("gate_up_proj"), Axis::new("embed", 16), mlp.of_width(2));
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let hidden = nn::clamped_swiglu(gate_up_proj.expand(x, ctx)?, 1.702, 7.0, ctx)?;
+/// assert_eq!(hidden.axis(), mlp);
+/// # Ok(()) }}).unwrap();
+/// ```
+pub fn clamped_swiglu(gate_up: Split, alpha: f32, limit: f32, ctx: &Context) -> Result<Split> {
+    gate_up.check_axis(gate_up.axis.of_width(2), ctx)?;
+    if limit.is_nan() || limit <= 0.0 {
+        return Err(ctx.model_error(format!(
+            "SwiGLU cannot be clamped to {limit}; give a positive limit"
+        )));
+    }
+    Ok(Split {
+        tensor: ops::activation::clamped_swiglu(
+            ctx,
+            ClampedSwiglu { alpha, limit },
+            gate_up.tensor,
+        )?,
+        axis: gate_up.axis.of_width(1),
+    })
 }

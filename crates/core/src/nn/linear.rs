@@ -10,7 +10,7 @@ use burn::tensor::DType;
 
 use crate::ops::linear::{LinearInput, Weight, add_bias};
 use crate::ops::{self, exchange};
-use crate::param::Fused;
+use crate::param::{Fused, FusedSlot};
 use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split};
 
@@ -86,24 +86,9 @@ impl LinearConfig {
         input: Axis,
         outputs: [(&str, Axis); N],
     ) -> [Linear; N] {
-        // Sizes saturate, because the scope refuses an oversized axis only once it is declared.
-        let mut total = 0usize;
-        for (_, output) in &outputs {
-            total = total.saturating_add(output.values());
-        }
-
-        let mut next_offset = 0usize;
-        outputs.map(|(name, output)| {
-            let offset = next_offset;
-            next_offset = offset.saturating_add(output.values());
-
+        FusedSlot::of_each(outputs).map(|(name, output, slot)| {
             self.declare(&scope.at(name), input, output, |param_name, dim| {
-                Some(Fused {
-                    tensor: scope.path_of(param_name),
-                    dim,
-                    offset,
-                    total,
-                })
+                Some(slot.within(scope.path_of(param_name), dim))
             })
         })
     }

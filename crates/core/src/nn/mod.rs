@@ -14,22 +14,26 @@
 //! Each layer derives the collectives that it needs from its axes, so a model is written once for
 //! every layout.
 //!
-//! For a mixture of experts, start at [`Moe`].
+//! For a mixture of experts, start at [`Moe`], and for linear attention at [`DeltaRule`].
 
 mod activation;
 mod attention;
+mod delta_rule;
 mod dropout;
 mod embedding;
 mod experts;
+mod head_groups;
 mod linear;
 mod norm;
 mod rope_scaling;
 mod rotary;
 mod score_terms;
+mod short_conv;
 mod stock;
 
-pub use activation::{gelu, swiglu};
+pub use activation::{clamped_swiglu, gelu, silu, swiglu};
 pub use attention::Attention;
+pub use delta_rule::{DeltaGates, DeltaRule};
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use experts::{
@@ -40,4 +44,5 @@ pub use norm::{LayerNorm, RmsNorm};
 pub use rope_scaling::RopeParameters;
 pub use rotary::Rotary;
 pub use score_terms::ScoreTerms;
+pub use short_conv::{ShortConv, ShortConvConfig};
 pub use stock::Stock;

@@ -1,9 +1,10 @@
-//! SwiGLU and GELU. They save only their inputs, and the backward pass recomputes the rest.
+//! The activations. They save only their inputs, and the backward pass recomputes the rest.
 
 use burn::Tensor;
 
 use super::cast::to_compute_dtype;
 use super::custom::Op;
+use crate::kernels::ClampedSwiglu;
 use crate::{Context, Result};
 
 pub(crate) fn swiglu(ctx: &Context, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
@@ -32,5 +33,35 @@ pub(crate) fn gelu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
     Ok(op.finish(output, move |grad_output| {
         let grad_x = kernels.gelu_backward(x.restore(), grad_output)?;
         Ok([Some(grad_x)])
+    }))
+}
+
+pub(crate) fn silu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    let kernels = ctx.kernels().clone();
+    let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
+    let output = kernels.silu(x.clone())?;
+
+    let x = op.save(ctx, x);
+    Ok(op.finish(output, move |grad_output| {
+        Ok([Some(kernels.silu_backward(x.restore(), grad_output)?)])
+    }))
+}
+
+pub(crate) fn clamped_swiglu(
+    ctx: &Context,
+    spec: ClampedSwiglu,
+    pairs: Tensor<3>,
+) -> Result<Tensor<3>> {
+    let kernels = ctx.kernels().clone();
+    let (op, [pairs]) = Op::begin([to_compute_dtype(ctx, pairs)]);
+    let output = kernels.clamped_swiglu(spec, pairs.clone())?;
+
+    let pairs = op.save(ctx, pairs);
+    Ok(op.finish(output, move |grad_output| {
+        Ok([Some(kernels.clamped_swiglu_backward(
+            spec,
+            pairs.restore(),
+            grad_output,
+        )?)])
     }))
 }

@@ -22,6 +22,7 @@ use crate::pass::{Runtime, TokenGroup};
 use crate::{Context, Result};
 
 /// For each rank, the runs of a tensor's heads that it attends with, in order.
+#[derive(Clone)]
 pub(super) struct Assignment(Vec<Vec<Range<usize>>>);
 
 impl Assignment {
@@ -58,6 +59,7 @@ impl Assignment {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct HeadExchange {
     runtime: Arc<dyn Runtime>,
     rank: usize,
@@ -79,6 +81,11 @@ impl HeadExchange {
             head_dim,
             dtype: ctx.kernels().compute_dtype(),
         }
+    }
+
+    /// For tensors of another type.
+    pub(super) fn in_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
     }
 
     /// This rank's heads of `x` at all positions, or `None` if it has no heads.

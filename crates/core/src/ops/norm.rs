@@ -158,3 +158,27 @@ fn record_output(
         Ok([grad_stand_in])
     })
 }
+
+/// `length * x / sqrt(Σ x² + eps)` over each run of `width` values: an RMS norm with a fixed weight.
+pub(crate) fn l2_normalize(
+    ctx: &Context,
+    x: Tensor<3>,
+    width: usize,
+    length: f32,
+    eps: f32,
+) -> Result<Tensor<3>> {
+    let spec = NormSpec {
+        weight: Tensor::full([width], length / (width as f32).sqrt(), &ctx.device()),
+        eps: eps / width as f32,
+        centered: false,
+    };
+    let kernels = ctx.kernels().clone();
+    let (op, [x]) = Op::begin([x]);
+    let normed = kernels.norm(spec.clone(), x, None, None)?;
+
+    let input = op.save(ctx, normed.input);
+    Ok(op.finish(normed.output, move |grad_output| {
+        let grads = kernels.norm_backward(spec, input.restore(), grad_output, None)?;
+        Ok([Some(grads.input)])
+    }))
+}

@@ -286,6 +286,7 @@ fn results(
     ));
     let inputs = StepInputs {
         batch,
+        epoch: 0.0,
         counts: Counts {
             targets: 3,
             sequences: 2,

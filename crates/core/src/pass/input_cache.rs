@@ -24,6 +24,8 @@ pub struct StepInputs<'a> {
     pub seed: u64,
     /// The step, from 1.
     pub step: u64,
+    /// The passes over the data before this step.
+    pub epoch: f64,
 }
 
 /// A flat tensor that was made from the [`StepInputs`].

@@ -6,12 +6,15 @@ use burn::Tensor;
 
 use super::site::Site;
 
-/// The keys and values of the tokens that generation has already read.
+/// The keys and values of the tokens that generation has already read, and the states that those
+/// tokens have left in recurrent layers.
 #[derive(Debug, Default)]
 pub struct KvCache {
     len: usize,
     /// The keys and the values of each attention call, `[batch, len, kv_heads * head_dim]`.
     entries: HashMap<Site, [Tensor<3>; 2]>,
+    /// The state of each call of a convolution or of the delta rule, whose size is fixed.
+    states: HashMap<Site, Tensor<3>>,
 }
 
 impl KvCache {
@@ -28,6 +31,14 @@ impl KvCache {
     /// Notes that all parts have read `tokens` more.
     pub fn advance(&mut self, tokens: usize) {
         self.len += tokens;
+    }
+
+    pub(crate) fn take_state(&mut self, site: Site) -> Option<Tensor<3>> {
+        self.states.remove(&site)
+    }
+
+    pub(crate) fn set_state(&mut self, site: Site, state: Tensor<3>) {
+        self.states.insert(site, state);
     }
 
     /// Appends new keys and values, and returns those of all tokens so far.

@@ -68,6 +68,10 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    pub(crate) fn cols(self) -> usize {
+        self.cols
+    }
+
     pub(super) fn is_row_major(self) -> bool {
         self.col_stride == 1
     }

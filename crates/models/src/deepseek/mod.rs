@@ -21,13 +21,14 @@
 mod config;
 
 use ashloom_core::nn::{
-    Attention, Dropout, Embedding, Experts, Linear, LinearConfig, Moe, MoeConfig, RmsNorm, Rotary,
-    swiglu,
+    Attention, Dropout, Experts, Linear, LinearConfig, Moe, MoeConfig, RmsNorm, Rotary,
 };
-use ashloom_core::{Architecture, Axis, Block, Context, Head, Logits, Model, Result, Scope};
+use ashloom_core::{Architecture, Axis, Block, Context, Model, Result, Scope};
 use burn::Tensor;
 pub use config::DeepseekV3Config;
 use config::Rope;
+
+use crate::parts::{SwigluMlp, TokenTables};
 
 /// The latents' norms have this epsilon whatever the configuration says.
 const LATENT_EPS: f32 = 1e-6;
@@ -39,15 +40,17 @@ impl Architecture for DeepseekV3Config {
     fn build(&self) -> Result<Model> {
         self.check()?;
         let rope = self.rope()?;
-        let vocab = Axis::new("vocab", self.vocab_size);
-        let table = |scope: &Scope, path| {
-            Embedding::new(&scope.at(path).shared(), vocab, self.embed(), self.init())
+        let tables = TokenTables {
+            vocab_size: self.vocab_size,
+            embed: self.embed(),
+            init: self.init(),
+            are_tied: self.tie_word_embeddings,
         };
         let norm = |scope: &Scope, path| {
             RmsNorm::new(&scope.at(path), self.embed(), self.rms_norm_eps as f32)
         };
 
-        let embedding = |scope: &Scope| table(scope, "model.embed_tokens");
+        let embedding = |scope: &Scope| tables.embedding(scope);
         let mut model = Model::builder(self.vocab_size, self.max_position_embeddings, embedding)
             .blocks(self.num_hidden_layers, |scope, layer| {
                 let scope = scope.at("model.layers").at(layer);
@@ -63,15 +66,7 @@ impl Architecture for DeepseekV3Config {
             model = model.published_buffer(&format!("model.layers.{}.*", self.num_hidden_layers));
         }
 
-        let output_table = if self.tie_word_embeddings {
-            "model.embed_tokens"
-        } else {
-            "lm_head"
-        };
-        model.head(|scope| DeepseekHead {
-            norm: norm(scope, "model.norm"),
-            lm_head: table(scope, output_table),
-        })
+        model.head(|scope| tables.head(scope, norm(scope, "model.norm")))
     }
 
     fn export_settings(&self) -> Result<Vec<(&'static str, serde_json::Value)>> {
@@ -197,19 +192,14 @@ impl LatentAttention {
 }
 
 enum FeedForward {
-    /// The gate, up and down projections of a SwiGLU.
-    Dense(Box<[Linear; 3]>),
+    Dense(Box<SwigluMlp>),
     Sparse(Box<Moe>),
 }
 
 impl FeedForward {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         match self {
-            Self::Dense(layers) => {
-                let [gate_proj, up_proj, down_proj] = &**layers;
-                let [gate, up] = Linear::expand_all([gate_proj, up_proj], x, ctx)?;
-                down_proj.contract(swiglu(gate, up, ctx)?, ctx)
-            }
+            Self::Dense(mlp) => mlp.forward(x, ctx),
             Self::Sparse(moe) => moe.forward(x, ctx),
         }
     }
@@ -217,16 +207,8 @@ impl FeedForward {
     fn new(scope: &Scope, config: &DeepseekV3Config, layer: usize) -> Self {
         let embed = config.embed();
         if layer < config.first_k_dense_replace {
-            let mlp = Axis::new("mlp", config.intermediate_size);
-            let linear = |name, input, output| {
-                LinearConfig::new(config.init()).init(&scope.at(name), input, output)
-            };
-            let layers = [
-                linear("gate_proj", embed, mlp),
-                linear("up_proj", embed, mlp),
-                linear("down_proj", mlp, embed),
-            ];
-            return Self::Dense(Box::new(layers));
+            let mlp = SwigluMlp::new(scope, config.init(), embed, config.intermediate_size);
+            return Self::Dense(Box::new(mlp));
         }
 
         let width = config.moe_intermediate_size;
@@ -244,20 +226,5 @@ impl FeedForward {
             experts,
             Axis::new("mlp", width),
         )))
-    }
-}
-
-struct DeepseekHead {
-    norm: RmsNorm,
-    lm_head: Embedding,
-}
-
-impl Head for DeepseekHead {
-    fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
-        self.lm_head.logits(self.norm.forward(x, ctx)?, ctx)
-    }
-
-    fn is_tokenwise(&self) -> bool {
-        true
     }
 }

@@ -35,6 +35,7 @@ impl Architecture for Gemma2Config {
 
 impl Architecture for Gemma3Config {
     const MODEL_TYPE: &'static str = "gemma3_text";
+    const MULTIMODAL_TYPE: Option<&'static str> = Some("gemma3");
     const TRANSFORMERS_CLASS: Option<&'static str> = Some("Gemma3ForCausalLM");
 
     fn build(&self) -> Result<Model> {
@@ -64,6 +65,11 @@ fn build<V: Version>(config: &GemmaConfig<V>) -> Result<Model> {
             )
         })
         .published_copy("lm_head.weight", "model.embed_tokens.weight")
+        // Gemma 3's files with a vision tower, as they are published and as transformers has them in memory.
+        .published_prefix("", "language_model.")
+        .published_prefix("model.", "model.language_model.")
+        .published_buffer("*vision_tower.*")
+        .published_buffer("*multi_modal_projector.*")
         .head(|scope| GemmaHead {
             norm: RmsNorm::zero_centered(
                 &scope.at("model.norm"),

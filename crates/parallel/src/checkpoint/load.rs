@@ -12,7 +12,7 @@ use ashloom_store::{Manifest, Region, balanced};
 use burn::Tensor;
 use burn::tensor::Device;
 
-use super::names::{UPDATES, state_name};
+use super::names::{AVERAGE, UPDATES, state_name};
 use super::reader::WeightReader;
 use super::source::{LoadRules, Weights};
 use crate::comm::{Collective, Group};
@@ -94,7 +94,8 @@ fn stored_updates(plan: &Plan, manifest: &Manifest) -> BTreeMap<usize, u64> {
         let is_stored = |spec: &StateSpec| {
             let shape = spec.shape.clone().unwrap_or_else(|| param.shape());
             let stored = manifest.tensors.get(&state_name(param, spec));
-            stored.is_some_and(|stored| stored.shape == shape)
+            // An average that is switched on late starts at the weight.
+            stored.map_or(spec.name == AVERAGE, |stored| stored.shape == shape)
         };
         if plan.trains(param.index())
             && plan.state_specs(param.index()).iter().all(is_stored)
@@ -167,7 +168,9 @@ impl Loader<'_, '_> {
         self.replicas.transport().note_progress();
         let mut values = vec![0.0; region.len()];
         match (&wanted.state, self.reader.checkpoint()) {
-            (Some(name), Some(checkpoint)) => checkpoint.read(name, region, &mut values)?,
+            (Some(name), Some(checkpoint)) if checkpoint.manifest().tensors.contains_key(name) => {
+                checkpoint.read(name, region, &mut values)?
+            }
             _ => self.reader.read(wanted.param, region, &mut values)?,
         }
         Ok(host::send_to(host::flat(values), self.device().clone()))

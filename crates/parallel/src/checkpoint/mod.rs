@@ -18,7 +18,7 @@ mod stored;
 mod writer;
 
 pub(crate) use load::load;
-pub use names::{LAYOUT, param_of_state};
+pub use names::{AVERAGE, LAYOUT, param_of_state};
 pub use reader::WeightReader;
 pub use rules::SplitRules;
 pub use save::{Save, SaveReport};

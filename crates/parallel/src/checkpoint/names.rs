@@ -8,10 +8,17 @@ pub const LAYOUT: &str = "layout";
 /// The key of the manifest's metadata that counts the updates of each parameter.
 pub(super) const UPDATES: &str = "optimizer_updates";
 
+/// The name of the optimizer state that is a moving average of the weight.
+pub const AVERAGE: &str = "ema";
+
 const STATE_PREFIX: &str = "optimizer/";
 
 pub(super) fn state_name(param: &Param, spec: &StateSpec) -> String {
     format!("{STATE_PREFIX}{}/{}", param.path(), spec.name)
+}
+
+pub(super) fn average_name(param: &Param) -> String {
+    state_name(param, &StateSpec::per_value(AVERAGE))
 }
 
 /// The path of the parameter that a checkpoint's tensor is optimizer state of; `None` for a weight.

@@ -25,13 +25,11 @@ pub(super) enum Source {
     ByExpert(Vec<String>),
 }
 
-/// `name` as the model without PyTorch's wrappers would have saved it.
-pub(super) fn unwrapped(name: &str) -> String {
+/// `name` as the model would have saved it without PyTorch's wrappers, and outside any larger model.
+pub(super) fn unwrapped(model: &Model, name: &str) -> String {
     let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
-    parts
-        .skip_while(|&part| part == "module")
-        .collect::<Vec<_>>()
-        .join(".")
+    let parts: Vec<_> = parts.skip_while(|&part| part == "module").collect();
+    model.published_forms().with_own_prefix(&parts.join("."))
 }
 
 /// The source of each parameter, by its index. A tensor that the files lack gets its usual name,
@@ -42,7 +40,7 @@ pub(super) fn find_sources(model: &Model, files: &Published) -> Vec<Source> {
     let stored: BTreeSet<&str> = files.tensors().map(|(name, _)| name).collect();
     let by_plain_name: BTreeMap<String, &str> = stored
         .iter()
-        .map(|&name| (forms.respelled(&unwrapped(name)), name))
+        .map(|&name| (forms.respelled(&unwrapped(model, name)), name))
         .collect();
     let find = |name: &str| {
         let plain_name = forms.respelled(name);

@@ -97,7 +97,7 @@ impl<'a> WeightReader<'a> {
     /// The checkpoint, if the weights come from one.
     pub fn checkpoint(&mut self) -> Option<&mut Checkpoint> {
         match &mut self.store {
-            Some(Store::Checkpoint(checkpoint)) => Some(checkpoint),
+            Some(Store::Checkpoint { checkpoint, .. }) => Some(checkpoint),
             _ => None,
         }
     }

@@ -29,6 +29,8 @@ pub struct LoadRules {
     /// of the stored rows.
     #[doc(alias = "resize_token_embeddings")]
     pub grow_vocabulary: bool,
+    /// Whether to read a checkpoint's moving average of each weight that has one. A resume never does.
+    pub ema: bool,
     /// The memory that reading may use.
     pub budget: Budget,
 }

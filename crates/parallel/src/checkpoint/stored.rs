@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ashloom_core::{Model, Param, Pattern};
 use ashloom_store::{Checkpoint, Dtype, Location, Published, Region};
 
-use super::names::param_of_state;
+use super::names::{average_name, param_of_state};
 use super::published_names::{Source, find_sources, unwrapped};
 use super::source::{LoadRules, Weights};
 use crate::error::{Error, Result};
@@ -26,7 +26,11 @@ pub(super) struct Matched {
 type Shapes<'a> = BTreeMap<&'a str, &'a [usize]>;
 
 pub(super) enum Store {
-    Checkpoint(Box<Checkpoint>),
+    Checkpoint {
+        checkpoint: Box<Checkpoint>,
+        /// Whether a parameter's average is read in its place, where there is one.
+        reads_averages: bool,
+    },
     Published {
         files: Box<Published>,
         /// By parameter.
@@ -66,11 +70,30 @@ impl Store {
         weights: &Weights,
         rules: &LoadRules,
     ) -> Result<Option<Self>> {
+        let no_averages = || {
+            Error::Weights(
+                "there is no average of these weights; give a checkpoint of a run with optim.ema_decay, or leave out load.ema".into(),
+            )
+        };
         match weights {
+            Weights::Fresh | Weights::Published(_) if rules.ema => Err(no_averages()),
             Weights::Fresh => Ok(None),
             Weights::Checkpoint(folder) | Weights::Resume(folder) => {
                 let checkpoint = Checkpoint::open(folder.clone(), rules.budget)?;
-                Ok(Some(Self::Checkpoint(Box::new(checkpoint))))
+                let reads_averages = rules.ema && matches!(weights, Weights::Checkpoint(_));
+                let is_averaged = |param| {
+                    checkpoint
+                        .manifest()
+                        .tensors
+                        .contains_key(&average_name(param))
+                };
+                if reads_averages && !model.params().iter().any(is_averaged) {
+                    return Err(no_averages());
+                }
+                Ok(Some(Self::Checkpoint {
+                    checkpoint: Box::new(checkpoint),
+                    reads_averages,
+                }))
             }
             Weights::Published(folder) => {
                 let files = Box::new(Published::open(folder.clone(), rules.budget)?);
@@ -112,7 +135,7 @@ impl Store {
 
         let forms = model.published_forms();
         for name in shapes.into_keys() {
-            let plain_name = unwrapped(name);
+            let plain_name = unwrapped(model, name);
             if used.contains(name)
                 || any_matches(&rules.ignore, name)
                 || any_matches(&forms.buffers, &plain_name)
@@ -152,14 +175,14 @@ impl Store {
 
     pub(super) fn folder(&self) -> &Location {
         match self {
-            Self::Checkpoint(checkpoint) => checkpoint.folder(),
+            Self::Checkpoint { checkpoint, .. } => checkpoint.folder(),
             Self::Published { files, .. } => files.folder(),
         }
     }
 
     fn shapes(&self) -> Shapes<'_> {
         match self {
-            Self::Checkpoint(checkpoint) => {
+            Self::Checkpoint { checkpoint, .. } => {
                 let tensors = checkpoint.manifest().tensors.iter();
                 let weights = tensors.filter(|(name, _)| param_of_state(name).is_none());
                 weights
@@ -183,7 +206,7 @@ impl Store {
 
     pub(super) fn dtype(&self, param: &Param) -> Result<Dtype> {
         match self {
-            Self::Checkpoint(checkpoint) => {
+            Self::Checkpoint { checkpoint, .. } => {
                 let tensor = checkpoint.manifest().tensors.get(param.path());
                 Ok(tensor.map_or(Dtype::F32, |tensor| tensor.dtype))
             }
@@ -207,6 +230,17 @@ impl Store {
         region: &Region,
         out: &mut [f32],
     ) -> Result<()> {
+        if let Self::Checkpoint {
+            checkpoint,
+            reads_averages: true,
+        } = self
+            && checkpoint
+                .manifest()
+                .tensors
+                .contains_key(&average_name(param))
+        {
+            return Ok(checkpoint.read(&average_name(param), region, out)?);
+        }
         let Self::Published { files, sources } = self else {
             return self.read(param.path(), region, out);
         };
@@ -242,7 +276,7 @@ impl Store {
 
     fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
         match self {
-            Self::Checkpoint(checkpoint) => Ok(checkpoint.read(name, region, out)?),
+            Self::Checkpoint { checkpoint, .. } => Ok(checkpoint.read(name, region, out)?),
             Self::Published { files, .. } => Ok(files.read(name, region, out)?),
         }
     }

@@ -232,6 +232,7 @@ impl EngineBuilder {
             hooks,
             compute,
             is_half_updated: false,
+            epoch: 0.0,
         })
     }
 
@@ -291,7 +292,8 @@ impl EngineBuilder {
 
     /// The size of the model's attention heads, if their axis has the usual name.
     fn head_dim(&self) -> Option<usize> {
-        // A projection to queries, keys and values together has wider entries than a head.
+        // A projection to queries, keys and values together has wider entries than a head, and one
+        // to gates has single values.
         let matrices = self
             .model
             .params()
@@ -299,7 +301,7 @@ impl EngineBuilder {
             .filter(|param| param.is_multiplied());
         let heads = matrices
             .flat_map(Param::axes)
-            .filter(|axis| axis.name() == "heads");
+            .filter(|axis| axis.name() == "heads" && axis.width() > 1);
         heads.map(|axis| axis.width()).min()
     }
 }

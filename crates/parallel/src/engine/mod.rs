@@ -9,6 +9,7 @@ mod parts;
 mod profile;
 mod saving;
 mod steps;
+mod weights;
 
 pub use builder::EngineBuilder;
 pub use generation::Generation;

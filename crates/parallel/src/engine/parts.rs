@@ -39,6 +39,8 @@ pub struct Engine {
     pub(super) shards: Vec<Shard>,
     /// Whether an update has begun and not ended, because it failed or panicked.
     pub(super) is_half_updated: bool,
+    /// What models get from `Context::epoch`.
+    pub(super) epoch: f64,
 }
 
 /// The kernels that a rank computes with, and how they were chosen.

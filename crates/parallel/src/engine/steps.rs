@@ -15,6 +15,11 @@ use crate::pipeline::{Goal, Outcome, Request};
 use crate::update::{self, OptimizerStep};
 
 impl Engine {
+    /// Sets what the model gets from [`Context::epoch`](ashloom_core::Context::epoch), which is at first 0.
+    pub fn set_epoch(&mut self, epoch: f64) {
+        self.epoch = epoch;
+    }
+
     /// Computes the gradient of the global batch's loss, replacing any earlier one. `step` keys the
     /// dropout masks.
     pub fn forward_backward(&mut self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
@@ -30,9 +35,9 @@ impl Engine {
 
     fn compute_gradients(&mut self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
         let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
-        let outcome = self
-            .executor
-            .forward_backward(&self.mesh, step, micro_batches, counts)?;
+        let outcome =
+            self.executor
+                .forward_backward(&self.mesh, step, self.epoch, micro_batches, counts)?;
 
         let summary = phase!(self.hooks, "loss_and_norm", {
             let squares = Squares::of(&self.plan, &*self.compute.kernels, &outcome.gradients)?;
@@ -91,6 +96,7 @@ impl Engine {
             let request = Request {
                 goal: Goal::Loss,
                 step,
+                epoch: self.epoch,
                 micro_batches,
                 counts,
             };
@@ -135,6 +141,7 @@ impl Engine {
         let request = Request {
             goal,
             step: 0,
+            epoch: self.epoch,
             micro_batches: slice::from_ref(batch),
             counts: Counts::default(),
         };

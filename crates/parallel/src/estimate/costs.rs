@@ -111,6 +111,12 @@ impl Costs {
         if axes.len() < 2 || part == 0 {
             return;
         }
+        if is_convolution(param) {
+            // The activation after it and a query's or key's norm save their inputs too.
+            let channels = tensor_parallel::share(layout, axes[0], 0).values(axes[0]);
+            cost.saved += 3.0 * channels.len() as f64;
+            return;
+        }
 
         let mut matrix_values = self.held[param.index()];
         if let Some(experts) = param.experts() {
@@ -134,7 +140,10 @@ impl Costs {
         if matches!(inner.name(), "heads" | "kv_heads") {
             cost.attended += inner_width;
         }
-        if inner.name() == "heads" {
+        // Heads after a convolution are taken for linear attention, whose cost is the same at any length.
+        let mut in_part = model.parts()[part].params().iter();
+        if inner.name() == "heads" && !in_part.any(|&other| is_convolution(&model.params()[other]))
+        {
             // The part has one causal attention: two products, each over half of the keys.
             cost.flops_per_key = FLOPS_PER_WEIGHT * inner_width;
         }
@@ -164,4 +173,11 @@ fn hidden_width(model: &Model) -> f64 {
 pub fn flops_per_token(model: &Model, seq_len: usize) -> f64 {
     let costs = Costs::of(model, &Layout::default());
     costs.parts.iter().map(|part| part.flops(seq_len)).sum()
+}
+
+fn is_convolution(param: &Param) -> bool {
+    param
+        .axes()
+        .last()
+        .is_some_and(|axis| axis.name() == "taps")
 }

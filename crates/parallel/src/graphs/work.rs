@@ -50,6 +50,8 @@ impl ChunkWork {
             counts: self.counts,
             seed,
             step: self.step,
+            // A model that reads the epoch is refused below.
+            epoch: 0.0,
         };
         let mut pass = self.runner.pass(inputs, &buffers.input_cache);
         pass.training = true;
@@ -65,7 +67,7 @@ impl ChunkWork {
         )?;
         if buffers.input_cache.depends_on_step() {
             return Err(Error::Layout(
-                "graphs cannot capture a model that reads `ctx.step()`; leave out --graphs".into(),
+                "graphs cannot capture a model that reads `ctx.step()` or `ctx.epoch()`; leave out --graphs".into(),
             ));
         }
 

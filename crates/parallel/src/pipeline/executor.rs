@@ -44,6 +44,7 @@ impl Executor {
         &mut self,
         mesh: &Arc<Mesh>,
         step: u64,
+        epoch: f64,
         micro_batches: &[Batch],
         counts: Counts,
     ) -> Result<Outcome> {
@@ -59,6 +60,7 @@ impl Executor {
         let request = Request {
             goal,
             step,
+            epoch,
             micro_batches,
             counts,
         };

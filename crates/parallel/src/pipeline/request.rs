@@ -34,6 +34,8 @@ pub(crate) struct Request<'a> {
     pub goal: Goal<'a>,
     /// The step of the run, which keys the dropout masks.
     pub step: u64,
+    /// The passes over the data before that step.
+    pub epoch: f64,
     /// This data-parallel rank's micro-batches.
     pub micro_batches: &'a [Batch],
     /// The size of the global batch, by which the loss is divided.

@@ -330,6 +330,7 @@ impl<'a> StageRun<'a> {
             counts: self.request.counts,
             seed: self.plan.seed,
             step: self.request.step,
+            epoch: self.request.epoch,
         }
     }
 

@@ -3,8 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use safetensors::Dtype as FileDtype;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
+use super::files::{Files, Stored};
+use super::fp8::{self, Fp8Tensor};
+use super::mxfp4::{self, Mxfp4Tensor};
 use super::names::{INDEX, SINGLE_FILE, WEIGHT_FILES};
 use super::tensor::StoredTensor;
 use super::torch;
@@ -17,21 +22,29 @@ const DECODED_AT_ONCE: usize = 64 << 10;
 const LARGEST_INDEX: u64 = 256 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-struct Stored {
-    /// An index into `Published::files`.
-    file: usize,
-    tensor: StoredTensor,
+/// A tensor as a model sees it, which may be two in the files.
+enum Entry {
+    Plain(Stored),
+    Fp8(Fp8Tensor),
+    Mxfp4(Mxfp4Tensor),
+}
+
+impl Entry {
+    fn shape(&self) -> &[usize] {
+        match self {
+            Self::Plain(stored) => &stored.tensor.shape,
+            Self::Fp8(tensor) => &tensor.values.tensor.shape,
+            Self::Mxfp4(tensor) => &tensor.shape,
+        }
+    }
 }
 
 /// The weights of a Hugging Face folder, read lazily: safetensors or files of `torch.save`, one or several
-/// with an index.
+/// with an index. A weight in fp8 or MXFP4 appears together with its scales, as one tensor.
 pub struct Published {
     folder: Location,
-    buffers: Buffers,
-    files: Vec<Location>,
-    tensors: BTreeMap<String, Stored>,
-    /// The file last read from, with its index.
-    open: Option<(usize, ReadAhead)>,
+    files: Files,
+    tensors: BTreeMap<String, Entry>,
 }
 
 impl Published {
@@ -57,11 +70,9 @@ impl Published {
             }
         }
         Ok(Self {
+            tensors: join_with_scales(tensors, &folder, &files)?,
+            files: Files::new(files, buffers),
             folder,
-            buffers,
-            files,
-            tensors,
-            open: None,
         })
     }
 
@@ -74,63 +85,115 @@ impl Published {
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors
             .iter()
-            .map(|(name, stored)| (name.as_str(), stored.tensor.shape.as_slice()))
+            .map(|(name, entry)| (name.as_str(), entry.shape()))
     }
 
-    /// How the tensor `name` is stored, if it exists and in a way that can be read.
+    /// How the tensor `name` is stored, if it exists and in a way that can be read. For a quantized one
+    /// it is the smallest type that holds the widened values.
     pub fn dtype(&self, name: &str) -> Result<Dtype> {
-        let stored = self.stored(name)?;
+        let stored = match self.entry(name)? {
+            Entry::Plain(stored) => stored,
+            Entry::Fp8(_) => return Ok(Dtype::F32),
+            Entry::Mxfp4(_) => return Ok(Dtype::Bf16),
+        };
         Dtype::from_header(stored.tensor.dtype).ok_or_else(|| {
             let reason = format!(
-                "`{name}` is stored as {:?}; use weights in f32, f16 or bf16",
-                stored.tensor.dtype
+                "`{name}` is stored as {:?}; use weights in f32, f16 or bf16, in fp8 with `{name}{}`, or in MXFP4",
+                stored.tensor.dtype,
+                fp8::SCALES_SUFFIX
             );
-            Error::unsupported(&self.files[stored.file].describe(), reason)
+            Error::unsupported(&self.files.locations[stored.file].describe(), reason)
         })
+    }
+
+    /// Whether the tensor `name` is in fp8 or MXFP4.
+    pub fn is_quantized(&self, name: &str) -> bool {
+        matches!(
+            self.tensors.get(name),
+            Some(Entry::Fp8(_) | Entry::Mxfp4(_))
+        )
     }
 
     /// Fills `out` with a region of the tensor `name`.
     pub fn read(&mut self, name: &str, region: &Region, out: &mut [f32]) -> Result<()> {
         let dtype = self.dtype(name)?;
-        let stored = self.stored(name)?;
-        region.check(name, &stored.tensor.shape, out.len())?;
-        let file_index = stored.file;
-        let bytes = stored.tensor.bytes.clone();
-        let whole = Region::whole(&stored.tensor.shape);
+        let entry = &self.tensors[name];
+        region.check(name, entry.shape(), out.len())?;
+        let stored = match entry {
+            Entry::Plain(stored) => stored,
+            Entry::Fp8(tensor) => return tensor.read(&mut self.files, region, out),
+            Entry::Mxfp4(tensor) => return tensor.read(&mut self.files, region, out),
+        };
 
-        let mut file = self.take_file(file_index)?;
-        let mut encoded = Vec::new();
+        let size = dtype.size();
+        let whole = Region::whole(entry.shape());
         for run in region.runs_in(whole.ranges()) {
-            let mut offset = bytes.start + (run.source * dtype.size()) as u64;
-            let run_end = offset + (run.len * dtype.size()) as u64;
-            file.hint_read_ahead(run_end, bytes.end);
-
-            for values in out[run.target..][..run.len].chunks_mut(DECODED_AT_ONCE) {
-                encoded.resize(values.len() * dtype.size(), 0);
-                file.read_at(offset, &mut encoded)?;
-                dtype.decode(&encoded, values);
-                offset += encoded.len() as u64;
-            }
+            let bytes = run.source * size..(run.source + run.len) * size;
+            self.files
+                .read(stored, bytes, DECODED_AT_ONCE * size, |offset, encoded| {
+                    dtype.decode(
+                        encoded,
+                        &mut out[run.target + offset / size..][..encoded.len() / size],
+                    );
+                })?;
         }
-        self.open = Some((file_index, file));
         Ok(())
     }
 
-    /// Takes the open file if it is number `index`. Otherwise closes that file and opens this one.
-    fn take_file(&mut self, index: usize) -> Result<ReadAhead> {
-        if let Some((open_index, file)) = self.open.take()
-            && open_index == index
-        {
-            return Ok(file);
-        }
-        ReadAhead::open(self.files[index].clone(), &self.buffers)
-    }
-
-    fn stored(&self, name: &str) -> Result<&Stored> {
+    fn entry(&self, name: &str) -> Result<&Entry> {
         self.tensors
             .get(name)
             .ok_or_else(|| Error::Request(format!("{} has no tensor `{name}`", self.folder)))
     }
+}
+
+/// Makes one entry of each quantized tensor and its scales.
+fn join_with_scales(
+    mut stored: BTreeMap<String, Stored>,
+    folder: &Location,
+    files: &[Location],
+) -> Result<BTreeMap<String, Entry>> {
+    let mut entries = BTreeMap::new();
+    let mut block_size = None;
+    // The name of a tensor's scales sorts after its own.
+    while let Some((name, values)) = stored.pop_first() {
+        let file = &files[values.file];
+        let misfit = |reason| {
+            Error::unsupported(
+                &file.describe(),
+                format!("`{name}` cannot be widened: {reason}"),
+            )
+        };
+
+        if values.tensor.dtype == FileDtype::F8_E4M3
+            && let Some(scales) = stored.remove(&format!("{name}{}", fp8::SCALES_SUFFIX))
+        {
+            let block = match block_size {
+                Some(block) => block,
+                None => *block_size.insert(fp8::block_size(folder)?),
+            };
+            let tensor = Fp8Tensor::new(values, scales, block).map_err(misfit)?;
+            entries.insert(name, Entry::Fp8(tensor));
+        } else if values.tensor.dtype == FileDtype::U8
+            && let Some(stem) = name.strip_suffix(mxfp4::BLOCKS_SUFFIX)
+            && !entries.contains_key(stem)
+            && let Some(scales) = stored.remove(&format!("{stem}{}", mxfp4::SCALES_SUFFIX))
+        {
+            let tensor = Mxfp4Tensor::new(values, scales).map_err(misfit)?;
+            entries.insert(stem.to_owned(), Entry::Mxfp4(tensor));
+        } else {
+            entries.insert(name, Entry::Plain(values));
+        }
+    }
+    Ok(entries)
+}
+
+/// The JSON in `file`, which has at most `limit` bytes and which messages call `what`.
+pub(super) fn json_in<T: DeserializeOwned>(file: &Location, limit: u64, what: &str) -> Result<T> {
+    let bytes = file.read(limit)?;
+    let json = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
+    serde_json::from_slice(json)
+        .map_err(|error| Error::damaged(&file.describe(), format!("it is not {what} ({error})")))
 }
 
 fn tensors_in(location: &Location, buffers: &Buffers) -> Result<Vec<(String, StoredTensor)>> {
@@ -179,11 +242,7 @@ fn shards_in(file: &Location) -> Result<BTreeSet<String>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    let bytes = file.read(LARGEST_INDEX)?;
-    let json = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
-    let index: Index = serde_json::from_slice(json).map_err(|error| {
-        Error::damaged(&file.describe(), format!("it is not an index ({error})"))
-    })?;
+    let index: Index = json_in(file, LARGEST_INDEX, "an index")?;
     for name in index.weight_map.values() {
         if !is_plain_name(name) {
             let reason = format!("the file name `{name}` leaves the folder");

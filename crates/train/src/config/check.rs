@@ -202,6 +202,7 @@ fn check_optim(optim: &OptimSection, steps: u64) -> Result<()> {
         below_one("a value of optim.betas", beta)?;
     }
     below_one("optim.momentum", optim.momentum)?;
+    below_one("optim.ema_decay", optim.ema_decay)?;
     if !(optim.eps > 0.0 && (optim.eps as f32).is_normal()) {
         return refuse(
             "optim.eps",

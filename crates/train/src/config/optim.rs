@@ -30,6 +30,8 @@ pub struct OptimSection {
     pub weight_decay: f64,
     /// The largest global gradient norm; 0 is no limit.
     pub clip: f64,
+    /// Keeps a moving average of the weights with this decay, such as 0.999, for `load.ema` to read.
+    pub ema_decay: Option<f64>,
     /// How many steps in a row may have a gradient that is not finite before the run ends.
     pub max_skips: u64,
     /// Exceptions for some parameters. Where several groups state a setting, the last wins.
@@ -51,6 +53,7 @@ impl Default for OptimSection {
             momentum: None,
             weight_decay: 0.1,
             clip: 1.0,
+            ema_decay: None,
             max_skips: 10,
             group: Vec::new(),
         }

@@ -41,6 +41,7 @@ impl RunConfig {
         let mut rules = LoadRules::default();
         rules.initialize = self.load.initialize.clone();
         rules.ignore = self.load.ignore.clone();
+        rules.ema = self.load.ema;
         rules.budget = self.checkpoint.memory_budget;
         rules.grow_vocabulary = self.model.contains_key("vocab_size");
         rules
@@ -108,6 +109,8 @@ pub struct RunSection {
     pub deadline_seconds: f64,
     /// The type of products and kept activations.
     pub precision: Precision,
+    /// Steps between logs of each parameter's gradient, update and weight norms; 0 is none.
+    pub param_norms_every: u64,
     /// The fast GPU paths not to use.
     #[serde(
         deserialize_with = "one_or_many",
@@ -133,6 +136,7 @@ impl Default for RunSection {
             check_memory: true,
             deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
             precision: Precision::default(),
+            param_norms_every: 0,
             disabled_fast_paths: Vec::new(),
         }
     }
@@ -149,6 +153,8 @@ pub struct LoadSection {
     /// Stored tensors that the model need not have.
     #[serde(deserialize_with = "one_or_many")]
     pub ignore: Vec<Pattern>,
+    /// Whether to read the moving average that a run with `optim.ema_decay` kept, in place of its weights.
+    pub ema: bool,
 }
 
 /// `[checkpoint]`. The last step is always saved.

@@ -80,7 +80,9 @@ pub fn export(
 
         let (name, shape) = param.published_as();
         match param.experts() {
-            _ if options.fuse_experts => publish(name.to_owned(), shape, None),
+            _ if options.fuse_experts || forms.are_experts_stacked => {
+                publish(name.to_owned(), shape, None)
+            }
             None => publish(forms.respelled(name), shape, None),
             Some(experts) => {
                 for expert in 0..experts {

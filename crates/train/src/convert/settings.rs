@@ -11,6 +11,10 @@ use crate::{ModelSource, Result};
 /// change keeps its bytes.
 pub(super) fn small_files(source: &ModelSource, dtype: Dtype) -> Result<Files> {
     let mut config = source.config_for_transformers()?;
+    // Quantized weights were widened as they were read.
+    if let Some(settings) = config.as_object_mut() {
+        settings.remove("quantization_config");
+    }
     state_dtype(&mut config, dtype);
 
     let mut files = source.files().clone();

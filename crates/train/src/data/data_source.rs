@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use ashloom_core::Sample;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Error, Result};
 
@@ -21,6 +22,45 @@ pub trait DataSource: Send + Sync {
 
     /// A short text that changes when the data does, so that a resume on other data is noticed.
     fn fingerprint(&self) -> String;
+}
+
+/// Samples in memory.
+impl DataSource for Vec<Sample> {
+    fn count(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn sample(&self, index: u64) -> Result<Sample> {
+        check_index(self, index)?;
+        Ok(self[index as usize].clone())
+    }
+
+    fn fingerprint(&self) -> String {
+        let mut hasher = Xxh3::new();
+        for sample in self {
+            let targets = sample
+                .targets
+                .iter()
+                .map(|target| target.unwrap_or(u32::MAX));
+            let documents = sample.documents.iter().flatten().copied();
+            let fields = sample
+                .fields
+                .values()
+                .flatten()
+                .map(|value| value.to_bits());
+            for word in sample
+                .inputs
+                .iter()
+                .copied()
+                .chain(targets)
+                .chain(documents)
+                .chain(fields)
+            {
+                hasher.update(&word.to_le_bytes());
+            }
+        }
+        format!("{} samples, {:016x}", self.len(), hasher.digest())
+    }
 }
 
 pub(super) fn check_index(data: &impl DataSource, index: u64) -> Result<()> {

@@ -97,6 +97,12 @@ impl Mixture {
         self.components.iter().map(|component| &*component.data)
     }
 
+    /// The samples that were drawn up to `position`, over the number that all sources have together.
+    pub(crate) fn epochs_at(&self, position: &Position) -> f64 {
+        let count: f64 = self.sources().map(|source| source.count() as f64).sum();
+        position.samples as f64 / count
+    }
+
     /// A text that changes when a source or a weight does.
     pub(crate) fn fingerprint(&self) -> String {
         if let [only] = &self.components[..] {

@@ -10,6 +10,7 @@ use ashloom_core::{Model, Optimizer, Param};
 use ashloom_parallel::Training;
 
 use super::adamw::AdamW;
+use super::ema::Ema;
 use super::muon::Muon;
 use super::sgd::Sgd;
 use crate::config::OptimSection;
@@ -29,6 +30,11 @@ pub(crate) fn assign(
 ) -> Result<Vec<Option<Training>>> {
     let mut optimizers = builtin_optimizers(optim);
     optimizers.extend(custom.clone());
+    if let Some(decay) = optim.ema_decay {
+        for optimizer in optimizers.values_mut() {
+            *optimizer = Arc::new(Ema::new(optimizer.clone(), decay));
+        }
+    }
     check_optimizer_names(optim, &optimizers)?;
     check_patterns(model, optim)?;
 

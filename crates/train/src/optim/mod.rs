@@ -9,6 +9,7 @@
 
 mod adamw;
 mod clip;
+mod ema;
 mod groups;
 mod muon;
 mod schedule;
@@ -17,6 +18,7 @@ mod sgd;
 pub use adamw::AdamW;
 pub use ashloom_core::{Gradient, Optimizer, StateSpec, Update, Updated};
 pub(crate) use clip::clip_scale;
+pub use ema::Ema;
 pub(crate) use groups::assign;
 pub use muon::Muon;
 pub use schedule::LrSchedule;

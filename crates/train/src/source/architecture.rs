@@ -70,3 +70,30 @@ fn default_settings<A: Architecture>() -> Option<Value> {
     let defaults = A::deserialize(json!({})).ok()?;
     serde_json::to_value(defaults).ok()
 }
+
+/// The `config.json` of the text part of a multimodal model.
+pub(crate) type TextPart = fn(&Value) -> Result<Value, String>;
+
+/// The [`TextPart`] function of the type `A`.
+pub(crate) fn text_part<A: Architecture>(whole: &Value) -> Result<Value, String> {
+    let mut config = match &whole["text_config"] {
+        Value::Null => json!({}),
+        stated @ Value::Object(_) => stated.clone(),
+        _ => return Err("`text_config` must be an object".into()),
+    };
+
+    // transformers takes these from the whole model's configuration.
+    for key in [
+        "tie_word_embeddings",
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+    ] {
+        if !whole[key].is_null() {
+            config[key] = whole[key].clone();
+        }
+    }
+    config["model_type"] = A::MODEL_TYPE.into();
+    config["architectures"] = json!(Vec::from_iter(A::TRANSFORMERS_CLASS));
+    Ok(config)
+}

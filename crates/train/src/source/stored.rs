@@ -105,8 +105,8 @@ impl ModelSource {
     }
 }
 
-/// The type that stands for a published model as a whole. Buffers, such as a stored causal mask,
-/// may have another type than the weights and do not count.
+/// The type that stands for a published model as a whole. Quantized weights, and buffers such as a
+/// stored causal mask, have other types and do not count.
 fn dtype_of_largest_weight(published: &Published, model: &Model) -> Option<Dtype> {
     let is_buffer = |name: &str| {
         let forms = model.published_forms();
@@ -114,7 +114,9 @@ fn dtype_of_largest_weight(published: &Published, model: &Model) -> Option<Dtype
     };
     let (largest, _) = published
         .tensors()
-        .filter(|&(name, _)| published.dtype(name).is_ok() && !is_buffer(name))
+        .filter(|&(name, _)| {
+            published.dtype(name).is_ok() && !published.is_quantized(name) && !is_buffer(name)
+        })
         .max_by_key(|&(_, shape)| shape.iter().product::<usize>())?;
     published.dtype(largest).ok()
 }

@@ -1,13 +1,15 @@
-//! Checks that a model computes under any layout what it computes on one rank.
+//! Checks that a model computes under any layout what it computes on one rank, and what PyTorch does.
 
 mod compare;
+mod reference;
 mod snapshot;
 
 use std::sync::Arc;
 
 use ashloom_core::{Key, Model, Sample};
-use ashloom_parallel::{Engine, Layout, Training, launch_threads};
+use ashloom_parallel::{Engine, EngineBuilder, Layout, Training, launch_threads};
 pub use compare::{Tensors, check_match};
+pub use reference::check_reference;
 pub use snapshot::{Snapshot, WholeState};
 
 use crate::optim::Sgd;
@@ -33,13 +35,19 @@ pub fn check_layout_on(
     batch: &[Sample],
 ) -> Result<()> {
     let model = model.into();
-    let reference = gradients(&model, &Layout::default(), batch, batch.len())?;
+    let on = |layout: &Layout| Engine::builder(model.clone(), layout.clone());
+    let reference = gradients(on(&Layout::default()), 1, batch, batch.len())?;
 
     // The gradient of an early parameter passes through all later ones, so the last one that differs
     // is nearest the fault.
     let last_first = model.params().iter().rev().map(|param| param.path());
-    let result = gradients(&model, layout, batch, 1)
+    let result = gradients(on(layout), layout.ranks(), batch, 1)
         .and_then(|got| compare::check_in_order(&got, &reference, last_first));
+    under(layout, result)
+}
+
+/// `result`, with the layout named in a mismatch.
+fn under(layout: &Layout, result: Result<()>) -> Result<()> {
     match result {
         Err(Error::Mismatch(what)) => Err(Error::Mismatch(format!("under {layout}, {what}"))),
         other => other,
@@ -57,24 +65,28 @@ fn random_batch(model: &Model, layout: &Layout) -> Vec<Sample> {
     let sample = |row: usize| {
         let token = |at| (Key::new(row as u64).at(at).bits() % model.vocab_size() as u64) as u32;
         let tokens: Vec<_> = (0..=seq_len).map(token).collect();
-        Sample::next_token(&tokens)
+        let mut sample = Sample::next_token(&tokens);
+        // Every other sample packs two documents, which do not end where a shard of the positions does.
+        if row % 2 == 1 {
+            sample.documents = Some((0..seq_len).map(|at| u32::from(at > seq_len / 2)).collect());
+        }
+        sample
     };
     (0..2 * layout.dp * layout.pp).map(sample).collect()
 }
 
 /// Every parameter's whole gradient for `batch`.
 fn gradients(
-    model: &Arc<Model>,
-    layout: &Layout,
+    builder: EngineBuilder,
+    ranks: usize,
     batch: &[Sample],
     micro_batch: usize,
 ) -> Result<Tensors> {
     let training = Training::new(Arc::new(Sgd::default()), 0.0);
-    let builder =
-        Engine::builder(model.clone(), layout.clone()).training(|_| Some(training.clone()));
+    let builder = builder.training(|_| Some(training.clone()));
     builder.check()?;
 
-    let snapshots = launch_threads(layout.ranks(), None, |world| {
+    let snapshots = launch_threads(ranks, None, |world| {
         let mut engine = builder.build(world)?;
         let sample_at = |row: usize| Ok::<_, Error>(batch[row].clone());
         let micro_batches = engine.micro_batches(batch.len(), micro_batch, sample_at)?;

@@ -19,6 +19,7 @@ mod damage;
 mod divergence;
 mod hooks;
 mod options;
+mod param_norms;
 mod plan;
 mod rank;
 mod resolve;

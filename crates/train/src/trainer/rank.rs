@@ -22,6 +22,7 @@ use indicatif::BinaryBytes;
 use super::damage::Outcome;
 use super::divergence::{self, Symptom};
 use super::hooks::{Moment, TrainHook};
+use super::param_norms;
 use super::setup::{Attempt, build_engine};
 use super::summary::Summary;
 use crate::data::Prefetcher;
@@ -178,6 +179,8 @@ impl<'a> Rank<'a> {
             .engine
             .micro_batches(batch, plan.micro_batch, sample_at)?;
 
+        self.engine
+            .set_epoch(plan.data.train.epochs_at(&self.state.position()));
         let losses = self.engine.forward_backward(step, &micro_batches)?;
         let grad_norm = self.engine.gradient_norm()?;
         let lr = self.attempt.lr_schedule.lr(step);
@@ -185,6 +188,13 @@ impl<'a> Rank<'a> {
         let tokens = losses.tokens;
         self.state.move_to(data_position);
         self.record_step(step, losses, grad_norm, lr);
+        let mut before_update = None;
+        if step.is_multiple_of(self.state.config.run.param_norms_every) {
+            before_update = Some(param_norms::log_gradients(
+                &self.engine,
+                &mut self.metrics.named,
+            )?);
+        }
         self.call_hooks(|hook, moment| hook.after_gradients(moment))?;
 
         if let Some(reason) = self.metrics.skipped {
@@ -194,6 +204,9 @@ impl<'a> Rank<'a> {
         } else {
             let grad_scale = clip_scale(grad_norm, self.state.config.optim.clip);
             self.engine.update(lr, grad_scale)?;
+            if let Some(before_update) = before_update {
+                before_update.log_update(&self.engine, &mut self.metrics.named)?;
+            }
             self.call_hooks(|hook, moment| hook.after_update(moment))?;
         }
 

@@ -8,6 +8,7 @@ use burn::Tensor;
 use super::linear::{ExpertLinear, Experts};
 use super::routing::{Routing, check_shape};
 use crate::ops::dispatch::Routes;
+use crate::ops::expert_bias::add_expert_bias;
 use crate::ops::linear::{LinearInput, Weight};
 use crate::ops::{self, exchange};
 use crate::pass::GradientPlacement;
@@ -99,7 +100,7 @@ impl Dispatched {
                 )));
             }
             Ok(Split {
-                tensor: self.product(&self.rows, layer, ctx)?,
+                tensor: self.apply(&self.rows, layer, 1.0, ctx)?,
                 axis: layer.output,
             })
         })
@@ -131,12 +132,20 @@ impl Dispatched {
         }
 
         let shard = LinearInput::new(ctx, hidden.share(ctx).once(hidden.tensor));
-        let rows = self.product(&shard, layer, ctx)?; // [1, rows, output]
+        // The ranks' results are added up, so only the first rank adds the bias.
+        let bias_share = f32::from(ctx.runtime().tp_group().rank == 0);
+        let rows = self.apply(&shard, layer, bias_share, ctx)?; // [1, rows, output]
         let partial = self.routes.combine(ctx, rows, self.weights.clone())?;
         exchange::leave_parallel_region(ctx, partial)
     }
 
-    fn product(&self, x: &LinearInput, layer: &ExpertLinear, ctx: &Context) -> Result<Tensor<3>> {
+    fn apply(
+        &self,
+        x: &LinearInput,
+        layer: &ExpertLinear,
+        bias_share: f32,
+        ctx: &Context,
+    ) -> Result<Tensor<3>> {
         if layer.experts != self.experts {
             return Err(ctx.model_error(format!(
                 "`{}` was declared for {:?}, and the routing is for {:?}; use one `Experts` for both",
@@ -149,6 +158,10 @@ impl Dispatched {
             placement: GradientPlacement::Partial,
             groups: Some(&self.routes.groups),
         };
-        x.matmul(ctx, weight, ctx.kernels().compute_dtype())
+        let rows = x.matmul(ctx, weight, ctx.kernels().compute_dtype())?;
+        match &layer.bias {
+            Some(bias) => add_expert_bias(ctx, rows, bias, &self.routes.groups, bias_share),
+            None => Ok(rows),
+        }
     }
 }

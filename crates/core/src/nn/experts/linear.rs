@@ -1,8 +1,8 @@
 //! Declaring experts and their weights.
 
 use crate::nn::linear::LinearConfig;
-use crate::param::{Fused, Role};
-use crate::{Axis, Param, Scope};
+use crate::param::{FusedSlot, Role};
+use crate::{Axis, Init, Param, Scope};
 
 const MOST_EXPERTS: usize = 1 << 16;
 
@@ -46,11 +46,12 @@ impl Experts {
 /// [`Dispatched`](super::Dispatched).
 ///
 /// The weight is one parameter, `[experts, output, input]`. Expert parallelism cuts its first axis,
-/// and tensor parallelism may cut another.
+/// and tensor parallelism may cut another. A bias is `[experts, output]`.
 #[derive(Clone, Debug)]
 #[doc(alias = "GroupedLinear")]
 pub struct ExpertLinear {
     pub(super) weight: Param,
+    pub(super) bias: Option<Param>,
     pub(super) experts: Experts,
     pub(super) input: Axis,
     pub(super) output: Axis,
@@ -58,7 +59,8 @@ pub struct ExpertLinear {
 }
 
 impl LinearConfig {
-    /// Declares the weights of one layer for each expert, as the parameter `name`.
+    /// Declares the weights of one layer for each expert, as the parameter `name`, and any bias as
+    /// `<name>_bias`.
     ///
     /// Published files may hold them as that one tensor, or as `<scope>.<expert>.<name>.weight`.
     pub fn init_experts(
@@ -82,22 +84,14 @@ impl LinearConfig {
         input: Axis,
         outputs: [(&str, Axis); N],
     ) -> [ExpertLinear; N] {
-        // Sizes saturate, because the scope refuses an oversized axis only once it is declared.
-        let mut total = 0usize;
-        for (_, output) in &outputs {
-            total = total.saturating_add(output.values());
-        }
-
-        let mut offset = 0usize;
-        outputs.map(|(name, output)| {
-            let fused = Fused {
-                tensor: scope.path_of(fused_name),
-                dim: if self.input_first { 2 } else { 1 },
-                offset,
-                total,
-            };
-            offset = offset.saturating_add(output.values());
-            self.declare_experts(scope, name, experts, [input, output], Some(fused))
+        FusedSlot::of_each(outputs).map(|(name, output, slot)| {
+            self.declare_experts(
+                scope,
+                name,
+                experts,
+                [input, output],
+                Some((fused_name, slot)),
+            )
         })
     }
 
@@ -107,14 +101,8 @@ impl LinearConfig {
         name: &str,
         experts: Experts,
         [input, output]: [Axis; 2],
-        fused: Option<Fused>,
+        fused: Option<(&str, FusedSlot)>,
     ) -> ExpertLinear {
-        if self.bias {
-            scope.refuse(format!(
-                "`{}` would have a bias, which experts cannot; use `with_bias(false)`",
-                scope.path_of(name)
-            ));
-        }
         let axes = if self.input_first {
             [experts.axis(), input, output]
         } else {
@@ -123,10 +111,17 @@ impl LinearConfig {
         let role = Role::Experts {
             per_token: experts.per_token,
         };
+        let declare = |suffix: &str, axes: &[Axis], init, output_dim| {
+            let fused =
+                fused.map(|(tensor, slot)| slot.within(scope.path_of(tensor) + suffix, output_dim));
+            scope.declare_as(role, &format!("{name}{suffix}"), axes, init, fused)
+        };
         ExpertLinear {
-            weight: scope
-                .declare_as(role, name, &axes, self.init, fused)
+            weight: declare("", &axes, self.init, if self.input_first { 2 } else { 1 })
                 .multiplied(),
+            bias: self
+                .bias
+                .then(|| declare("_bias", &[experts.axis(), output], Init::Constant(0.0), 1)),
             experts,
             input,
             output,

@@ -20,7 +20,7 @@ enum Scoring {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct RouterConfig {
-    init: Init,
+    linear: LinearConfig,
     scoring: Scoring,
     is_normalized: bool,
     scale: f32,
@@ -42,7 +42,7 @@ impl RouterConfig {
     /// router's weight.
     pub fn softmax(init: Init) -> Self {
         Self {
-            init,
+            linear: LinearConfig::new(init),
             scoring: Scoring::Softmax,
             is_normalized: false,
             scale: 1.0,
@@ -58,6 +58,14 @@ impl RouterConfig {
         Self {
             scoring: Scoring::Sigmoid,
             ..Self::softmax(init)
+        }
+    }
+
+    /// Whether the logits have a learned `bias`, as in gpt-oss.
+    pub fn with_bias(self, bias: bool) -> Self {
+        Self {
+            linear: self.linear.with_bias(bias),
+            ..self
         }
     }
 
@@ -108,7 +116,7 @@ impl RouterConfig {
         }
     }
 
-    /// Declares `weight`, as `[experts, embed]`, and any bias as `e_score_correction_bias`.
+    /// Declares `weight`, as `[experts, embed]`, and any balancing bias as `e_score_correction_bias`.
     pub fn init(&self, scope: &Scope, embed: Axis, experts: Experts) -> Router {
         for weight in [self.balance_loss, self.z_loss] {
             if !(weight >= 0.0 && weight.is_finite()) {
@@ -128,7 +136,7 @@ impl RouterConfig {
             }
         }
         Router {
-            gate: LinearConfig::new(self.init).init(scope, embed, experts.axis()),
+            gate: self.linear.init(scope, embed, experts.axis()),
             bias: self
                 .bias_rate
                 .map(|rate| BalancingBias::new(scope, "e_score_correction_bias", experts, rate)),

@@ -18,7 +18,7 @@ use super::exchange;
 use super::lazy_logits::LazyLogits;
 use crate::kernels::{LogitsSize, TokenLogits};
 use crate::pass::Share;
-use crate::{Context, Per, Result};
+use crate::{Axis, Context, Per, Result};
 
 /// The two terms of each token's cross-entropy, both `[batch, seq]`.
 pub(crate) struct LossTerms {
@@ -27,7 +27,7 @@ pub(crate) struct LossTerms {
     pub target_logit: Tensor<2>,
 }
 
-/// The terms of cross-entropy against the batch's targets, over the whole vocabulary.
+/// The terms of cross-entropy against the batch's targets `ahead` positions later, over the whole vocabulary.
 ///
 /// `is_whole_loss` promises that the model's loss is the difference of the terms, and that nothing
 /// else uses the terms. Their gradient is then known in advance, which saves computing the logits
@@ -35,16 +35,22 @@ pub(crate) struct LossTerms {
 pub(crate) fn loss_terms(
     ctx: &Context,
     logits: LazyLogits,
+    ahead: usize,
     is_whole_loss: bool,
 ) -> Result<LossTerms> {
     let vocab = logits.axis();
     let token_shape = logits.token_shape();
     let has_all_tokens = token_shape == ctx.token_shape() && !ctx.sequence_split;
     let has_all_ids = vocab.values() == ctx.pass.vocab_size;
-    if !has_all_tokens || !has_all_ids {
+    let has_classes = !has_all_ids && vocab.name() != "vocab";
+    if !has_all_tokens || !(has_all_ids || has_classes) {
         return Err(ctx.model_error(format!(
             "cross-entropy needs a logit for every token and id, not {token_shape:?} along {vocab}"
         )));
+    }
+
+    if has_classes {
+        check_classes(ctx, vocab);
     }
 
     // Under tensor parallelism the gradient also depends on the other ranks' logits.
@@ -54,18 +60,34 @@ pub(crate) fn loss_terms(
         is_whole_loss && is_single_rank && is_recording && ctx.pass.backward_follows;
 
     let share = ctx.runtime().share(vocab);
-    let local_terms = local_terms(ctx, logits, share.values(vocab), is_gradient_known)?;
+    let local_ids = share.values(vocab);
+    let targets = target_columns(ctx, local_ids.clone(), ahead);
+    let local_terms = local_terms(ctx, logits, targets, local_ids.len(), is_gradient_known)?;
     combine_ranks(ctx, local_terms, &share, token_shape)
 }
 
-/// The terms `[2, 1, tokens]` over the ids `local_ids`, which are this rank's shard.
+/// Makes the step fail if a target is no class along `classes`. Its loss would otherwise look real.
+fn check_classes(ctx: &Context, classes: Axis) {
+    let count = classes.values();
+    let strays = ctx.float_input(format!("targets from {count} on"), move |inputs| {
+        let targets = inputs.batch.targets(0..inputs.batch.seq_len(), 0).flatten();
+        vec![targets.filter(|&target| target as usize >= count).count() as f32]
+    });
+    let message = format!(
+        "cross-entropy along {classes} was given a target of {count} or more; number the classes from 0, \
+         and mask all other targets"
+    );
+    ctx.fail_later_if(strays, ctx.model_error(message));
+}
+
+/// The terms `[2, 1, tokens]` over the `local_vocab` ids of this rank's shard.
 fn local_terms(
     ctx: &Context,
     logits: LazyLogits,
-    local_ids: Range<usize>,
+    targets: Tensor<1, Int>,
+    local_vocab: usize,
     is_gradient_known: bool,
 ) -> Result<Tensor<3>> {
-    let targets = target_columns(ctx, local_ids.clone());
     let LazyLogits::Deferred(projection) = logits else {
         return terms_from_saved_logits(ctx, logits, targets);
     };
@@ -73,7 +95,7 @@ fn local_terms(
     let [batch, seq, width] = projection.input.dims();
     let size = LogitsSize {
         tokens: batch * seq,
-        vocab: local_ids.len(),
+        vocab: local_vocab,
         width,
     };
     let Some(blocks) = ctx.kernels().logits_blocks(size, is_gradient_known) else {
@@ -140,26 +162,29 @@ fn combine_ranks(
 
 /// The column of each token's target in this rank's logits, `[tokens]`; -1 where the target is
 /// masked or on another rank.
-fn target_columns(ctx: &Context, local_ids: Range<usize>) -> Tensor<1, Int> {
+fn target_columns(ctx: &Context, local_ids: Range<usize>, ahead: usize) -> Tensor<1, Int> {
     let positions = ctx.context_positions();
-    ctx.int_input(format!("targets in {local_ids:?}"), move |inputs| {
-        let column = |target: Option<u32>| match target.map(|id| id as usize) {
-            Some(id) if local_ids.contains(&id) => (id - local_ids.start) as i32,
-            _ => -1,
-        };
-        inputs
-            .batch
-            .targets(positions.clone())
-            .map(column)
-            .collect()
-    })
+    ctx.int_input(
+        format!("targets {ahead} ahead in {local_ids:?}"),
+        move |inputs| {
+            let column = |target: Option<u32>| match target.map(|id| id as usize) {
+                Some(id) if local_ids.contains(&id) => (id - local_ids.start) as i32,
+                _ => -1,
+            };
+            inputs
+                .batch
+                .targets(positions.clone(), ahead)
+                .map(column)
+                .collect()
+        },
+    )
 }
 
 /// The gradient of the terms, `[2, tokens]`, when the loss is the mean cross-entropy alone.
 fn cross_entropy_gradient(ctx: &Context) -> Tensor<2> {
     let positions = ctx.context_positions();
     let grad_terms = ctx.float_input("the gradient of cross-entropy".into(), move |inputs| {
-        let targets = || inputs.batch.targets(positions.clone());
+        let targets = || inputs.batch.targets(positions.clone(), 0);
         let per_target = inputs.counts.reciprocal(Per::Target) as f32;
         let weight = |target: Option<u32>| if target.is_some() { per_target } else { 0.0 };
 

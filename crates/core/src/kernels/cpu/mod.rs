@@ -1,13 +1,20 @@
 //! The SIMD kernels of `ashloom-kernels`, on Burn's CPU tensors.
 
-use std::ops::Range;
+mod arguments;
 
-use ashloom_kernels::{self as simd, Cpu, Key};
+use arguments::{
+    ints, row_keys, row_starts, view, view_of_rows, with_attention, with_delta_rule,
+    with_short_conv,
+};
+use ashloom_kernels::{self as simd, ClampedSwiglu, Cpu};
 use burn::Tensor;
 use burn::tensor::{DType, Int, TensorData};
 
 use super::expert_spec::{RowGroups, RowSources};
 use super::interface::Kernels;
+use super::recurrent_spec::{
+    DeltaInputs, DeltaOutput, DeltaShape, ShortConvGradients, ShortConvSpec,
+};
 use super::spec::*;
 use crate::Result;
 use crate::host::{self, Values};
@@ -20,85 +27,6 @@ pub struct CpuKernels {
     pub cpu: Cpu,
     /// The precision.
     pub precision: Precision,
-}
-
-fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
-    tensor.to_data().iter().collect()
-}
-
-fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
-    let halves = ints(&spec.row_keys);
-    let key = |halves: &[i64]| {
-        Key::from_bits(u64::from(halves[0] as u32) | u64::from(halves[1] as u32) << 32)
-    };
-    halves.chunks_exact(2).map(key).collect()
-}
-
-fn view<'a>(matrix: &Matrix, values: &'a [f32]) -> simd::Matrix<'a> {
-    view_of_rows(matrix, values, 0..matrix.stored_shape()[0])
-}
-
-/// Some of the stored rows of `matrix`, whose values are `values`.
-fn view_of_rows<'a>(matrix: &Matrix, values: &'a [f32], rows: Range<usize>) -> simd::Matrix<'a> {
-    let values = &values[rows.start * matrix.row_len..rows.end * matrix.row_len];
-    let stored = simd::Matrix::new(values, rows.len(), matrix.row_len);
-    if matrix.transposed {
-        stored.transposed()
-    } else {
-        stored
-    }
-}
-
-/// Where each id's row starts in the held part of the table, if it is there.
-fn row_starts(rows: &TableRows, ids: &[i64]) -> impl Iterator<Item = Option<usize>> {
-    ids.iter().map(|&id| {
-        rows.held
-            .contains(&(id as usize))
-            .then(|| (id as usize - rows.held.start) * rows.width)
-    })
-}
-
-/// Calls `kernel` with the description of an attention call and with the values of its tensors.
-fn with_attention<R>(
-    spec: &AttentionSpec,
-    qkv: Qkv,
-    kernel: impl FnOnce(simd::Attention, [&[f32]; 3]) -> R,
-) -> R {
-    let AttentionShape {
-        batch,
-        queries,
-        keys,
-        heads,
-        kv_heads,
-        head_dim,
-    } = AttentionShape::of(&qkv, spec.head_dim);
-    let visible_keys: Vec<u32> = spec.visible_keys.to_data().iter().collect();
-    let (first_keys, last_keys) = visible_keys.split_at(batch * queries);
-    let bias = spec.bias.clone().map(Values::of);
-    let sinks = spec.sinks.clone().map(Values::of);
-    let dropout = spec
-        .dropout
-        .as_ref()
-        .map(|dropout| (dropout.mask, row_keys(dropout)));
-    let call = simd::Attention {
-        batch,
-        queries,
-        keys,
-        heads,
-        kv_heads,
-        head_dim,
-        scale: spec.scale,
-        first_key: Some(first_keys),
-        last_key: Some(last_keys),
-        soft_cap: spec.soft_cap,
-        bias: bias.as_deref(),
-        sinks: sinks.as_deref(),
-        dropout: dropout
-            .as_ref()
-            .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
-    };
-    let Qkv { q, k, v } = qkv.map(Values::of);
-    kernel(call, [&q, &k, &v])
 }
 
 impl CpuKernels {
@@ -355,6 +283,37 @@ impl Kernels for CpuKernels {
         Ok([gate.into_tensor(), up.into_tensor()])
     }
 
+    fn silu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
+        let shape = x.dims();
+        Ok(host::tensor(self.cpu.silu(&Values::of(x)), shape))
+    }
+
+    fn silu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
+        let shape = x.dims();
+        let grad_x = self
+            .cpu
+            .silu_backward(&Values::of(x), &Values::of(grad_output));
+        Ok(host::tensor(grad_x, shape))
+    }
+
+    fn clamped_swiglu(&self, spec: ClampedSwiglu, pairs: Tensor<3>) -> Result<Tensor<3>> {
+        let [batch, seq, width] = pairs.dims();
+        let output = self.cpu.clamped_swiglu(spec, &Values::of(pairs));
+        Ok(host::tensor(output, [batch, seq, width / 2]))
+    }
+
+    fn clamped_swiglu_backward(
+        &self,
+        spec: ClampedSwiglu,
+        pairs: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<Tensor<3>> {
+        let mut pairs = Values::of(pairs);
+        self.cpu
+            .clamped_swiglu_backward(spec, pairs.make_mut(), &Values::of(grad_output));
+        Ok(pairs.into_tensor())
+    }
+
     fn gelu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
         let shape = x.dims();
         Ok(host::tensor(self.cpu.gelu(&Values::of(x)), shape))
@@ -462,6 +421,66 @@ impl Kernels for CpuKernels {
             bias: trained_bias.map(|bias| host::tensor(grads.bias, bias.dims())),
             sinks: spec.sinks.is_some().then(|| host::flat(grads.sinks)),
         })
+    }
+
+    fn short_conv(&self, spec: ShortConvSpec, x: Tensor<3>) -> Result<Tensor<3>> {
+        let [batch, seq] = spec.positions.dims();
+        let channels = x.dims()[2];
+        let output = with_short_conv(spec, x, |call, x| self.cpu.short_conv(call, x));
+        Ok(host::tensor(output, [batch, seq, channels]))
+    }
+
+    fn short_conv_backward(
+        &self,
+        spec: ShortConvSpec,
+        x: Tensor<3>,
+        grad_output: Tensor<3>,
+    ) -> Result<ShortConvGradients> {
+        let shape = x.dims();
+        let grad_output = Values::of(grad_output);
+        let grads = with_short_conv(spec, x, |call, x| {
+            self.cpu.short_conv_backward(call, x, &grad_output)
+        });
+        Ok(ShortConvGradients {
+            input: host::tensor(grads.input, shape),
+            weight: host::flat(grads.weight),
+        })
+    }
+
+    fn delta_rule(
+        &self,
+        inputs: DeltaInputs,
+        key_dim: usize,
+        state: Option<Tensor<3>>,
+    ) -> Result<DeltaOutput> {
+        let shape = DeltaShape::of(&inputs, key_dim);
+        let output_shape = inputs.v.dims();
+        let state = state.map(Values::of);
+        let result = with_delta_rule(inputs, key_dim, |call| {
+            self.cpu.delta_rule(call, state.as_deref())
+        });
+        Ok(DeltaOutput {
+            output: host::tensor(result.output, output_shape),
+            state: host::tensor(
+                result.state,
+                [shape.batch * shape.heads, key_dim, shape.value_dim],
+            ),
+        })
+    }
+
+    fn delta_rule_backward(
+        &self,
+        inputs: DeltaInputs,
+        key_dim: usize,
+        grad_output: Tensor<3>,
+    ) -> Result<DeltaInputs> {
+        let [batch, seq, _] = grad_output.dims();
+        let grad_output = Values::of(grad_output);
+        let grads = with_delta_rule(inputs, key_dim, |call| {
+            self.cpu.delta_rule_backward(call, &grad_output)
+        });
+        Ok(DeltaInputs::from(grads)
+            .map(|grad| host::flat(grad).reshape([batch as i32, seq as i32, -1])))
     }
 
     fn logits_blocks(&self, size: LogitsSize, is_gradient_known: bool) -> Option<LogitsBlocks> {

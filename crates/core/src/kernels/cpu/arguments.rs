@@ -1,0 +1,136 @@
+//! From Burn's tensors to the slices and descriptions that the SIMD kernels take.
+
+use std::ops::Range;
+
+use ashloom_kernels::{self as simd, Key};
+use burn::Tensor;
+use burn::tensor::Int;
+
+use crate::host::Values;
+use crate::kernels::recurrent_spec::{DeltaInputs, DeltaShape, ShortConvSpec};
+use crate::kernels::spec::{AttentionShape, AttentionSpec, DropoutSpec, Matrix, Qkv, TableRows};
+
+pub(super) fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
+    tensor.to_data().iter().collect()
+}
+
+pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
+    let halves = ints(&spec.row_keys);
+    let key = |halves: &[i64]| {
+        Key::from_bits(u64::from(halves[0] as u32) | u64::from(halves[1] as u32) << 32)
+    };
+    halves.chunks_exact(2).map(key).collect()
+}
+
+pub(super) fn view<'a>(matrix: &Matrix, values: &'a [f32]) -> simd::Matrix<'a> {
+    view_of_rows(matrix, values, 0..matrix.stored_shape()[0])
+}
+
+/// Some of the stored rows of `matrix`, whose values are `values`.
+pub(super) fn view_of_rows<'a>(
+    matrix: &Matrix,
+    values: &'a [f32],
+    rows: Range<usize>,
+) -> simd::Matrix<'a> {
+    let values = &values[rows.start * matrix.row_len..rows.end * matrix.row_len];
+    let stored = simd::Matrix::new(values, rows.len(), matrix.row_len);
+    if matrix.transposed {
+        stored.transposed()
+    } else {
+        stored
+    }
+}
+
+/// Where each id's row starts in the held part of the table, if it is there.
+pub(super) fn row_starts(rows: &TableRows, ids: &[i64]) -> impl Iterator<Item = Option<usize>> {
+    ids.iter().map(|&id| {
+        rows.held
+            .contains(&(id as usize))
+            .then(|| (id as usize - rows.held.start) * rows.width)
+    })
+}
+
+/// Calls `kernel` with the description of an attention call and with the values of its tensors.
+pub(super) fn with_attention<R>(
+    spec: &AttentionSpec,
+    qkv: Qkv,
+    kernel: impl FnOnce(simd::Attention, [&[f32]; 3]) -> R,
+) -> R {
+    let AttentionShape {
+        batch,
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_dim,
+    } = AttentionShape::of(&qkv, spec.head_dim);
+    let visible_keys: Vec<u32> = spec.visible_keys.to_data().iter().collect();
+    let (first_keys, last_keys) = visible_keys.split_at(batch * queries);
+    let bias = spec.bias.clone().map(Values::of);
+    let sinks = spec.sinks.clone().map(Values::of);
+    let dropout = spec
+        .dropout
+        .as_ref()
+        .map(|dropout| (dropout.mask, row_keys(dropout)));
+    let call = simd::Attention {
+        batch,
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_dim,
+        scale: spec.scale,
+        first_key: Some(first_keys),
+        last_key: Some(last_keys),
+        soft_cap: spec.soft_cap,
+        bias: bias.as_deref(),
+        sinks: sinks.as_deref(),
+        dropout: dropout
+            .as_ref()
+            .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
+    };
+    let Qkv { q, k, v } = qkv.map(Values::of);
+    kernel(call, [&q, &k, &v])
+}
+
+/// Calls `kernel` with the description of a convolution and with the values of its input.
+pub(super) fn with_short_conv<R>(
+    spec: ShortConvSpec,
+    x: Tensor<3>,
+    kernel: impl FnOnce(simd::ShortConv, &[f32]) -> R,
+) -> R {
+    let [_, input_len, channels] = x.dims();
+    let seq = spec.positions.dims()[1];
+    let positions: Vec<u32> = spec.positions.to_data().iter().collect();
+    let call = simd::ShortConv {
+        seq,
+        history: input_len - seq,
+        channels,
+        weight: &Values::of(spec.weight),
+        positions: &positions,
+    };
+    kernel(call, &Values::of(x))
+}
+
+/// Calls `kernel` with the description of a call of the delta rule.
+pub(super) fn with_delta_rule<R>(
+    inputs: DeltaInputs,
+    key_dim: usize,
+    kernel: impl FnOnce(simd::DeltaRule) -> R,
+) -> R {
+    let shape = DeltaShape::of(&inputs, key_dim);
+    let values = inputs.map(Values::of);
+    kernel(simd::DeltaRule {
+        batch: shape.batch,
+        seq: shape.seq,
+        heads: shape.heads,
+        key_heads: shape.key_heads,
+        key_dim: shape.key_dim,
+        value_dim: shape.value_dim,
+        q: &values.q,
+        k: &values.k,
+        v: &values.v,
+        log_decay: &values.log_decay,
+        beta: &values.beta,
+    })
+}
