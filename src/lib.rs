@@ -30,8 +30,8 @@ pub mod store;
 
 pub use ashloom_core::{
     Architecture, Axis, Batch, Block, Carried, Context, CrossEntropy, Embed, Error, Head, Init,
-    Key, Logits, Model, ModelBuilder, Operand, Param, Pattern, Per, Result, Sample, Scope, Split,
-    nn,
+    Key, Logits, Loss, Model, ModelBuilder, Objective, Operand, Param, Pattern, Per, Result,
+    Sample, Scope, Split, nn,
 };
 #[doc(inline)]
 pub use ashloom_models as models;

@@ -27,8 +27,8 @@
 //! ```
 
 pub use ashloom_parallel::{
-    Action, Communication, DeviceChoice, Edge, Engine, EngineBuilder, Error, FastPath, Generation,
-    HookError, Job, Layout, LoadRules, Losses, MicroStep, MicroStepHook, Precision, RankFailure,
-    Result, Save, SaveReport, Schedule, ScheduleKind, Shard, SplitRules, Trace, Training, Weights,
-    Work, comm, launch, launch_threads,
+    Action, Communication, DeviceChoice, Edge, Engine, EngineBuilder, Error, FastPath, FrozenModel,
+    Generation, HookError, Job, Layout, LoadRules, Losses, MicroStep, MicroStepHook, Precision,
+    RankFailure, Result, Save, SaveReport, Schedule, ScheduleKind, Shard, SplitRules, Trace,
+    Training, Weights, Work, comm, launch, launch_threads,
 };

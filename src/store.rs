@@ -37,6 +37,6 @@
 //! ```
 
 pub use ashloom_store::{
-    Budget, Checkpoint, Dtype, Error, FileRecord, Location, Manifest, Published, Region, Result,
-    SplitRule, TensorRecord, Written, storage, write_shard,
+    Base, Budget, Checkpoint, Dtype, Error, FileRecord, Location, Manifest, Published, Region,
+    Result, SplitRule, TensorRecord, Written, storage, write_shard,
 };

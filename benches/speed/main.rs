@@ -32,6 +32,9 @@ struct Options {
     parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', default_value = "tiny,small,wide", value_parser = ["tiny", "small", "wide"])]
     shapes: Vec<String>,
+    /// Measure only these families
+    #[arg(long, value_delimiter = ',')]
+    families: Vec<String>,
     #[arg(long, default_value_t = 5)]
     rounds: usize,
     /// Timed steps per run, after two that warm up; `tiny` takes 20 times as many
@@ -230,10 +233,14 @@ fn main() -> Result<()> {
             Part::Experts => experts(options, &shape("sparse")?, &shape("small")?)?,
             Part::Context => context(options, &shape("small")?)?,
             Part::Families => {
-                for name in DENSE_FAMILIES {
+                let is_wanted = |name: &&str| {
+                    options.families.is_empty()
+                        || options.families.iter().any(|wanted| wanted == name)
+                };
+                for name in DENSE_FAMILIES.into_iter().filter(is_wanted) {
                     one_process(options, &shape(name)?, "f32")?;
                 }
-                for name in SPARSE_FAMILIES {
+                for name in SPARSE_FAMILIES.into_iter().filter(is_wanted) {
                     sparse_against_transformers(options, &shape(name)?)?;
                 }
             }

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, LoraFlag, override_with};
 use super::output::{json_line, print_once};
 use crate::parallel::Job;
 use crate::train::bench::bench;
@@ -36,6 +36,8 @@ pub(super) struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    lora: LoraFlag,
+    #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
     common: CommonFlags,
@@ -58,10 +60,16 @@ impl Bench {
             config.run.micro_batch => self.micro_batch,
         }
         self.layout.apply(&mut config)?;
+        self.lora.apply(&mut config);
         self.common.apply(&mut config)?;
         self.layout.check_against(Job::current()?, &config)?;
         let peak_flops = self.peak_tflops.map(|peak| 1e12 * peak);
-        let Some(report) = bench(&registry.resolve(&self.model)?, &config, peak_flops)? else {
+        let Some(report) = bench(
+            &self.common.base.applied_to(registry).resolve(&self.model)?,
+            &config,
+            peak_flops,
+        )?
+        else {
             return Ok(());
         };
         let text = if self.json {

@@ -3,7 +3,7 @@
 use ashloom_store::parse_size;
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
+use super::flags::{ABOUT_MODELS, BaseFlag, CommonFlags, LayoutFlags, override_with};
 use super::output::{json_line, print};
 use crate::store::{Budget, Dtype, Location};
 use crate::train::convert::{self, Destination, Export};
@@ -38,6 +38,9 @@ pub(super) enum Checkpoint {
         /// Write the moving average that the run kept with optim.ema_decay
         #[arg(long, help_heading = None)]
         ema: bool,
+        /// Write only the adapters, as a folder for PEFT; without this they are merged into the weights
+        #[arg(long, help_heading = None, conflicts_with_all = ["max_shard_size", "fuse_experts"])]
+        adapter: bool,
     },
     /// Copy a checkpoint into the files that another layout would write
     Reshard {
@@ -75,6 +78,8 @@ pub(super) struct Examine {
     /// Memory for reading weights
     #[arg(long, value_name = "SIZE", default_value_t)]
     memory_budget: Budget,
+    #[command(flatten)]
+    base: BaseFlag,
 }
 
 #[derive(Args)]
@@ -99,6 +104,7 @@ impl Convert {
         convert: impl Fn(&ModelSource, &Destination, &RunConfig) -> Result<()>,
     ) -> Result<()> {
         self.common.apply(&mut config)?;
+        let registry = &self.common.base.applied_to(registry);
         let mut to = Destination::from(Location::parse(&self.to)?);
         to.overwrite = self.overwrite;
         registry.rereading(&self.model, || {
@@ -110,6 +116,7 @@ impl Convert {
 
 impl Examine {
     fn inspect(&self, registry: &Registry) -> Result<()> {
+        let registry = &self.base.applied_to(registry);
         let read = || convert::inspect(registry, &self.model, self.memory_budget);
         let found = registry.rereading(&self.model, read)?;
         let text = if self.json {
@@ -121,6 +128,7 @@ impl Examine {
     }
 
     fn verify(&self, registry: &Registry) -> Result<()> {
+        let registry = &self.base.applied_to(registry);
         let read = || convert::verify(registry, &self.model, self.memory_budget);
         let found = registry.rereading(&self.model, read)?;
         let location = found.location;
@@ -168,10 +176,12 @@ impl Checkpoint {
                 max_shard_size,
                 fuse_experts,
                 ema,
+                adapter,
             } => {
                 config.load.ema = ema;
                 let mut options = Export::default();
                 options.dtype = dtype.map(Dtype::from);
+                options.adapter = adapter;
                 options.fuse_experts = fuse_experts;
                 override_with! { options.shard_bytes => max_shard_size }
                 command.run(registry, config, |source, to, config| {

@@ -6,11 +6,11 @@ use clap::Args;
 
 use crate::parallel::{DeviceChoice, Job};
 use crate::store::Budget;
-use crate::train::{Result, RunConfig};
+use crate::train::{Registry, Result, RunConfig};
 
 pub(super) const ABOUT_MODELS: &str = "\
 MODEL is a preset (gpt-tiny, llama-tiny, moe-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
-Hugging Face folder, or a name on the hub (owner/name[@revision]); a checkpoint; or a run folder, meaning its newest checkpoint.";
+Hugging Face or PEFT folder, or a name on the hub (owner/name[@revision]); a checkpoint; or a run folder, meaning its newest checkpoint.";
 
 /// Replaces each setting whose flag was given.
 macro_rules! override_with {
@@ -49,7 +49,7 @@ pub(super) struct TextFlags {
     #[arg(long, value_name = "NAME", value_parser = ["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "uint16", "uint32", "uint64"])]
     format: Option<String>,
     /// What the records are [default: as their fields say]
-    #[arg(long, value_name = "NAME", conflicts_with = "field", value_parser = ["text", "messages", "completion", "sharegpt", "alpaca", "segments", "tokens"])]
+    #[arg(long, value_name = "NAME", conflicts_with = "field", value_parser = ["text", "messages", "completion", "sharegpt", "alpaca", "segments", "tokens", "preference"])]
     shape: Option<String>,
     /// The token after each document, as its text or its id [default: the tokenizer's own]
     #[arg(long, value_name = "TOKEN")]
@@ -149,11 +149,46 @@ impl LayoutFlags {
 }
 
 #[derive(Args)]
+pub(super) struct BaseFlag {
+    /// Where the base of a model with adapters is now [default: where they say]
+    #[arg(long, value_name = "MODEL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    base: Option<String>,
+}
+
+impl BaseFlag {
+    pub(super) fn is_given(&self) -> bool {
+        self.base.is_some()
+    }
+
+    pub(super) fn applied_to(&self, registry: &Registry) -> Registry {
+        match &self.base {
+            Some(base) => registry.clone().with_base(base),
+            None => registry.clone(),
+        }
+    }
+}
+
+#[derive(Args)]
+pub(super) struct LoraFlag {
+    /// Train low-rank adapters of this rank, on every linear layer but the head
+    #[arg(long, value_name = "R")]
+    lora_rank: Option<usize>,
+}
+
+impl LoraFlag {
+    pub(super) fn apply(&self, config: &mut RunConfig) {
+        override_with! { config.lora.rank => self.lora_rank }
+    }
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Model and machine")]
 pub(super) struct CommonFlags {
     /// `bytes`, a tokenizer.json or a name on the hub [default: the model's own; bytes for a vocabulary of 256]
     #[arg(long, value_name = "TOKENIZER")]
     tokenizer: Option<String>,
+    #[command(flatten)]
+    pub base: BaseFlag,
     /// Fixes fresh weights and every random choice [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,

@@ -63,7 +63,7 @@ impl Generate {
         sampling.chat = self.chat;
 
         let reader = registry.rereading(&self.model, || {
-            let source = registry.resolve(&self.model)?;
+            let source = self.common.base.applied_to(registry).resolve(&self.model)?;
             let mut reader = Ok(Reader::Listening);
             generate_with(&source, &config, &self.prompt, &sampling, |piece| {
                 reader = print_piece(piece);

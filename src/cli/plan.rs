@@ -3,7 +3,7 @@
 use ashloom_store::parse_size;
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, override_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, LoraFlag, override_with};
 use super::output::{json_line, note, print};
 use crate::train::planner::{leanest, plan};
 use crate::train::{Registry, Result, RunConfig};
@@ -36,6 +36,8 @@ pub(super) struct Plan {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    lora: LoraFlag,
+    #[command(flatten)]
     common: CommonFlags,
 }
 
@@ -50,9 +52,14 @@ impl Plan {
             config.run.seq_len => self.seq_len,
             config.run.micro_batch => self.micro_batch,
         }
+        self.lora.apply(&mut config);
         self.common.apply(&mut config)?;
 
-        let source = registry.resolve_architecture(&self.model)?;
+        let source = self
+            .common
+            .base
+            .applied_to(registry)
+            .resolve_architecture(&self.model)?;
         let found = plan(&source, &config, self.ranks, self.memory)?;
         let text = if self.json {
             json_line(&found)

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use ashloom_train::follow_moved_run;
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, override_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, LoraFlag, override_with};
 use super::output::{note, print_once};
 use crate::parallel::Job;
 use crate::store::Location;
@@ -36,6 +36,11 @@ pub(super) struct Train {
     /// The peak learning rate [default: 0.001]
     #[arg(long, value_name = "X")]
     lr: Option<f64>,
+    #[command(flatten)]
+    lora: LoraFlag,
+    /// Distill this model's distribution over the next token
+    #[arg(long, value_name = "MODEL")]
+    teacher: Option<String>,
     #[command(flatten)]
     data: DataFlags,
     /// Save every N steps, besides every 30 minutes and at the end
@@ -68,9 +73,18 @@ impl Train {
         let job = Job::current()?;
         let config = self.config()?;
         self.layout.check_against(job, &config)?;
-        let source = self.source(registry, &config)?;
+        let source = self.source(&self.common.base.applied_to(registry), &config)?;
+        let frozen_name = config
+            .distill
+            .teacher
+            .as_ref()
+            .or(config.dpo.reference.as_ref());
+        let frozen = frozen_name.map(|name| registry.resolve(name)).transpose()?;
 
         let mut trainer = Trainer::new(source, config).stop_on(stop_flag);
+        if let Some(frozen) = frozen {
+            trainer = trainer.frozen_model(frozen);
+        }
         if let Some(step) = self.stop_after {
             trainer = trainer.stop_after(step);
         }
@@ -113,7 +127,9 @@ impl Train {
             config.run.out => self.out,
             config.run.steps => self.steps,
             config.optim.lr => self.lr,
+            config.distill.teacher => self.teacher,
         }
+        self.lora.apply(&mut config);
         config.run.graphs |= self.graphs;
         self.data.apply(&mut config)?;
         self.layout.apply(&mut config)?;
@@ -132,7 +148,7 @@ impl Train {
         };
 
         let is_stored_path = self.model.is_none() && model.contains(path::MAIN_SEPARATOR);
-        if is_stored_path && !Path::new(model).exists() {
+        if (is_stored_path && !Path::new(model).exists()) || self.common.base.is_given() {
             if let Some(source) = self.source_in_checkpoint(registry, config)? {
                 return Ok(source);
             }

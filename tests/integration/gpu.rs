@@ -5,15 +5,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use ashloom::parallel::{EngineBuilder, Error};
+use ashloom::parallel::{EngineBuilder, Error, FrozenModel, Weights};
 use ashloom::prelude::*;
+use ashloom::train::objective::{Distillation, Dpo};
 use ashloom::train::testing::Snapshot;
 use ashloom_core::host::device_reads;
 
 use crate::command::{RUN, Workspace};
 use crate::common::*;
 use crate::language::weave;
-use crate::linear_attention;
+use crate::{linear_attention, objectives};
 
 fn gpu() -> String {
     std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(
@@ -48,6 +49,38 @@ fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
         );
     }
     batches
+}
+
+#[test]
+fn post_training_on_a_gpu_gives_the_cpus_gradients() {
+    let model = objectives::with_adapters(&gpt(2, |_| ()));
+    let layout = Layout::new(1, 2, 1);
+    let lora = objectives::engine_of(&model, &layout);
+    let teacher = FrozenModel::Other(built(&llama(3, |_| ())), Weights::Fresh);
+    let distillation = lora
+        .clone()
+        .objective(Arc::new(Distillation::new(2.0, 0.3)))
+        .frozen_model(teacher);
+    let dpo = lora.clone().objective(Arc::new(Dpo::new(0.5)));
+    for (name, engine, batches) in [
+        ("LoRA", lora, random_batches(2, 4)),
+        ("distillation", distillation, random_batches(2, 4)),
+        ("DPO", dpo, objectives::random_pairs(2, 4)),
+    ] {
+        let steps = run_steps(&on_gpu(engine.clone()), 2, 2, &batches);
+        objectives::assert_alike(&steps, &run_steps(&engine, 2, 2, &batches), name);
+    }
+
+    let workspace = objectives::workspace();
+    let train = format!(
+        "train --model base {} --lora-rank 2 --device {}",
+        objectives::ON_PAIRS,
+        gpu()
+    );
+    workspace.expect(0, &format!("{train} --out whole"));
+    workspace.expect(0, &format!("{train} --out halves --stop-after 3"));
+    workspace.expect(0, &format!("{train} --out halves"));
+    assert_eq!(workspace.metrics("whole"), workspace.metrics("halves"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tests through the public API and the `ashloom` command. They are one binary, since each links all of Burn.
 
+mod adapters;
 mod attention;
 mod bench;
 mod command;
@@ -32,6 +33,7 @@ mod linear_attention;
 mod mixtures;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod objectives;
 mod ordered_messages;
 mod outputs;
 mod pitfalls;

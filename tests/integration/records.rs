@@ -138,7 +138,7 @@ fn what_is_ambiguous_is_refused_with_the_record_and_the_remedy() {
         ),
         (
             "a.jsonl",
-            r#"{"prompt": "a", "chosen": "b", "rejected": "c"}"#,
+            "{\"prompt\": \"a\", \"completion\": \"b\"}\n{\"prompt\": \"a\", \"chosen\": \"b\", \"rejected\": \"c\"}",
             "`chosen` and `rejected`",
         ),
         (

@@ -56,9 +56,16 @@ impl Sample {
         }
     }
 
+    /// Whether any target is unmasked.
+    #[doc(hidden)]
+    pub fn is_scored(&self) -> bool {
+        self.targets.iter().any(Option::is_some)
+    }
+
     /// The number of positions up to the last target. Those after it affect no loss, so they count
     /// as padding.
-    pub(crate) fn len_without_padding(&self) -> usize {
+    #[doc(hidden)]
+    pub fn len_without_padding(&self) -> usize {
         let last_target = self.targets.iter().rposition(Option::is_some);
         last_target.map_or(0, |position| position + 1)
     }

@@ -15,11 +15,11 @@ use burn::Tensor;
 use burn::tensor::{Device, Int};
 
 use crate::kernels::Kernels;
-use crate::part::Part;
+use crate::part::{Part, PartKind};
 use crate::pass::{
     Divisor, GradientPlacement, GroupRank, Pass, Runtime, Site, StepInputs, Term, TokenGroup,
 };
-use crate::{Axis, Error, Param, Per, Result, Sample, Split, host};
+use crate::{Axis, Error, Logits, Param, Per, Result, Sample, Split, host};
 
 /// A value that one part keeps for later parts, with [`Context::keep`].
 #[derive(Clone, Debug)]
@@ -152,6 +152,18 @@ impl Context<'_> {
 
         let [rows, seq] = self.token_shape();
         Some(values.reshape([rows, seq, width]))
+    }
+
+    /// The logits that the run's frozen model gives for this micro-batch, with no dropout and no gradient. Only an
+    /// [`Objective`](crate::Objective) can ask for them.
+    #[doc(alias = "ref_model", alias = "teacher")]
+    pub fn frozen_logits(&self) -> Result<Logits> {
+        match &self.pass.frozen_logits {
+            Some(logits) if matches!(self.part.kind, PartKind::Head(_)) => Ok(logits.clone()),
+            _ => Err(self.model_error(
+                "there are no frozen logits; read them in an objective whose `needs_frozen_model` returns true".into(),
+            )),
+        }
     }
 
     /// Keeps a value for later parts, on whichever pipeline stage they run. Gradients flow back
@@ -401,7 +413,7 @@ impl Context<'_> {
         self.pass.cache.map_or(0, |cache| cache.borrow().len())
     }
 
-    fn add_term(&self, term: Term, loss_weight: Option<f32>) {
+    pub(crate) fn add_term(&self, term: Term, loss_weight: Option<f32>) {
         self.terms
             .borrow_mut()
             .push(AddedTerm { term, loss_weight });

@@ -14,6 +14,8 @@
 //! | `context`, `pass` | what one call of one part is given |
 //! | [`kernels`] | the arithmetic, for each kind of device |
 
+#[doc(hidden)]
+pub mod adapter;
 mod architecture;
 mod axis;
 mod batch;
@@ -22,11 +24,14 @@ mod context;
 pub mod doctest;
 pub mod engine;
 mod error;
+mod factors;
 pub mod host;
 pub mod kernels;
 mod logits;
+mod logits_form;
 mod model;
 pub mod nn;
+mod objective;
 mod ops;
 mod optimizer;
 mod param;
@@ -44,8 +49,10 @@ pub use axis::Axis;
 pub use batch::{Batch, Sample};
 pub use context::{Carried, Context};
 pub use error::{Error, Result};
-pub use logits::{CrossEntropy, Logits};
+pub use logits::CrossEntropy;
+pub use logits_form::Logits;
 pub use model::{Block, Embed, Head, Model, ModelBuilder};
+pub use objective::{Loss, Objective};
 pub use optimizer::{Gradient, Optimizer, StateSpec, Update, Updated};
 pub use param::{Init, Param};
 pub use pass::Per;

@@ -2,17 +2,11 @@
 
 use burn::Tensor;
 
-use crate::ops::lazy_logits::{LazyLogits, soft_cap};
+use crate::logits_form::{LazyLogits, Logits};
+use crate::ops::lazy_logits::soft_cap;
+use crate::ops::loss::divergence::divergence;
 use crate::ops::loss::loss_terms;
 use crate::{Context, Result, Split};
-
-/// Scores over the vocabulary for each token, `[batch, seq, vocab]`. Under tensor parallelism each
-/// rank holds a shard of the vocabulary.
-///
-/// The logits of [`Embedding::logits`](crate::nn::Embedding::logits) are not computed until they
-/// are used, so that cross-entropy can take them in blocks of tokens and save none.
-#[derive(Clone, Debug)]
-pub struct Logits(pub(crate) LazyLogits);
 
 impl From<Split> for Logits {
     fn from(scores: Split) -> Self {
@@ -62,6 +56,22 @@ impl Logits {
             loss: (terms.log_sum_exp.clone() - terms.target_logit) * mask.clone(),
             log_sum_exp: terms.log_sum_exp * mask,
         })
+    }
+
+    /// Each token's Kullback-Leibler divergence from a `teacher`'s distribution to that of these logits,
+    /// `[batch, seq]`, with both divided by `temperature`. No gradient flows to the teacher.
+    ///
+    /// ```text
+    /// Σ softmax(teacher / T) · (log_softmax(teacher / T) − log_softmax(self / T))
+    /// ```
+    #[doc(alias = "kl_div", alias = "distillation")]
+    pub fn kl_divergence(
+        self,
+        teacher: Self,
+        temperature: f32,
+        ctx: &Context,
+    ) -> Result<Tensor<2>> {
+        divergence(ctx, self.0, teacher.0, temperature)
     }
 
     /// The logits themselves, for a loss of your own. They are then saved for the backward pass.

@@ -6,6 +6,7 @@
 
 use std::any::{TypeId, type_name};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use burn::Tensor;
 use burn::tensor::Int;
@@ -90,8 +91,10 @@ impl Code {
 pub struct Model {
     vocab_size: usize,
     max_positions: usize,
-    params: Vec<Param>,
-    parts: Vec<Part>,
+    pub(crate) params: Vec<Param>,
+    pub(crate) parts: Vec<Part>,
+    /// By parameter; empty for a model without adapters.
+    pub(crate) frozen_by_adapters: Vec<bool>,
     /// By part.
     pub(crate) code: Vec<Code>,
     published: PublishedForms,
@@ -112,6 +115,7 @@ impl Model {
             max_positions,
             params: Vec::new(),
             parts: Vec::new(),
+            frozen_by_adapters: Vec::new(),
             code: Vec::new(),
             published: PublishedForms::default(),
         };
@@ -214,11 +218,15 @@ impl Model {
     #[doc(hidden)]
     pub fn check_batch(&self, batch: &Batch) -> Result<()> {
         let positions = self.max_positions;
-        if batch.seq_len() > positions {
+        // Positions start anew in each document.
+        if batch.seq_len() > positions
+            && let Some(last) = batch.positions(0).into_iter().max()
+            && last as usize >= positions
+        {
             return Err(Error::Data(format!(
                 "a sequence of {} tokens is longer than the model's {positions} positions; \
                  use a shorter one",
-                batch.seq_len()
+                last + 1
             )));
         }
 
@@ -263,6 +271,7 @@ impl ModelBuilder {
             kind,
             index: self.model.parts.len(),
             params: declared.into_iter().collect(),
+            adapters: BTreeMap::new(),
             is_tokenwise: code.is_tokenwise(),
             type_name: type_name::<T>(),
             sparse_parts: 0,

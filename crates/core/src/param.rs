@@ -4,8 +4,8 @@
 //! the values. Each initial value is a function of the seed, the path and its own index, so a rank
 //! can initialize its shard without the rest.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ashloom_kernels::Key;
 
@@ -100,13 +100,28 @@ pub(crate) struct Declaration {
     pub role: Role,
 }
 
+/// What layers have noted of their use of a parameter.
+#[derive(Debug, Default)]
+pub(crate) struct Usage {
+    is_multiplied: AtomicBool,
+    /// Set for the weight of a layer that can take an adapter.
+    pub linear: OnceLock<LinearUsage>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LinearUsage {
+    pub input_first: bool,
+    /// Whether the weight is an embedding's table, which is a linear layer's only as an output layer.
+    pub is_table: bool,
+}
+
 /// A handle to a parameter, from [`Scope::param`](crate::Scope::param). It is a declaration and holds no values.
 #[derive(Clone, Debug)]
 pub struct Param {
     pub(crate) index: usize,
     pub(crate) declaration: Arc<Declaration>,
-    /// The flag is shared by all handles, since a tied parameter may be declared by a layer after it was declared by hand.
-    pub(crate) is_multiplied: Arc<AtomicBool>,
+    /// Shared by all handles, since a tied parameter may be declared by a layer after it was declared by hand.
+    pub(crate) usage: Arc<Usage>,
 }
 
 impl Param {
@@ -139,13 +154,18 @@ impl Param {
     /// Whether the parameter is the matrix of a linear layer or an embedding. In bf16, a GPU computes with a bf16 copy of such matrices.
     #[doc(hidden)]
     pub fn is_multiplied(&self) -> bool {
-        self.is_multiplied.load(Ordering::Relaxed)
+        self.usage.is_multiplied.load(Ordering::Relaxed)
     }
 
     /// Notes that a layer uses the parameter in products.
     pub(crate) fn multiplied(self) -> Self {
-        self.is_multiplied.store(true, Ordering::Relaxed);
+        self.usage.is_multiplied.store(true, Ordering::Relaxed);
         self
+    }
+
+    /// Notes that the parameter's layer can take an adapter.
+    pub(crate) fn note_linear(&self, usage: LinearUsage) {
+        self.usage.linear.get_or_init(|| usage);
     }
 
     /// The number of experts, if the parameter stacks a matrix or a bias for each along its first axis.

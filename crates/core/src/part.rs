@@ -1,7 +1,10 @@
 //! What is known of the embedding, a block or the head, apart from its code.
 
 use std::any::TypeId;
+use std::collections::BTreeMap;
 use std::fmt;
+
+use crate::factors::Adapter;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PartKind {
@@ -17,6 +20,8 @@ pub struct Part {
     /// The part's place in the model. The embedding is part 0.
     pub(crate) index: usize,
     pub(crate) params: Vec<usize>,
+    /// The adapter of each weight that has one, by the weight's index.
+    pub(crate) adapters: BTreeMap<usize, Adapter>,
     pub(crate) is_tokenwise: bool,
     /// The name of the type that implements the part.
     pub(crate) type_name: &'static str,

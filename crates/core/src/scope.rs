@@ -54,7 +54,7 @@ impl Declarations {
         let param = Param {
             index: self.params.len(),
             declaration: Arc::new(declaration),
-            is_multiplied: Arc::default(),
+            usage: Arc::default(),
         };
         self.by_path.insert(param.path().to_owned(), param.index);
         self.params.push(param.clone());

@@ -17,6 +17,32 @@ fn gelu_gate<V: Vector>(x: V) -> V {
     (x * (x * x).mul_add(V::splat(CUBIC), V::splat(LINEAR))).sigmoid()
 }
 
+/// The standard normal distribution's cumulative probability and its density. The first is formula 26.2.17 of
+/// Abramowitz and Stegun, which errs by less than 7.5e-8.
+#[inline(always)]
+fn normal_cdf_and_density<V: Vector>(x: V) -> [V; 2] {
+    const COEFFICIENTS: [f32; 5] = [
+        1.330_274_5,
+        -1.821_255_9,
+        1.781_477_9,
+        -0.356_563_78,
+        0.319_381_53,
+    ];
+    let one = V::splat(1.0);
+    let density = (x * x * V::splat(-0.5)).exp() * V::splat(0.398_942_3);
+
+    let t = one / x.max(V::zero() - x).mul_add(V::splat(0.231_641_9), one);
+    let mut series = V::zero();
+    for coefficient in COEFFICIENTS {
+        series = (series + V::splat(coefficient)) * t;
+    }
+    let tail = density * series;
+    [
+        tail + (one - tail - tail).zero_if_less(x, V::zero()),
+        density,
+    ]
+}
+
 /// gpt-oss's activation: `gate * sigmoid(alpha * gate) * (up + 1)`, where `gate` is clamped to at most
 /// `limit`, and `up` to within `limit` of zero.
 #[derive(Clone, Copy, Debug)]
@@ -146,6 +172,19 @@ impl Cpu {
                 (dy * g * sigmoid).store(&mut up[at..]);
             })
         });
+    }
+
+    /// `x` times the standard normal distribution's cumulative probability at `x`.
+    pub fn exact_gelu(self, x: &[f32]) -> Vec<f32> {
+        map_vectors!(self, |V; x| x * normal_cdf_and_density(x)[0])
+    }
+
+    /// The gradient of [`Cpu::exact_gelu`].
+    pub fn exact_gelu_backward(self, x: &[f32], grad: &[f32]) -> Vec<f32> {
+        map_vectors!(self, |V; x, grad| {
+            let [cdf, density] = normal_cdf_and_density(x);
+            grad * x.mul_add(density, cdf)
+        })
     }
 
     /// GELU in its `tanh` form.

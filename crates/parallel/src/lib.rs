@@ -41,14 +41,14 @@ mod update;
 pub use ashloom_core::kernels::{FastPath, Precision};
 pub use bookkeeping::Losses;
 #[doc(hidden)]
-pub use checkpoint::{AVERAGE, LAYOUT, param_of_state};
+pub use checkpoint::{AVERAGE, LAYOUT, param_of_state, unwrapped};
 pub use checkpoint::{LoadRules, Save, SaveReport, SplitRules, WeightReader, Weights};
 pub use device::DeviceChoice;
 #[doc(hidden)]
 pub use doctor::{Findings, examine};
 #[doc(hidden)]
 pub use engine::{DeviceProfile, KernelTime};
-pub use engine::{Engine, EngineBuilder, Generation};
+pub use engine::{Engine, EngineBuilder, FrozenModel, Generation};
 pub use error::{Error, HookError, Result};
 pub use hooks::{Communication, Edge, MicroStep, MicroStepHook};
 pub use job::Job;
@@ -56,6 +56,8 @@ pub use job::Job;
 pub use launch::threads_per_rank;
 pub use launch::{RankFailure, launch, launch_threads};
 pub use layout::{Layout, ScheduleKind};
+#[doc(hidden)]
+pub use plan::BaseLink;
 pub use plan::Training;
 pub use schedule::{Action, Schedule, Work};
 pub use state::Shard;

@@ -7,6 +7,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ashloom_core::Objective;
 use ashloom_core::engine::{Activations, InputCache, Pass, Record, StepInputs, Tape, Term};
 use ashloom_core::kernels::Kernels;
 use burn::Tensor;
@@ -67,6 +68,7 @@ pub(crate) struct Forward {
 pub(crate) struct PartRunner {
     pub runtime: Arc<RankRuntime>,
     pub kernels: Arc<dyn Kernels>,
+    pub objective: Option<Arc<dyn Objective>>,
 }
 
 impl PartRunner {
@@ -80,6 +82,13 @@ impl PartRunner {
             inputs,
             input_cache,
         )
+    }
+
+    /// Whether training has dropout.
+    pub(crate) fn allows_dropout(&self) -> bool {
+        self.objective
+            .as_ref()
+            .is_none_or(|objective| objective.allows_dropout())
     }
 
     /// Takes `input` through `parts`. Nothing is saved unless `needs_backward`.
@@ -120,7 +129,14 @@ impl PartRunner {
             let next = parts.contains(&(part + 1)).then_some(part + 1);
             around.before(part, next)?;
             pass.probe(&plan.model, part, &x)?;
-            let result = pass.forward(&plan.model, part, x, record, &mut tape)?;
+            let result = pass.forward_by(
+                self.objective.as_deref(),
+                &plan.model,
+                part,
+                x,
+                record,
+                &mut tape,
+            )?;
             around.after(part)?;
 
             terms.extend(result.terms);

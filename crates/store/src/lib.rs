@@ -53,9 +53,11 @@ pub use lease::Lease;
 pub use location::Location;
 #[doc(hidden)]
 pub use location::is_tagged_name;
-pub use manifest::{FileRecord, MANIFEST, Manifest, TensorRecord};
+pub use manifest::{Base, FileRecord, MANIFEST, Manifest, TensorRecord};
 #[doc(hidden)]
 pub use published::names as published_names;
+#[doc(hidden)]
+pub use published::write_single_file;
 pub use published::{Published, write_published};
 pub use region::Region;
 pub use series::{Retention, Series};

@@ -17,7 +17,9 @@ pub const MANIFEST: &str = "manifest.json";
 
 const FORMAT: &str = "ashloom-checkpoint";
 /// The latest version of the format. A checkpoint is written in the earliest that can express it.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
+/// The first version in which a checkpoint may have a [`Base`].
+const VERSION_WITH_BASE: u64 = 3;
 /// What stands in the place of the manifest's own checksum while that is computed.
 const BLANK_CHECKSUM: &str = "0000000000000000";
 const LARGEST_MANIFEST: u64 = 256 << 20;
@@ -39,12 +41,33 @@ pub struct Manifest {
     pub(crate) entry_values: usize,
     /// Whatever else the writer needs to resume.
     pub metadata: BTreeMap<String, serde_json::Value>,
+    /// The model that has the weights which `tensors` leaves out, if any are left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Base>,
     /// The logical tensors, by name.
     pub tensors: BTreeMap<String, TensorRecord>,
     /// The files that [`write_shard`](crate::write_shard) returned to all writers.
     pub files: Vec<FileRecord>,
     /// The small files beside the tensors, by name.
     pub(crate) attachments: BTreeMap<String, Attachment>,
+}
+
+/// The model from which a checkpoint of adapters takes its frozen weights.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Base {
+    /// Its path, its URL, or its name and commit on the Hugging Face Hub.
+    pub name: String,
+    /// A checksum of the values of those weights, in whatever files they are.
+    pub digest: String,
+}
+
+impl Base {
+    /// Describes a base.
+    pub fn new(name: String, digest: String) -> Self {
+        Self { name, digest }
+    }
 }
 
 /// One logical tensor.
@@ -131,6 +154,7 @@ impl Default for Manifest {
             block_bytes: 256 << 10,
             entry_values: MOST_ENTRY_VALUES,
             metadata: BTreeMap::new(),
+            base: None,
             tensors: BTreeMap::new(),
             files: Vec::new(),
             attachments: BTreeMap::new(),
@@ -201,7 +225,8 @@ impl Manifest {
             .tensors
             .values()
             .map(|tensor| tensor.split.format_version());
-        self.version = versions.max().unwrap_or(1);
+        let for_base = self.base.as_ref().map(|_| VERSION_WITH_BASE);
+        self.version = versions.chain(for_base).max().unwrap_or(1);
         self.checksum = BLANK_CHECKSUM.into();
         let json =
             serde_json::to_string(&self).map_err(|error| Error::Request(error.to_string()))?;

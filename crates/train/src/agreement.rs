@@ -13,7 +13,9 @@ use crate::data::Data;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The settings that may differ between machines: paths, threads and devices.
-const LOCAL_KEYS: [&str; 9] = [
+const LOCAL_KEYS: [&str; 11] = [
+    "distill.teacher",
+    "dpo.reference",
     "run.model",
     "run.out",
     "run.threads",

@@ -4,11 +4,15 @@
 //! whose targets are all masked. The loss is a mean over targets, and so depends on the batch size
 //! and the layout only by rounding.
 
+use std::collections::BTreeMap;
+
 use ashloom_core::Sample;
-use ashloom_parallel::{Engine, Job, Layout, launch};
+use ashloom_parallel::{Engine, FrozenModel, Job, Layout, Losses, launch};
 use serde::Serialize;
 
-use crate::data::{Data, DataSource, Watch};
+use crate::config::DpoSection;
+use crate::data::{Data, DataSource, Watch, trim_pairs};
+use crate::objective::{Choice, metric};
 use crate::progress::Progress;
 use crate::reading::Reading;
 use crate::{Error, ModelSource, Result, RunConfig, Tokenizer, agreement, memory};
@@ -20,37 +24,102 @@ const MAX_DEFAULT_SEQ_LEN: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean loss per target, in nats.
+    /// The mean loss per target, in nats. On pairs of answers it is DPO's, per pair.
     pub loss: f64,
     /// `e` to the power of the loss.
     pub perplexity: f64,
     /// The number of targets.
     pub tokens: u64,
+    /// On pairs of answers, how the model's preferences have moved from its reference's.
+    #[serde(flatten)]
+    pub preferences: Option<Preferences>,
 }
 
-impl Evaluation {
-    fn new(loss: f64, tokens: u64) -> Self {
+/// DPO's metrics, each a mean over the pairs. An answer's reward is `dpo.beta` times how much the model has raised
+/// its log-probability above the reference's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Preferences {
+    /// The number of pairs.
+    pub pairs: u64,
+    /// The share of pairs whose chosen answer has the higher reward.
+    pub accuracy: f64,
+    /// The chosen answer's reward less the rejected one's.
+    pub margin: f64,
+    /// The chosen answer's reward.
+    pub chosen_reward: f64,
+    /// The rejected answer's reward.
+    pub rejected_reward: f64,
+}
+
+/// Sums over some batches. Each batch counts by what its loss is a mean over.
+#[derive(Clone, Default)]
+pub(crate) struct Score {
+    count: u64,
+    targets: u64,
+    loss_sum: f64,
+    term_sums: BTreeMap<String, f64>,
+}
+
+impl Score {
+    fn of(losses: Losses) -> Self {
+        let weight = losses.count as f64;
         Self {
-            loss,
-            perplexity: loss.exp(),
-            tokens,
+            count: losses.count,
+            targets: losses.targets,
+            loss_sum: losses.loss * weight,
+            term_sums: losses
+                .terms
+                .into_iter()
+                .map(|(name, mean)| (name, mean * weight))
+                .collect(),
         }
     }
 
-    /// The score on the targets of all `parts` together. Without targets, the loss is NaN.
-    pub(crate) fn pooled(parts: &[Self]) -> Self {
-        let tokens = parts.iter().map(|part| part.tokens).sum();
-        if tokens == 0 {
-            return Self::new(f64::NAN, 0);
+    fn add(&mut self, other: &Self) {
+        self.count += other.count;
+        self.targets += other.targets;
+        self.loss_sum += other.loss_sum;
+        for (name, sum) in &other.term_sums {
+            *self.term_sums.entry(name.clone()).or_default() += sum;
         }
+    }
 
-        // The NaN of a part without targets must not reach the sum.
-        let loss = parts
-            .iter()
-            .filter(|part| part.tokens > 0)
-            .map(|part| part.loss * (part.tokens as f64 / tokens as f64))
-            .sum();
-        Self::new(loss, tokens)
+    /// The score on all `parts` together.
+    pub(crate) fn pooled(parts: &[Self]) -> Self {
+        let mut total = Self::default();
+        for part in parts {
+            total.add(part);
+        }
+        total
+    }
+
+    /// NaN without targets.
+    pub(crate) fn loss(&self) -> f64 {
+        self.loss_sum / self.count as f64
+    }
+
+    pub(crate) fn term_means(&self) -> BTreeMap<&str, f64> {
+        let sums = self.term_sums.iter();
+        sums.map(|(name, sum)| (name.as_str(), sum / self.count as f64))
+            .collect()
+    }
+
+    fn evaluation(&self, is_dpo: bool) -> Evaluation {
+        let means = self.term_means();
+        let preferences = is_dpo.then(|| Preferences {
+            pairs: self.count,
+            accuracy: means[metric::ACCURACY],
+            margin: means[metric::MARGIN],
+            chosen_reward: means[metric::CHOSEN_REWARD],
+            rejected_reward: means[metric::REJECTED_REWARD],
+        });
+        Evaluation {
+            loss: self.loss(),
+            perplexity: self.loss().exp(),
+            tokens: self.targets,
+            preferences,
+        }
     }
 }
 
@@ -95,13 +164,29 @@ fn batch_multiple(layout: &Layout, micro_batch: usize) -> usize {
 ///
 /// The batch size only sets how many samples are scored at a time. It is rounded up to suit the
 /// layout, and lowered if the data has fewer samples.
+///
+/// Pairs of answers are scored by DPO. A checkpoint of a DPO run has that run's reference and `beta`.
 pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> {
-    let mut config = config.clone();
-    let (job, _) = config.join_job()?;
-    evaluate_in(job, source, config).inspect_err(|_| job.fail())
+    evaluate_against(source, None, config)
 }
 
-fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result<Evaluation> {
+/// [`evaluate`] with a frozen model, if one is given: the reference for pairs of answers, and otherwise a teacher.
+pub fn evaluate_against(
+    source: &ModelSource,
+    frozen: Option<&ModelSource>,
+    config: &RunConfig,
+) -> Result<Evaluation> {
+    let mut config = config.clone();
+    let (job, _) = config.join_job()?;
+    evaluate_in(job, source, frozen, config).inspect_err(|_| job.fail())
+}
+
+fn evaluate_in(
+    job: &Job,
+    source: &ModelSource,
+    frozen: Option<&ModelSource>,
+    mut config: RunConfig,
+) -> Result<Evaluation> {
     let own_tokenizer = source.tokenizer();
     let source = source.configured(&config)?;
     let tokenizer_warning = warn_of_other_tokenizer(own_tokenizer, source.tokenizer())?;
@@ -122,6 +207,10 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
         micro_batch: config.check_shape(model)?,
     };
 
+    let budget = config.checkpoint.memory_budget;
+    for model in [&source].into_iter().chain(frozen) {
+        model.check_base(budget, Some(job))?;
+    }
     let builder = source.engine(&config);
     builder.check()?;
     memory::check_weights(model, &config)?;
@@ -133,6 +222,32 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
     let mut data = Data::open(&config, &source, None, Reading::Current, &watch)?;
     data.notes.extend(tokenizer_warning);
     agreement::check(job, &config, &source, &data, serde_json::Value::Null)?;
+
+    let mut frozen = frozen.cloned();
+    match &source.dpo {
+        // The run's own reference means nothing on other data.
+        Some(of_run) if !data.holds_pairs && of_run.reference.is_some() && config.dpo.reference.is_none() && config.distill.teacher.is_none() => frozen = None,
+        Some(of_run) if data.holds_pairs => {
+            if config.dpo.beta == DpoSection::default().beta {
+                config.dpo.beta = of_run.beta;
+            }
+            if let Some(reference) = of_run.reference.as_ref().filter(|_| frozen.is_none()) {
+                return Err(Error::Input(format!(
+                    "the model was tuned against {reference}, which is not at hand; say where that is with --set \
+                     dpo.reference=MODEL, or give it to `evaluate_against`"
+                )));
+            }
+        }
+        None if data.holds_pairs && frozen.is_none() => data.notes.push(
+            "warning: the model is no checkpoint of a DPO run, so it is its own reference and every reward is 0; name \
+             another with --set dpo.reference=MODEL"
+                .into(),
+        ),
+        _ => {}
+    }
+    let choice = Choice::new(&source, &config, data.holds_pairs, None, frozen)?;
+    let builder = choice.apply(builder.frozen_model(FrozenModel::FirstWeightsOfCheckpoint));
+    builder.check()?;
 
     let batches_in = |samples: &dyn DataSource| samples.count().div_ceil(sizes.batch as u64);
     let total_batches = data.train.sources().map(batches_in).sum();
@@ -154,7 +269,7 @@ fn evaluate_in(job: &Job, source: &ModelSource, mut config: RunConfig) -> Result
             scores.push(score(&engine, samples, u64::MAX, 0, sizes, on_batch)?);
             earlier_batches += batches_in(samples);
         }
-        Ok::<_, Error>(Evaluation::pooled(&scores))
+        Ok::<_, Error>(Score::pooled(&scores).evaluation(choice.is_dpo))
     })?;
 
     let scores = results[0];
@@ -193,23 +308,21 @@ pub(crate) fn score(
     step: u64,
     sizes: BatchSizes,
     mut on_batch: impl FnMut(u64, f64),
-) -> Result<Evaluation> {
+) -> Result<Score> {
     let count = data.count().min(max_samples);
     let batch = sizes.batch as u64;
 
-    let mut loss_sum = 0.0;
-    let mut targets = 0;
+    let mut total = Score::default();
     for batch_index in 0..count.div_ceil(batch) {
         let first = batch_index * batch;
         let sample_at = |row: usize| spread_sample(data, first + row as u64, count);
         let micro_batches = engine.micro_batches(sizes.batch, sizes.micro_batch, sample_at)?;
 
-        let losses = engine.evaluate(step, &micro_batches)?;
-        loss_sum += losses.loss * losses.targets as f64;
-        targets += losses.targets;
-        on_batch(batch_index + 1, loss_sum / targets as f64);
+        let losses = engine.evaluate(step, &trim_pairs(micro_batches, engine)?)?;
+        total.add(&Score::of(losses));
+        on_batch(batch_index + 1, total.loss());
     }
-    Ok(Evaluation::new(loss_sum / targets as f64, targets))
+    Ok(total)
 }
 
 /// Sample `number` of `count` that are spread evenly over `data`. A number from `count` on gives

@@ -3,6 +3,7 @@
 //! It knows no particular model. A [`ModelSource`] supplies one, from code or through a [`Registry`].
 
 mod agreement;
+mod base_search;
 #[doc(hidden)]
 pub mod bench;
 mod compression;
@@ -13,8 +14,10 @@ mod error;
 mod evaluate;
 mod generate;
 mod hub;
+mod lora;
 mod memory;
 mod model_files;
+pub mod objective;
 pub mod optim;
 mod outputs;
 pub mod planner;
@@ -30,7 +33,7 @@ mod trainer;
 
 pub use config::RunConfig;
 pub use error::{Error, Result};
-pub use evaluate::{Evaluation, evaluate};
+pub use evaluate::{Evaluation, Preferences, evaluate, evaluate_against};
 pub use generate::{Sampling, generate, generate_with};
 pub use registry::Registry;
 #[doc(hidden)]

@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use ashloom_core::Model;
+use ashloom_core::{Model, Param};
 use ashloom_parallel::estimate::Estimate;
 use ashloom_parallel::{Job, Layout, Training};
 use indicatif::BinaryBytes;
 
+use crate::objective::Choice;
 use crate::planner::search::{PROCESS_BYTES, Search};
 use crate::{Error, ModelSource, Result, RunConfig};
 
@@ -104,6 +105,44 @@ pub(crate) fn check_training(
     training: &[Option<Training>],
     micro_batch: usize,
 ) -> Result<Option<String>> {
+    check_with_extra(job, source, config, training, micro_batch, 0)
+}
+
+/// [`check_training`] with what an objective adds: a frozen model, and the second answer of each pair.
+pub(crate) fn check_objective(
+    job: &Job,
+    source: &ModelSource,
+    config: &RunConfig,
+    training: &[Option<Training>],
+    micro_batch: usize,
+    choice: &Choice,
+    holds_pairs: bool,
+) -> Result<Option<String>> {
+    let own_params = source.model().params().iter();
+    let frozen_bytes = match &choice.other_model {
+        Some(other) => weight_bytes_here(other.model().params().iter(), config)?,
+        None if choice.needs_frozen_model() => weight_bytes_here(
+            own_params.filter(|param| training[param.index()].is_some()),
+            config,
+        )?,
+        None => 0,
+    };
+
+    let mut config = config.clone();
+    if holds_pairs {
+        config.run.seq_len = Some(2 * config.seq_len(source.model()));
+    }
+    check_with_extra(job, source, &config, training, micro_batch, frozen_bytes)
+}
+
+fn check_with_extra(
+    job: &Job,
+    source: &ModelSource,
+    config: &RunConfig,
+    training: &[Option<Training>],
+    micro_batch: usize,
+    extra_bytes: u64,
+) -> Result<Option<String>> {
     let Some(limit) = Limit::for_run(config) else {
         return Ok(None);
     };
@@ -111,7 +150,7 @@ pub(crate) fn check_training(
     let estimate = Search::new(source, config, training)
         .estimator
         .of(layout, micro_batch)?;
-    let needed = needed_here(job, layout, &estimate);
+    let needed = needed_here(job, layout, &estimate) + extra_bytes;
     if needed <= limit.bytes {
         let mut note = format!(
             "expected peak memory on this machine: {} MiB of {}",
@@ -124,7 +163,11 @@ pub(crate) fn check_training(
         return Ok(Some(note));
     }
 
-    let remedy = match flags_that_fit(job, source, config, training, limit) {
+    let left = Limit {
+        bytes: limit.bytes.saturating_sub(extra_bytes),
+        ..limit
+    };
+    let remedy = match flags_that_fit(job, source, config, training, left) {
         Some(flags) => format!("it would fit with {flags}"),
         None => "no layout fits here, so use a smaller model or sequence, or more machines, as `ashloom plan` shows".into(),
     };
@@ -159,11 +202,14 @@ fn flags_that_fit(
     Some(fastest.flags())
 }
 
-/// Checks that the ranks on this machine can hold their weights, to run a model without training it.
-pub(crate) fn check_weights(model: &Model, config: &RunConfig) -> Result<()> {
+/// What the ranks on this machine need to hold `params`.
+fn weight_bytes_here<'a>(
+    params: impl Iterator<Item = &'a Param>,
+    config: &RunConfig,
+) -> Result<u64> {
     let layout = &config.parallel;
     let mut values = 0.0;
-    for param in model.params() {
+    for param in params {
         let copies = match param.experts() {
             _ if layout.zero == 3 => 1,
             Some(_) => layout.dp * layout.cp / layout.ep,
@@ -177,8 +223,12 @@ pub(crate) fn check_weights(model: &Model, config: &RunConfig) -> Result<()> {
         let job = Job::current()?;
         share_here = job.here().len() as f64 / job.processes() as f64;
     }
-    let needed = (size_of::<f32>() as f64 * share_here * values) as u64;
+    Ok((size_of::<f32>() as f64 * share_here * values) as u64)
+}
 
+/// Checks that the ranks on this machine can hold their weights, to run a model without training it.
+pub(crate) fn check_weights(model: &Model, config: &RunConfig) -> Result<()> {
+    let needed = weight_bytes_here(model.params().iter(), config)?;
     match Limit::for_run(config) {
         Some(Limit { bytes, holder }) if needed > bytes => Err(Error::Input(format!(
             "the model's {} parameters need at least {} here, and {holder} has {}; use a smaller model, a lower dp or \

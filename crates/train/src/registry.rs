@@ -8,11 +8,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ashloom_core::Architecture;
+use ashloom_store::published_names::ADAPTER_CONFIG_FILE;
 use ashloom_store::{Budget, Checkpoint, Lease, Location, MANIFEST};
 use serde_json::Value;
 
 use crate::error::suggest;
 use crate::hub::{self, HubName, Wanted};
+use crate::lora::PeftConfig;
 use crate::model_files::{CONFIG_FILE, parse_config};
 use crate::source::MODEL;
 use crate::source::architecture::{Build, TextPart, build, config_of, text_part};
@@ -32,6 +34,8 @@ pub struct Registry {
     multimodal_types: BTreeMap<&'static str, TextPart>,
     /// The `config.json` of each preset.
     presets: BTreeMap<String, Value>,
+    /// Where the base of any adapters is, in place of where they say.
+    base: Option<String>,
 }
 
 impl Registry {
@@ -56,15 +60,68 @@ impl Registry {
         self.with::<A>()
     }
 
+    /// Takes the base of a PEFT folder, or of a checkpoint of adapters, from `base`: a path, a URL or a name on
+    /// the hub. By default it is where the adapters say.
+    pub fn with_base(self, base: impl Into<String>) -> Self {
+        Self {
+            base: Some(base.into()),
+            ..self
+        }
+    }
+
     /// Finds a model. `model` is the first of these that applies:
     ///
     /// 1. the name of a preset;
     /// 2. the path or URL of a checkpoint, or of a run, which stands for its newest checkpoint;
-    /// 3. the path or URL of a Hugging Face folder;
+    /// 3. the path or URL of a PEFT folder, on top of the base that it names, or of a Hugging Face folder;
     /// 4. the path of a `config.json`, which gives fresh weights;
     /// 5. `owner/name` or `owner/name@revision`, which is downloaded from the Hugging Face Hub.
     #[doc(alias = "from_pretrained")]
     pub fn resolve(&self, model: &str) -> Result<ModelSource> {
+        if self.presets.contains_key(model) {
+            return self.resolve_without_peft(model);
+        }
+
+        if let Some(name) = HubName::unless_local(model) {
+            // An adapter's repository has no `config.json`.
+            return match self.resolve_without_peft(model) {
+                Err(Error::Input(problem)) => match hub::fetch(&name, Wanted::Adapter) {
+                    Ok(snapshot) => self.open_adapter(snapshot.folder.into()),
+                    Err(_) => Err(Error::Input(problem)),
+                },
+                resolved => resolved,
+            };
+        }
+
+        let location = Location::parse(model)?;
+        if self.find_checkpoint(model)?.is_none()
+            && !model.is_empty()
+            && location.join(ADAPTER_CONFIG_FILE).is_file()?
+        {
+            return self.open_adapter(location);
+        }
+        self.resolve_without_peft(model)
+    }
+
+    /// The adapters of a PEFT folder, on their base.
+    fn open_adapter(&self, folder: Location) -> Result<ModelSource> {
+        let config = PeftConfig::read(&folder)?;
+        let Some(name) = self.base.clone().or(config.base()) else {
+            return Err(Error::Input(format!(
+                "{folder} holds adapters, and names no base; name it with --base"
+            )));
+        };
+        match self.resolve_without_peft(&name) {
+            Ok(base) => base.adapted_by(folder, &config),
+            Err(Error::Input(problem)) => Err(Error::Input(format!(
+                "{folder} holds adapters, and their base {name} cannot be opened ({problem}); say where the base is \
+                 now with --base"
+            ))),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn resolve_without_peft(&self, model: &str) -> Result<ModelSource> {
         if let Some(config) = self.presets.get(model) {
             return self.open_config(config.clone(), model);
         }
@@ -157,7 +214,9 @@ impl Registry {
         };
         let mut source = self.open_config(config.clone(), &folder.to_string())?;
         source.lease = Arc::new(lease);
-        source.saved_in(&checkpoint)
+        source
+            .saved_in(&checkpoint)?
+            .with_base_at(self.base.as_deref())
     }
 
     /// The model in a Hugging Face folder.

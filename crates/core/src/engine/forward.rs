@@ -13,11 +13,12 @@ use burn::Tensor;
 
 use super::tape::Tape;
 use super::trial::Trial;
+use crate::logits_form::LazyLogits;
 use crate::model::Code;
 use crate::ops::{self, exchange};
 use crate::part::{Part, PartKind};
 use crate::pass::{Divisor, Pass, Per, Term};
-use crate::{Axis, Carried, Context, Error, Model, Result, Split, host};
+use crate::{Axis, Carried, Context, Error, Logits, Loss, Model, Objective, Result, Split, host};
 
 /// What one part hands to the next: the hidden state first, then the kept values by name.
 #[derive(Clone, Debug, Default)]
@@ -67,17 +68,37 @@ impl Pass<'_> {
         record: Record,
         tape: &mut Tape,
     ) -> Result<PartOutput> {
+        self.forward_by(None, model, index, input, record, tape)
+    }
+
+    /// [`Pass::forward`], with any `objective` in place of the head's own loss.
+    pub fn forward_by(
+        &self,
+        objective: Option<&dyn Objective>,
+        model: &Model,
+        index: usize,
+        input: Activations,
+        record: Record,
+        tape: &mut Tape,
+    ) -> Result<PartOutput> {
         let part = &model.parts()[index];
         let sequence_split = self.splits_sequence(part);
         let mut ctx = self.context(part, sequence_split);
         if !(self.probing && sequence_split) {
-            return self.run(model, &mut ctx, input, record, tape);
+            return self.run(objective, model, &mut ctx, input, record, tape);
         }
 
         // Test the part's claim to be tokenwise, by also running the part on the whole sequence.
         let mut whole_ctx = self.context(part, false);
-        let reference = self.run(model, &mut whole_ctx, input.clone(), Record::Nothing, tape)?;
-        let result = self.run(model, &mut ctx, input, record, tape)?;
+        let reference = self.run(
+            None,
+            model,
+            &mut whole_ctx,
+            input.clone(),
+            Record::Nothing,
+            tape,
+        )?;
+        let result = self.run(None, model, &mut ctx, input, record, tape)?;
         let split = Trial::of(&ctx, &result.output.tensors);
         Trial::of(&whole_ctx, &reference.output.tensors)
             .check_sequence_split(&split, &whole_ctx)?;
@@ -88,6 +109,7 @@ impl Pass<'_> {
     pub(super) fn trial(&self, model: &Model, part: &Part, input: Activations) -> Result<Trial> {
         let mut ctx = self.context(part, self.splits_sequence(part));
         let result = self.run(
+            None,
             model,
             &mut ctx,
             input,
@@ -100,14 +122,7 @@ impl Pass<'_> {
     /// Runs the head up to its whole logits, `[batch, seq, vocab]`. With `last_only`, the logits
     /// are those of the last position.
     pub fn logits(&self, model: &Model, input: Activations, last_only: bool) -> Result<Tensor<3>> {
-        let part = &model.parts()[model.parts().len() - 1];
-        let ctx = self.context(part, false);
-        let x = self.unpack_input(model, &ctx, input)?;
-        let (Code::Head(head), Some(x)) = (&model.code[part.index], x) else {
-            return Err(no_input(part));
-        };
-
-        let mut logits = naming_the_part(&ctx, || head.logits(x, &ctx))?.0;
+        let (ctx, mut logits) = self.run_head(model, input)?;
         if last_only {
             logits = logits.last_position();
         }
@@ -123,8 +138,35 @@ impl Pass<'_> {
         Ok(logits)
     }
 
+    /// Runs a frozen model's head up to its logits, for another pass's [`Pass::frozen_logits`]. The terms are
+    /// those that the head added.
+    pub fn detached_logits(
+        &self,
+        model: &Model,
+        input: Activations,
+    ) -> Result<(Logits, Vec<Term>)> {
+        let (ctx, logits) = self.run_head(model, input)?;
+        Ok((Logits(logits.detached(&ctx)?), self.terms_to_report(&ctx)))
+    }
+
+    fn run_head<'c>(
+        &'c self,
+        model: &'c Model,
+        input: Activations,
+    ) -> Result<(Context<'c>, LazyLogits)> {
+        let part = &model.parts()[model.parts().len() - 1];
+        let ctx = self.context(part, false);
+        let x = self.unpack_input(model, &ctx, input)?;
+        let (Code::Head(head), Some(x)) = (&model.code[part.index], x) else {
+            return Err(no_input(part));
+        };
+        let logits = naming_the_part(&ctx, || head.logits(x, &ctx))?;
+        Ok((ctx, logits.0))
+    }
+
     fn run(
         &self,
+        objective: Option<&dyn Objective>,
         model: &Model,
         ctx: &mut Context,
         mut input: Activations,
@@ -145,7 +187,9 @@ impl Pass<'_> {
         }
 
         let x = self.unpack_input(model, ctx, input)?;
-        let mut output = naming_the_part(ctx, || run_model_code(&model.code[index], ctx, x))?;
+        let mut output = naming_the_part(ctx, || {
+            run_model_code(&model.code[index], objective, ctx, x)
+        })?;
         if let Some(part) = recording {
             part.end(&output.tensors, weighted_losses(ctx));
         }
@@ -253,24 +297,50 @@ fn naming_the_part<T>(ctx: &Context, code: impl FnOnce() -> Result<T>) -> Result
 
 /// Calls the part's own code on the hidden state `x`, and returns the tracked outputs. The head has
 /// no outputs, and adds its loss to the context's terms instead.
-fn run_model_code(code: &Code, ctx: &Context, x: Option<Tensor<3>>) -> Result<Activations> {
+fn run_model_code(
+    code: &Code,
+    objective: Option<&dyn Objective>,
+    ctx: &Context,
+    x: Option<Tensor<3>>,
+) -> Result<Activations> {
     let hidden = match (code, x) {
         (Code::Embed(embed), _) => embed.forward(ctx.tokens(), ctx)?,
         (Code::Block(block), Some(x)) => block.forward(x, ctx)?,
         (Code::Head(head), Some(x)) => {
             let logits = head.logits(x, ctx)?;
-            let loss = head.loss(logits, ctx)?; // [batch, seq]
+            let loss = match objective {
+                Some(objective) => objective.loss(logits, ctx)?,
+                None => Loss::PerToken(head.loss(logits, ctx)?),
+            };
             check_term_names(ctx)?;
-            check_token_shape(ctx, "the loss", &loss.dims())?;
-
-            let masked_loss = host::flatten(loss * ctx.target_mask());
-            ctx.add_loss(Term::LOSS, masked_loss, Per::Target, 1.0);
+            add_main_loss(ctx, loss)?;
             return Ok(Activations::default());
         }
         (_, None) => return Err(no_input(ctx.part)),
     };
     check_term_names(ctx)?;
     pack_output(ctx, hidden)
+}
+
+fn add_main_loss(ctx: &Context, loss: Loss) -> Result<()> {
+    match loss {
+        Loss::PerToken(loss) => {
+            check_token_shape(ctx, "the loss", &loss.dims())?;
+            let masked_loss = host::flatten(loss * ctx.target_mask());
+            ctx.add_loss(Term::LOSS, masked_loss, Per::Target, 1.0);
+        }
+        Loss::PerSequence(loss) => {
+            let [batch, _] = ctx.token_shape();
+            if loss.dims() != [batch] {
+                return Err(ctx.model_error(format!(
+                    "the loss has {} values; it must have one for each of the {batch} sequences",
+                    loss.dims()[0]
+                )));
+            }
+            ctx.add_scored_mean(Term::LOSS, loss, Some(1.0));
+        }
+    }
+    Ok(())
 }
 
 /// The hidden state, followed by the values that are kept in `ctx`.

@@ -202,6 +202,16 @@ pub trait Kernels: Debug + Send + Sync {
         Ok(portable::gelu_backward(x, grad_output))
     }
 
+    /// GELU with the error function.
+    fn exact_gelu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::exact_gelu(x))
+    }
+
+    /// The gradient of `x`.
+    fn exact_gelu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
+        Ok(portable::exact_gelu_backward(x, grad_output))
+    }
+
     /// Dropout, with a row for each token. It is its own backward pass.
     fn dropout(&self, spec: &DropoutSpec, x: Tensor<3>) -> Result<Tensor<3>> {
         Ok(portable::dropout(spec, x))

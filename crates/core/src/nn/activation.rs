@@ -63,6 +63,15 @@ pub fn gelu(x: Split, ctx: &Context) -> Result<Split> {
     x.apply(|x| ops::activation::gelu(ctx, x))
 }
 
+/// GELU with the error function, which transformers calls `gelu`. It is used as [`gelu`] is.
+///
+/// ```text
+/// y = x / 2 * (1 + erf(x / sqrt(2)))
+/// ```
+pub fn exact_gelu(x: Split, ctx: &Context) -> Result<Split> {
+    x.apply(|x| ops::activation::exact_gelu(ctx, x))
+}
+
 /// `x * sigmoid(x)`. [`ShortConv`](super::ShortConv) has an example.
 ///
 /// # Shapes

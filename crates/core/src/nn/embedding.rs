@@ -7,11 +7,12 @@ use burn::Tensor;
 use burn::tensor::Int;
 
 use super::linear::check_whole_input;
+use crate::logits_form::{LazyLogits, Projection};
 use crate::ops::embedding::lookup;
 use crate::ops::exchange;
-use crate::ops::lazy_logits::{LazyLogits, Projection};
+use crate::param::LinearUsage;
 use crate::pass::GradientPlacement;
-use crate::{Axis, Context, Embed, Init, Logits, Param, Result, Scope};
+use crate::{Axis, Context, Embed, Error, Init, Logits, Param, Result, Scope};
 
 /// A table with a row for each token id or position. Transposed, it is a language model's output
 /// layer.
@@ -53,9 +54,12 @@ pub struct Embedding {
 impl Embedding {
     /// Declares `weight`, as `[rows, embed]`.
     pub fn new(scope: &Scope, rows: Axis, embed: Axis, init: Init) -> Self {
-        Self {
-            weight: scope.param("weight", &[rows, embed], init).multiplied(),
-        }
+        let weight = scope.param("weight", &[rows, embed], init).multiplied();
+        weight.note_linear(LinearUsage {
+            input_first: false,
+            is_table: true,
+        });
+        Self { weight }
     }
 
     /// Looks up the row of each id.
@@ -70,6 +74,13 @@ impl Embedding {
             return Err(ctx.model_error(format!(
                 "the rows of `{path}` lie along {embed}, which the layout cuts; \
                  give them an axis of their own"
+            )));
+        }
+
+        if ctx.part.adapters.contains_key(&self.weight.index()) {
+            return Err(Error::Config(format!(
+                "the rows of `{}` are looked up, so it cannot take an adapter; train it whole with lora.train_whole",
+                self.weight.path()
             )));
         }
 
@@ -98,9 +109,15 @@ impl Embedding {
         let projection = Projection {
             input: exchange::enter_parallel_region(ctx, x)?,
             table: self.weight.clone(),
+            frozen_values: None,
             soft_cap: None,
         };
-        Ok(Logits(LazyLogits::Deferred(projection)))
+        let logits = LazyLogits::Deferred(projection);
+        // The losses that take logits in blocks know nothing of adapters.
+        if ctx.part.adapters.contains_key(&self.weight.index()) {
+            return Ok(logits.compute(ctx)?.into());
+        }
+        Ok(Logits(logits))
     }
 }
 

@@ -10,7 +10,7 @@ use burn::tensor::DType;
 
 use crate::ops::linear::{LinearInput, Weight, add_bias};
 use crate::ops::{self, exchange};
-use crate::param::{Fused, FusedSlot};
+use crate::param::{Fused, FusedSlot, LinearUsage};
 use crate::pass::GradientPlacement;
 use crate::{Axis, Context, Init, Param, Result, Scope, Split};
 
@@ -42,6 +42,8 @@ pub struct LinearConfig {
     pub(super) init: Init,
     pub(super) bias: bool,
     pub(super) input_first: bool,
+    /// False for a router, which PEFT does not count among the linear layers.
+    pub(super) takes_adapter: bool,
 }
 
 impl LinearConfig {
@@ -51,6 +53,7 @@ impl LinearConfig {
             init,
             bias: false,
             input_first: false,
+            takes_adapter: true,
         }
     }
 
@@ -111,6 +114,12 @@ impl LinearConfig {
             .bias
             .then(|| scope.declare("bias", &[output], Init::Constant(0.0), fused("bias", 0)));
 
+        if self.takes_adapter {
+            weight.note_linear(LinearUsage {
+                input_first: self.input_first,
+                is_table: false,
+            });
+        }
         Linear {
             weight: weight.multiplied(),
             bias,

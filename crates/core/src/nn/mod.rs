@@ -31,7 +31,7 @@ mod score_terms;
 mod short_conv;
 mod stock;
 
-pub use activation::{clamped_swiglu, gelu, silu, swiglu};
+pub use activation::{clamped_swiglu, exact_gelu, gelu, silu, swiglu};
 pub use attention::Attention;
 pub use delta_rule::{DeltaGates, DeltaRule};
 pub use dropout::Dropout;

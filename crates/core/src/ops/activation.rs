@@ -4,7 +4,7 @@ use burn::Tensor;
 
 use super::cast::to_compute_dtype;
 use super::custom::Op;
-use crate::kernels::ClampedSwiglu;
+use crate::kernels::{ClampedSwiglu, Kernels};
 use crate::{Context, Result};
 
 pub(crate) fn swiglu(ctx: &Context, gate: Tensor<3>, up: Tensor<3>) -> Result<Tensor<3>> {
@@ -25,25 +25,39 @@ pub(crate) fn swiglu(ctx: &Context, gate: Tensor<3>, up: Tensor<3>) -> Result<Te
 }
 
 pub(crate) fn gelu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
-    let kernels = ctx.kernels().clone();
-    let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
-    let output = kernels.gelu(x.clone())?;
+    elementwise(ctx, x, <dyn Kernels>::gelu, <dyn Kernels>::gelu_backward)
+}
 
-    let x = op.save(ctx, x);
-    Ok(op.finish(output, move |grad_output| {
-        let grad_x = kernels.gelu_backward(x.restore(), grad_output)?;
-        Ok([Some(grad_x)])
-    }))
+pub(crate) fn exact_gelu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    elementwise(
+        ctx,
+        x,
+        <dyn Kernels>::exact_gelu,
+        <dyn Kernels>::exact_gelu_backward,
+    )
 }
 
 pub(crate) fn silu(ctx: &Context, x: Tensor<3>) -> Result<Tensor<3>> {
+    elementwise(ctx, x, <dyn Kernels>::silu, <dyn Kernels>::silu_backward)
+}
+
+type Forward = fn(&(dyn Kernels + 'static), Tensor<3>) -> Result<Tensor<3>>;
+/// Takes the input and the output's gradient.
+type Backward = fn(&(dyn Kernels + 'static), Tensor<3>, Tensor<3>) -> Result<Tensor<3>>;
+
+fn elementwise(
+    ctx: &Context,
+    x: Tensor<3>,
+    forward: Forward,
+    backward: Backward,
+) -> Result<Tensor<3>> {
     let kernels = ctx.kernels().clone();
     let (op, [x]) = Op::begin([to_compute_dtype(ctx, x)]);
-    let output = kernels.silu(x.clone())?;
+    let output = forward(&*kernels, x.clone())?;
 
     let x = op.save(ctx, x);
     Ok(op.finish(output, move |grad_output| {
-        Ok([Some(kernels.silu_backward(x.restore(), grad_output)?)])
+        Ok([Some(backward(&*kernels, x.restore(), grad_output)?)])
     }))
 }
 

@@ -27,16 +27,7 @@ pub(crate) fn dropout(
     rate: f64,
     offset: ShardOffset,
 ) -> Result<Tensor<3>> {
-    let seq = x.dims()[1];
-    let row_keys = row_keys_input(ctx, ctx.next_site(), seq, move |sample_key, row_keys| {
-        let positions = offset.position..offset.position + seq;
-        row_keys.extend(positions.map(|position| sample_key.at(position as u64)));
-    });
-    let spec = DropoutSpec {
-        mask: DropoutMask::new(rate),
-        row_keys,
-        first_column: offset.column,
-    };
+    let spec = spec_at(ctx, ctx.next_site(), x.dims()[1], rate, offset);
 
     let kernels = ctx.kernels().clone();
     let (op, [x]) = Op::begin([x]);
@@ -46,6 +37,25 @@ pub(crate) fn dropout(
         let grad_x = kernels.dropout(&spec, grad_output)?;
         Ok([Some(grad_x)])
     }))
+}
+
+/// The dropout at `site`, for `seq` positions of each sample.
+pub(super) fn spec_at(
+    ctx: &Context,
+    site: Site,
+    seq: usize,
+    rate: f64,
+    offset: ShardOffset,
+) -> DropoutSpec {
+    let row_keys = row_keys_input(ctx, site, seq, move |sample_key, row_keys| {
+        let positions = offset.position..offset.position + seq;
+        row_keys.extend(positions.map(|position| sample_key.at(position as u64)));
+    });
+    DropoutSpec {
+        mask: DropoutMask::new(rate),
+        row_keys,
+        first_column: offset.column,
+    }
 }
 
 /// The keys of the dropout at `site`, on the device and in the form of [`DropoutSpec::row_keys`].

@@ -7,23 +7,49 @@ use burn::Tensor;
 use burn::tensor::DType;
 
 use super::linear::{LinearInput, Weight};
+use super::param::ParamHandle;
+use crate::kernels::{Destination, Matrix};
+use crate::logits_form::{LazyLogits, Projection};
 use crate::pass::GradientPlacement;
-use crate::{Axis, Context, Param, Result, Split};
+use crate::{Axis, Context, Result, Split};
 
-#[derive(Clone, Debug)]
-pub(crate) enum LazyLogits {
-    Computed(Split),
-    Deferred(Projection),
-}
+impl Projection {
+    /// This rank's shard of the table, flat.
+    pub(crate) fn table_values(&self, ctx: &Context) -> Result<Tensor<1>> {
+        match &self.frozen_values {
+            Some(values) => Ok(values.clone()),
+            None => ctx.param_values(&self.table),
+        }
+    }
 
-/// The product `input · tableᵀ`, perhaps under a soft cap.
-#[derive(Clone, Debug)]
-pub(crate) struct Projection {
-    /// `[batch, seq, embed]`.
-    pub input: Tensor<3>,
-    /// `[vocab, embed]`.
-    pub table: Param,
-    pub soft_cap: Option<f32>,
+    pub(crate) fn table_handle(&self, ctx: &Context) -> ParamHandle {
+        let handle = ParamHandle::new(ctx, &self.table, GradientPlacement::Partial);
+        match self.frozen_values {
+            Some(_) => handle.frozen(),
+            None => handle,
+        }
+    }
+
+    /// `[batch, seq, vocab]` in `f32`, before any soft cap.
+    fn product(self, ctx: &Context) -> Result<Tensor<3>> {
+        let Some(values) = self.frozen_values else {
+            let weight = Weight {
+                param: &self.table,
+                input_first: false,
+                placement: GradientPlacement::Partial,
+                groups: None,
+            };
+            return LinearInput::new(ctx, self.input).matmul(ctx, weight, DType::F32);
+        };
+
+        let kernels = ctx.kernels();
+        let [batch, seq, width] = self.input.dims();
+        let vocab = values.dims()[0] / width;
+        let input = Matrix::rows_of(kernels.to_compute_dtype(self.input));
+        let table = Matrix::rows_of(values.reshape([vocab, width]));
+        let product = kernels.matmul(input, table.transposed(), Destination::New(DType::F32))?;
+        Ok(product.reshape([batch, seq, vocab]))
+    }
 }
 
 impl LazyLogits {
@@ -42,6 +68,14 @@ impl LazyLogits {
             Self::Deferred(projection) => projection.input.dims(),
         };
         [batch, seq]
+    }
+
+    /// The same logits, for use in another model's context than `ctx`, which made them.
+    pub(crate) fn detached(mut self, ctx: &Context) -> Result<Self> {
+        if let Self::Deferred(projection) = &mut self {
+            projection.frozen_values = Some(projection.table_values(ctx)?);
+        }
+        Ok(self)
     }
 
     /// The logits of the last position alone.
@@ -63,14 +97,9 @@ impl LazyLogits {
             Self::Deferred(projection) => projection,
         };
 
-        let weight = Weight {
-            param: &projection.table,
-            input_first: false,
-            placement: GradientPlacement::Partial,
-            groups: None,
-        };
-        let mut tensor = LinearInput::new(ctx, projection.input).matmul(ctx, weight, DType::F32)?;
-        if let Some(cap) = projection.soft_cap {
+        let cap = projection.soft_cap;
+        let mut tensor = projection.product(ctx)?;
+        if let Some(cap) = cap {
             tensor = soft_cap(tensor, cap);
         }
         Ok(Split { tensor, axis })

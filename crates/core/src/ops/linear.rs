@@ -7,13 +7,15 @@
 //! ```
 //!
 //! Both gradients are accumulated in place by the product itself. `dW` is a separate job for the
-//! runtime, so that a zero-bubble schedule can run it later than `dX`.
+//! runtime, so that a zero-bubble schedule can run it later than `dX`. A weight's adapter
+//! joins all three here.
 
 use std::cell::OnceCell;
 
 use burn::Tensor;
 use burn::tensor::DType;
 
+use super::adapter::AdapterCall;
 use super::custom::Op;
 use super::junction::Junction;
 use super::param::ParamHandle;
@@ -69,8 +71,19 @@ impl LinearInput {
     ) -> Result<Tensor<3>> {
         let kernels = ctx.kernels().clone();
         let handle = ParamHandle::new(ctx, weight.param, weight.placement);
+        let adapter = match ctx.part.adapters.get(&weight.param.index()) {
+            Some(adapter) => Some(AdapterCall::new(
+                ctx,
+                adapter,
+                weight.placement,
+                self.values.dims(),
+            )?),
+            None => None,
+        };
+        let is_trained =
+            handle.is_trained() || adapter.as_ref().is_some_and(AdapterCall::is_trained);
         let stand_in = self.junction.stand_in.clone();
-        let (op, _) = Op::begin_with_params(ctx, [stand_in], handle.is_trained());
+        let (op, _) = Op::begin_with_params(ctx, [stand_in], is_trained);
 
         let weight_values = ctx.param_values(weight.param)?;
         let [batch, seq, inputs] = self.values.dims();
@@ -86,20 +99,32 @@ impl LinearInput {
         };
 
         let x = Matrix::rows_of(self.values.clone()); // [tokens, inputs]
-        let y = times_weight(
+        let mut y = times_weight(
             &*kernels,
             x,
             weight_matrix(weight_values),
             groups.as_ref(),
             Destination::New(output_dtype),
         )?;
+        let mut adapter_and_hidden = None;
+        if let Some(adapter) = adapter {
+            let hidden;
+            (y, hidden) = adapter.forward(self.values.clone(), y)?;
+            adapter_and_hidden = Some((adapter, hidden));
+        }
         let y = y.reshape([batch, seq, outputs]);
 
-        let saved_x = handle.is_trained().then(|| self.save_once(ctx, &op));
+        let saved_x = is_trained.then(|| self.save_once(ctx, &op));
         let grad_x_contributor = op.tracks(0).then(|| self.junction.contributor());
         let input_dtype = self.dtype;
         Ok(op.finish(y, move |grad_y| {
             let grad_y = Matrix::rows_of(kernels.to_compute_dtype(grad_y)); // [tokens, outputs]
+
+            let mut adapter_and_grad = None;
+            if let Some((adapter, hidden)) = adapter_and_hidden {
+                let grad_hidden = adapter.backward(saved_x.clone(), hidden, grad_y.clone())?;
+                adapter_and_grad = Some((adapter, grad_hidden));
+            }
 
             // dX += dY · Wᵀ.
             let mut grad_stand_in = None;
@@ -107,13 +132,17 @@ impl LinearInput {
                 grad_stand_in = contributor.contribute(|grad_x| {
                     let weight = weight_matrix(handle.values()?);
                     let destination = Destination::accumulating(grad_x, input_dtype);
-                    times_weight(
+                    let grad_x = times_weight(
                         &*kernels,
                         grad_y.clone(),
                         weight.transposed(),
                         groups.as_ref(),
                         destination,
-                    )
+                    )?;
+                    match adapter_and_grad {
+                        Some((adapter, grad_hidden)) => adapter.add_grad_input(grad_hidden, grad_x),
+                        None => Ok(grad_x),
+                    }
                 })?;
             }
 

@@ -11,6 +11,7 @@
 //! runtime through a `ParamHandle`.
 
 pub(crate) mod activation;
+mod adapter;
 pub(crate) mod attention;
 pub(crate) mod attention_mask;
 pub(crate) mod cast;

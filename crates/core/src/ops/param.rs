@@ -44,6 +44,14 @@ impl ParamHandle {
         }
     }
 
+    /// The same handle, which takes no gradient.
+    pub(crate) fn frozen(self) -> Self {
+        Self {
+            placement: None,
+            ..self
+        }
+    }
+
     pub(crate) fn is_trained(&self) -> bool {
         self.placement.is_some()
     }
@@ -88,7 +96,7 @@ pub(crate) fn local_shard(
     param: &Param,
     placement: GradientPlacement,
 ) -> Result<Tensor<1>> {
-    check_not_experts(ctx, param)?;
+    check_is_plain(ctx, param)?;
     let handle = ParamHandle::new(ctx, param, placement);
     let op = Op::begin_without_inputs(ctx, handle.is_trained());
     let shard = widen(ctx.param_values(param)?).unsqueeze(); // [1, 1, values]
@@ -106,7 +114,7 @@ fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
         return local_shard(ctx, param, ctx.placement());
     };
 
-    check_not_experts(ctx, param)?;
+    check_is_plain(ctx, param)?;
 
     // View the parameter as `[before, cut, after]`, around the dimension that is cut.
     let runtime = ctx.runtime().clone();
@@ -138,7 +146,13 @@ fn whole(ctx: &Context, param: &Param) -> Result<Tensor<1>> {
     Ok(flatten(tracked))
 }
 
-fn check_not_experts(ctx: &Context, param: &Param) -> Result<()> {
+fn check_is_plain(ctx: &Context, param: &Param) -> Result<()> {
+    if ctx.part.adapters.contains_key(&param.index()) {
+        return Err(ctx.model_error(format!(
+            "`{}` is read as a value, which would leave out its adapter; remove its layer from lora.targets",
+            param.path()
+        )));
+    }
     if param.experts().is_none() {
         return Ok(());
     }

@@ -7,7 +7,7 @@ use burn::Tensor;
 
 use super::custom::Op;
 use super::exchange::sum_within_region;
-use crate::pass::{Runtime, TokenGroup};
+use crate::pass::{Divisor, Runtime, Term, TokenGroup};
 use crate::{Context, Per, Result, host};
 
 impl Context<'_> {
@@ -43,11 +43,40 @@ impl Context<'_> {
     /// Adds `weight` times the mean of `losses` over the global batch's sequences, and logs that mean
     /// as `name`. `losses` has a value for each sequence, computed from [`Context::sum_over_sequence`].
     pub fn add_sequence_loss(&self, name: &str, losses: Tensor<1>, weight: f32) {
+        self.add_loss(name, self.own_share(losses), Per::Sequence, weight);
+    }
+
+    /// Logs as `name` the mean of `values` over the global batch's sequences that have a target. `values` has one
+    /// for each sequence, computed from [`Context::sum_over_sequence`].
+    pub fn add_sequence_metric(&self, name: &str, values: Tensor<1>) {
+        self.add_scored_mean(name, values.inner(), None);
+    }
+
+    /// Adds the mean of `values` over the sequences that have a target, as a metric or with a weight in the loss.
+    pub(crate) fn add_scored_mean(&self, name: &str, values: Tensor<1>, loss_weight: Option<f32>) {
+        let is_padding = self.float_input("sequences without targets".into(), |inputs| {
+            let samples = inputs.batch.samples().iter();
+            samples
+                .map(|sample| f32::from(!sample.is_scored()))
+                .collect()
+        });
+        // Padding may give any value, even one that is not finite.
+        let values = values.mask_fill(is_padding.greater_elem(0.0), 0.0);
+        let term = Term {
+            name: name.to_owned(),
+            sum: host::total(self.own_share(values)),
+            divisor: Divisor::Global(Per::ScoredSequence),
+        };
+        self.add_term(term, loss_weight);
+    }
+
+    /// This rank's share of `values`, which every rank with some of the same sequences has too.
+    fn own_share(&self, values: Tensor<1>) -> Tensor<1> {
         let mut holders = self.context_group().size;
         if self.sequence_split {
             holders *= self.runtime().tp_group().size;
         }
-        self.add_loss(name, losses / holders as f32, Per::Sequence, weight);
+        values / holders as f32
     }
 }
 

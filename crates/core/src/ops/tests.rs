@@ -93,8 +93,10 @@ impl Block for EveryLayer {
         let (x, normed) = self.norms.2.forward_residual(x, attended, ctx)?;
         let [gate, up] = Linear::expand_all([gate, up], normed, ctx)?;
         Ok(x + down.contract(
-            self.dropout
-                .forward_split(swiglu(gate, gelu(up, ctx)?, ctx)?, ctx)?,
+            self.dropout.forward_split(
+                swiglu(crate::nn::exact_gelu(gate, ctx)?, gelu(up, ctx)?, ctx)?,
+                ctx,
+            )?,
             ctx,
         )?)
     }
@@ -288,6 +290,7 @@ fn results(
         batch,
         epoch: 0.0,
         counts: Counts {
+            scored_sequences: 0,
             targets: 3,
             sequences: 2,
             ..Counts::default()

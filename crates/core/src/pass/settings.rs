@@ -7,6 +7,7 @@ use super::input_cache::{InputCache, StepInputs};
 use super::kv_cache::KvCache;
 use super::runtime::Runtime;
 use crate::kernels::Kernels;
+use crate::logits_form::Logits;
 
 /// One micro-batch's way through a model.
 pub struct Pass<'a> {
@@ -34,6 +35,8 @@ pub struct Pass<'a> {
     pub backward_follows: bool,
     /// The keys and values of earlier tokens, during generation.
     pub cache: Option<&'a RefCell<KvCache>>,
+    /// What a frozen model made of the same micro-batch, in a pass that reaches the head.
+    pub frozen_logits: Option<Logits>,
 }
 
 impl<'a> Pass<'a> {
@@ -58,6 +61,7 @@ impl<'a> Pass<'a> {
             probing_batch: false,
             backward_follows: false,
             cache: None,
+            frozen_logits: None,
         }
     }
 }

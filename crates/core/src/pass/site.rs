@@ -16,6 +16,15 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// The site of the adapter with this first `factor`. It is apart from the numbered calls, so that adapters
+    /// change none of the model's own random numbers.
+    pub(crate) fn of_adapter(part: usize, factor: usize) -> Self {
+        Self {
+            part,
+            call: u64::MAX - factor as u64,
+        }
+    }
+
     /// A dropout key for each sample. The key depends on the sample's place in the global batch,
     /// and not on the layout.
     pub(crate) fn sample_keys(self, inputs: StepInputs) -> impl Iterator<Item = Key> + use<> {

@@ -18,6 +18,8 @@ pub enum Per {
     Target,
     /// The number of sequences.
     Sequence,
+    /// The number of sequences that have an unmasked target. A batch's padding has none.
+    ScoredSequence,
 }
 
 /// The size of a global batch.
@@ -29,16 +31,24 @@ pub struct Counts {
     pub targets: u64,
     /// Sequences.
     pub sequences: u64,
+    /// Sequences with an unmasked target.
+    pub scored_sequences: u64,
 }
 
 impl Counts {
-    /// One over the count that `per` names, or zero if there is nothing to count.
-    pub fn reciprocal(self, per: Per) -> f64 {
-        let count = match per {
+    /// The count that `per` names.
+    pub fn of(self, per: Per) -> u64 {
+        match per {
             Per::Token => self.tokens,
             Per::Target => self.targets,
             Per::Sequence => self.sequences,
-        };
+            Per::ScoredSequence => self.scored_sequences,
+        }
+    }
+
+    /// One over the count that `per` names, or zero if there is nothing to count.
+    pub fn reciprocal(self, per: Per) -> f64 {
+        let count = self.of(per);
         if count == 0 { 0.0 } else { 1.0 / count as f64 }
     }
 }

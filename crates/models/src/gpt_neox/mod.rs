@@ -16,7 +16,7 @@ use ashloom_core::{
     Architecture, Axis, Block, Context, Embed, Head, Init, Logits, Model, Result, Scope,
 };
 use burn::Tensor;
-use burn::tensor::{Int, activation};
+use burn::tensor::Int;
 pub use config::GptNeoxConfig;
 
 impl Architecture for GptNeoxConfig {
@@ -116,7 +116,7 @@ impl NeoxBlock {
     fn mlp(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let hidden = self.dense_h_to_4h.expand(x, ctx)?; // [batch, seq, mlp]
         let hidden = if self.is_gelu_exact {
-            hidden.map(&[], ctx, activation::gelu)?
+            nn::exact_gelu(hidden, ctx)?
         } else {
             nn::gelu(hidden, ctx)?
         };

@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Losses {
-    /// The mean loss of the unmasked targets, without auxiliary terms; zero if there are none.
+    /// The mean loss, without auxiliary terms; zero if every target is masked.
     pub loss: f64,
+    /// What `loss` is a mean over: the unmasked targets, or the sequences with any if the loss is per sequence.
+    pub count: u64,
     /// The number of unmasked targets.
     pub targets: u64,
     /// The number of input tokens.

@@ -202,6 +202,10 @@ impl Totals {
         let loss = means.remove(Term::LOSS).unwrap_or(0.0);
         let mut losses = Losses {
             loss,
+            count: match table.get(Term::LOSS) {
+                Some(&Divisor::Global(per)) => counts.of(per),
+                _ => counts.targets,
+            },
             targets: counts.targets,
             tokens: counts.tokens,
             terms: means,

@@ -4,15 +4,15 @@
 //! replicas would all read the same bytes, from every file of a sharded checkpoint. So those divide the
 //! reading, and all-gather what they read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use ashloom_core::{Param, StateSpec, host};
 use ashloom_store::{Manifest, Region, balanced};
 use burn::Tensor;
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 
-use super::names::{AVERAGE, UPDATES, state_name};
+use super::names::{AVERAGE, UPDATES, first_value_name, state_name};
 use super::reader::WeightReader;
 use super::source::{LoadRules, Weights};
 use crate::comm::{Collective, Group};
@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::layout::Holders;
 use crate::mesh::Mesh;
 use crate::plan::Plan;
-use crate::state::Stores;
+use crate::state::{Stores, WeightStore};
 
 /// Up to this many replicas each read for themselves, which needs no communication.
 const MOST_READING_ALONE: usize = 8;
@@ -33,23 +33,8 @@ pub(crate) fn load(
     mesh: &Mesh,
     stores: &Stores,
 ) -> Result<()> {
-    let replicas_of = |holders| mesh.holders[&holders].replicas.clone().unobserved();
-    let reads_together =
-        |replicas: &Group| replicas.size() > MOST_READING_ALONE && *weights != Weights::Fresh;
-
-    let mut reader = WeightReader::open(&plan.model, weights, rules, plan.seed);
-    for replicas in mesh
-        .holders
-        .keys()
-        .copied()
-        .map(replicas_of)
-        .filter(reads_together)
-    {
-        reader = replicas.all_or_none("opening the weights", reader, failed_on);
-    }
-    let mut reader = reader?;
-
-    if let (Weights::Resume(_), Some(checkpoint)) = (weights, reader.checkpoint()) {
+    let mut reader = open(weights, rules, plan, mesh)?;
+    if let (Weights::Resume(_), Some(checkpoint)) = (weights.own(), reader.checkpoint()) {
         for (param, count) in stored_updates(plan, checkpoint.manifest()) {
             stores.optimizer.set_updates(param, count);
         }
@@ -57,19 +42,67 @@ pub(crate) fn load(
 
     for &holders in mesh.holders.keys() {
         let wanted = wanted_tensors(plan, holders, stores);
-        let mut loader = Loader {
-            reader: &mut reader,
-            replicas: replicas_of(holders),
-            bytes_for_copies: rules.budget.for_copies() as usize,
-        };
-        let tensors = if reads_together(&loader.replicas) {
-            loader.read_together(&wanted)?
-        } else {
-            loader.read_alone(&wanted)?
-        };
+        let tensors = Loader::new(&mut reader, mesh, holders, rules).read_all(weights, &wanted)?;
         store(&wanted, tensors, stores);
     }
     Ok(())
+}
+
+/// Replaces weights in `first_weights` by the first values that the checkpoint of `weights` keeps, if any.
+/// Returns the indices of those parameters in the whole model.
+pub(crate) fn load_first_values(
+    weights: &Weights,
+    rules: &LoadRules,
+    plan: &Plan,
+    mesh: &Mesh,
+    first_weights: &WeightStore,
+) -> Result<BTreeSet<usize>> {
+    let mut reader = open(weights, rules, plan, mesh)?;
+    let mut kept = BTreeSet::new();
+    if let Some(checkpoint) = reader.checkpoint() {
+        let is_kept = |param: &&Param| {
+            checkpoint
+                .manifest()
+                .tensors
+                .contains_key(&first_value_name(param))
+        };
+        kept.extend(plan.model.params().iter().filter(is_kept).map(Param::index));
+    }
+
+    for &holders in mesh.holders.keys() {
+        let mut wanted = Vec::new();
+        for (&index, placement) in &plan.placements {
+            if placement.holders == holders && kept.contains(&index) {
+                let param = plan.param(index);
+                wanted.push(Wanted {
+                    param,
+                    state: Some(first_value_name(param)),
+                    region: placement.stored.clone(),
+                    dtype: DType::F32,
+                });
+            }
+        }
+        let tensors = Loader::new(&mut reader, mesh, holders, rules).read_all(weights, &wanted)?;
+        for (wanted, tensor) in wanted.iter().zip(tensors) {
+            first_weights.set_stored(wanted.param.index(), tensor);
+        }
+    }
+    Ok(kept)
+}
+
+fn reads_together(replicas: &Group, weights: &Weights) -> bool {
+    replicas.size() > MOST_READING_ALONE && *weights != Weights::Fresh
+}
+
+fn open(weights: &Weights, rules: &LoadRules, plan: &Plan, mesh: &Mesh) -> Result<WeightReader> {
+    let mut reader = WeightReader::open(&plan.model, weights, rules, plan.seed);
+    for groups in mesh.holders.values() {
+        let replicas = groups.replicas.clone().unobserved();
+        if reads_together(&replicas, weights) {
+            reader = replicas.all_or_none("opening the weights", reader, failed_on);
+        }
+    }
+    reader
 }
 
 fn store(wanted: &[Wanted], tensors: Vec<Tensor<1>>, stores: &Stores) {
@@ -114,6 +147,8 @@ struct Wanted<'a> {
     /// The name of a tensor of optimizer state; `None` for the weight.
     state: Option<String>,
     region: Region,
+    /// The type that the rank keeps it in.
+    dtype: DType,
 }
 
 /// All weights of these `holders`, and then all their optimizer state.
@@ -129,6 +164,11 @@ fn wanted_tensors<'a>(plan: &'a Plan, holders: Holders, stores: &Stores) -> Vec<
             param,
             state: None,
             region: placement.stored.clone(),
+            dtype: if plan.narrowed.contains(&index) {
+                DType::BF16
+            } else {
+                DType::F32
+            },
         });
         if stores.optimizer.updates(index) > 0 {
             for spec in plan.state_specs(index) {
@@ -137,6 +177,7 @@ fn wanted_tensors<'a>(plan: &'a Plan, holders: Holders, stores: &Stores) -> Vec<
                     param,
                     state,
                     region: placement.state_region(&spec),
+                    dtype: DType::F32,
                 });
             }
         }
@@ -152,13 +193,29 @@ struct Piece {
     region: Region,
 }
 
-struct Loader<'a, 'rules> {
-    reader: &'a mut WeightReader<'rules>,
+struct Loader<'a> {
+    reader: &'a mut WeightReader,
     replicas: Group,
     bytes_for_copies: usize,
 }
 
-impl Loader<'_, '_> {
+impl<'a> Loader<'a> {
+    fn new(reader: &'a mut WeightReader, mesh: &Mesh, holders: Holders, rules: &LoadRules) -> Self {
+        Self {
+            reader,
+            replicas: mesh.holders[&holders].replicas.clone().unobserved(),
+            bytes_for_copies: rules.budget.for_copies() as usize,
+        }
+    }
+
+    fn read_all(mut self, weights: &Weights, wanted: &[Wanted]) -> Result<Vec<Tensor<1>>> {
+        if reads_together(&self.replicas, weights) {
+            self.read_together(wanted)
+        } else {
+            self.read_alone(wanted)
+        }
+    }
+
     fn device(&self) -> &Device {
         self.replicas.device()
     }
@@ -180,14 +237,14 @@ impl Loader<'_, '_> {
         // On the CPU a tensor is read in place. For a GPU it goes a window at a time, of which the
         // driver stages a second copy.
         let is_on_cpu = host::is_cpu(self.device());
-        let window_len = if is_on_cpu {
-            usize::MAX
-        } else {
-            self.bytes_for_copies / (2 * size_of::<f32>())
-        };
 
         let mut tensors = Vec::new();
         for wanted in all_wanted {
+            let window_len = if is_on_cpu && wanted.dtype == DType::F32 {
+                usize::MAX
+            } else {
+                self.bytes_for_copies / (2 * size_of::<f32>())
+            };
             let mut tensor = host::flat(Vec::new());
             for window in wanted.region.windows(window_len) {
                 let values = self.read(wanted, &window)?;
@@ -247,12 +304,13 @@ impl Loader<'_, '_> {
         window: &Region,
         values: Tensor<1>,
     ) -> Result<()> {
+        let values = host::cast(values, wanted.dtype);
         if window.len() == wanted.region.len() {
             *tensor = values;
         } else {
             let start = window.window().start - wanted.region.window().start;
             let whole = match start {
-                0 => host::zeros(wanted.region.len(), self.device()),
+                0 => Tensor::zeros([wanted.region.len()], (self.device(), wanted.dtype)),
                 // With no other owner, the tensor is written in place.
                 _ => mem::replace(tensor, host::flat(Vec::new())),
             };

@@ -17,8 +17,9 @@ mod source;
 mod stored;
 mod writer;
 
-pub(crate) use load::load;
+pub(crate) use load::{load, load_first_values};
 pub use names::{AVERAGE, LAYOUT, param_of_state};
+pub use published_names::unwrapped;
 pub use reader::WeightReader;
 pub use rules::SplitRules;
 pub use save::{Save, SaveReport};

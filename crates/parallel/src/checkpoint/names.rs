@@ -11,6 +11,9 @@ pub(super) const UPDATES: &str = "optimizer_updates";
 /// The name of the optimizer state that is a moving average of the weight.
 pub const AVERAGE: &str = "ema";
 
+/// The name of the state that is a trained weight's first value, which the frozen model computes with.
+const FIRST_VALUE: &str = "reference";
+
 const STATE_PREFIX: &str = "optimizer/";
 
 pub(super) fn state_name(param: &Param, spec: &StateSpec) -> String {
@@ -19,6 +22,10 @@ pub(super) fn state_name(param: &Param, spec: &StateSpec) -> String {
 
 pub(super) fn average_name(param: &Param) -> String {
     state_name(param, &StateSpec::per_value(AVERAGE))
+}
+
+pub(super) fn first_value_name(param: &Param) -> String {
+    state_name(param, &StateSpec::per_value(FIRST_VALUE))
 }
 
 /// The path of the parameter that a checkpoint's tensor is optimizer state of; `None` for a weight.

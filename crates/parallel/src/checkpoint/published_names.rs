@@ -10,12 +10,15 @@ use ashloom_core::{Model, Param};
 use ashloom_store::Published;
 
 /// The parts that PyTorch's wrappers put into the names of a state dict: `torch.compile`, activation
-/// checkpointing and FSDP. DDP's `module` comes only at the start.
-const WRAPPERS: [&str; 3] = [
+/// checkpointing, FSDP and PEFT. DDP's `module` and [`PEFT_PREFIX`] come only at the start.
+const WRAPPERS: [&str; 4] = [
+    "base_layer",
     "_orig_mod",
     "_checkpoint_wrapped_module",
     "_fsdp_wrapped_module",
 ];
+
+const PEFT_PREFIX: &str = "base_model.model.";
 
 /// The stored tensors that hold one parameter, by their names in the files.
 pub(super) enum Source {
@@ -26,7 +29,8 @@ pub(super) enum Source {
 }
 
 /// `name` as the model would have saved it without PyTorch's wrappers, and outside any larger model.
-pub(super) fn unwrapped(model: &Model, name: &str) -> String {
+pub fn unwrapped(model: &Model, name: &str) -> String {
+    let name = name.strip_prefix(PEFT_PREFIX).unwrap_or(name);
     let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
     let parts: Vec<_> = parts.skip_while(|&part| part == "module").collect();
     model.published_forms().with_own_prefix(&parts.join("."))

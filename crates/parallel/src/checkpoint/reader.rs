@@ -2,6 +2,9 @@
 //!
 //! A parameter's values come from one stored tensor, or from its initializer if there is no source or
 //! the rules say so. Opening checks that each parameter has a tensor and each tensor a purpose.
+//!
+//! Adapters on a base are two stores, and a parameter comes from the first that has it. A model's adapters
+//! are fresh if its one store has none.
 
 use std::collections::BTreeMap;
 
@@ -11,41 +14,68 @@ use ashloom_store::{Checkpoint, Dtype, Region};
 
 use super::grow::GrownTable;
 use super::source::{LoadRules, Weights};
-use super::stored::{Matched, Store, any_matches};
+use super::stored::{Matched, Store, any_matches, check_patterns};
 use crate::error::{Error, Result};
 
+const OWN: usize = 0;
+const BASE: usize = 1;
+
 /// Reads any region of any of a model's parameters, without an engine.
-pub struct WeightReader<'a> {
-    rules: &'a LoadRules,
+pub struct WeightReader {
     seed: u64,
-    /// `None` for fresh weights.
-    store: Option<Store>,
-    matched: Matched,
-    /// The tables that are larger in the model than in the store, by their paths.
+    /// None for fresh weights, and two for adapters on a base.
+    stores: Vec<MatchedStore>,
+    /// Which of them has each parameter; `None` for a fresh one.
+    store_of: Vec<Option<usize>>,
+    /// The tables that are larger in the model than in their store, by their paths.
     grown: BTreeMap<String, GrownTable>,
 }
 
-impl<'a> WeightReader<'a> {
+struct MatchedStore {
+    store: Store,
+    matched: Matched,
+}
+
+impl WeightReader {
     /// Checks the stored names and shapes against the model, reading no values. `seed` draws any fresh
     /// ones.
-    pub fn open(
-        model: &'a Model,
-        weights: &Weights,
-        rules: &'a LoadRules,
-        seed: u64,
-    ) -> Result<Self> {
-        let store = Store::open(model, weights, rules)?;
-        let matched = match &store {
-            Some(store) => store.match_to(model, rules)?,
-            None => Matched::default(),
-        };
-        let reader = Self {
-            rules,
+    pub fn open(model: &Model, weights: &Weights, rules: &LoadRules, seed: u64) -> Result<Self> {
+        let mut reader = Self {
             seed,
-            store,
-            matched,
+            stores: Vec::new(),
+            store_of: vec![None; model.params().len()],
             grown: BTreeMap::new(),
         };
+        let Some(own) = Store::open(model, weights.own(), rules)? else {
+            return Ok(reader);
+        };
+        let mut stores = vec![own];
+        if let Some(base) = weights.base() {
+            let rules_of_base = LoadRules {
+                ema: false,
+                ..rules.clone()
+            };
+            stores.extend(Store::open(model, base, &rules_of_base)?);
+        }
+        check_patterns(
+            "initialize",
+            &rules.initialize,
+            model.params().iter().map(Param::path),
+        )?;
+        check_patterns(
+            "ignore",
+            &rules.ignore,
+            stores.iter().flat_map(Store::names),
+        )?;
+
+        reader.store_of = choose_stores(model, &stores, rules);
+        for (index, store) in stores.into_iter().enumerate() {
+            let is_wanted = |param: &Param| reader.store_of[param.index()] == Some(index);
+            // A checkpoint knows its base by a digest, so whatever else the base holds does not matter.
+            let refuses_strays = index == OWN || matches!(weights.own(), Weights::Adapter(_));
+            let matched = store.match_to(model, rules, is_wanted, refuses_strays)?;
+            reader.stores.push(MatchedStore { store, matched });
+        }
 
         // A type that cannot be read is refused now, not in the middle of loading.
         for param in model.params() {
@@ -56,19 +86,28 @@ impl<'a> WeightReader<'a> {
 
     /// How `param` is stored.
     pub fn dtype(&self, param: &Param) -> Result<Dtype> {
-        match &self.store {
-            Some(store) if !any_matches(&self.rules.initialize, param.path()) => store.dtype(param),
-            _ => Ok(Dtype::F32),
+        match self.store_of[param.index()] {
+            Some(index) => self.stores[index].store.dtype(param),
+            None => Ok(Dtype::F32),
         }
+    }
+
+    /// Whether `param` is read, unchanged, from the last store: the base if there is one.
+    pub fn is_in_last_store(&self, param: &Param) -> bool {
+        let Some(last) = self.stores.last() else {
+            return false;
+        };
+        self.store_of[param.index()] == Some(self.stores.len() - 1)
+            && !last.matched.stored_rows.contains_key(param.path())
     }
 
     /// Fills `out` with a region of `param`.
     pub fn read(&mut self, param: &Param, region: &Region, out: &mut [f32]) -> Result<()> {
-        let store = match &mut self.store {
-            Some(store) if !any_matches(&self.rules.initialize, param.path()) => store,
-            _ => return initialize(param, self.seed, region, out),
+        let Some(index) = self.store_of[param.index()] else {
+            return initialize(param, self.seed, region, out);
         };
-        if let Some(&stored_rows) = self.matched.stored_rows.get(param.path()) {
+        let MatchedStore { store, matched } = &mut self.stores[index];
+        if let Some(&stored_rows) = matched.stored_rows.get(param.path()) {
             let table = self
                 .grown
                 .entry(param.path().to_owned())
@@ -81,7 +120,7 @@ impl<'a> WeightReader<'a> {
 
         // A file may hold a tied weight twice. If the two differ, tying them would silently change
         // the model.
-        for copy in self.matched.copies.get(param.path()).into_iter().flatten() {
+        for copy in matched.copies.get(param.path()).into_iter().flatten() {
             if !store.holds(copy, region, out)? {
                 return Err(Error::Weights(format!(
                     "`{copy}` differs from `{}` in {}, though the configuration ties them; \
@@ -94,13 +133,35 @@ impl<'a> WeightReader<'a> {
         Ok(())
     }
 
-    /// The checkpoint, if the weights come from one.
+    /// The checkpoint, if the weights come from one. It is never a base.
     pub fn checkpoint(&mut self) -> Option<&mut Checkpoint> {
-        match &mut self.store {
-            Some(Store::Checkpoint { checkpoint, .. }) => Some(checkpoint),
-            _ => None,
+        match &mut self.stores.first_mut()?.store {
+            Store::Checkpoint { checkpoint, .. } => Some(checkpoint),
+            Store::Published { .. } => None,
         }
     }
+}
+
+/// The store that must have each parameter; `None` for a fresh one.
+fn choose_stores(model: &Model, stores: &[Store], rules: &LoadRules) -> Vec<Option<usize>> {
+    let is_in_own = stores[OWN].has_each(model);
+    let has_base = stores.len() > BASE;
+    let mut params = model.params().iter();
+    let has_adapters =
+        has_base || params.any(|param| param.is_adapter() && is_in_own[param.index()]);
+
+    let choose = |param: &Param| {
+        if any_matches(&rules.initialize, param.path()) {
+            None
+        } else if param.is_adapter() {
+            has_adapters.then_some(OWN)
+        } else if has_base && !is_in_own[param.index()] {
+            Some(BASE)
+        } else {
+            Some(OWN)
+        }
+    };
+    model.params().iter().map(choose).collect()
 }
 
 /// A fresh value depends only on its index in the whole parameter, so every layout draws the same.

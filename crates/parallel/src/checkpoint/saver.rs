@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ashloom_store::{Budget, Dtype, Manifest, TensorRecord};
 
-use super::names::{LAYOUT, UPDATES, state_name};
+use super::names::{LAYOUT, UPDATES, first_value_name, state_name};
 use super::save::{Save, SaveReport};
 use super::snapshot::{Held, Snapshot};
 use super::writer::Writer;
@@ -119,6 +119,20 @@ fn snapshot(plan: &Plan, stores: &Stores) -> Snapshot {
     let mut tensors = BTreeMap::new();
     for (&index, placement) in &plan.placements {
         let param = plan.param(index);
+        if plan.is_in_base(index) {
+            continue;
+        }
+        if let Some(first) = &stores.first_weights
+            && first.changed.contains(&index)
+        {
+            let first_value = Held {
+                values: first.store.stored(index),
+                start: placement.stored.window().start,
+                is_trained: false,
+            };
+            tensors.insert(first_value_name(param), first_value);
+        }
+
         let is_trained = plan.trains(index);
         let weight = Held {
             values: stores.weights.stored(index),
@@ -149,6 +163,7 @@ fn snapshot(plan: &Plan, stores: &Stores) -> Snapshot {
 /// Every tensor of the whole model, with the rule by which ranks divide its writing.
 fn manifest(plan: &Plan, stores: &Stores) -> Result<Manifest> {
     let mut manifest = Manifest::default();
+    manifest.base = plan.base.as_ref().map(|base| base.record.clone());
     let mut updates_by_path = serde_json::Map::new();
     for (param, rules) in plan
         .model
@@ -156,7 +171,19 @@ fn manifest(plan: &Plan, stores: &Stores) -> Result<Manifest> {
         .iter()
         .zip(plan.layout.split_rules(&plan.model)?)
     {
+        if plan.is_in_base(param.index()) {
+            continue;
+        }
         let like_weight = TensorRecord::new(Dtype::F32, param.shape(), rules.per_value);
+        if stores
+            .first_weights
+            .as_ref()
+            .is_some_and(|first| first.changed.contains(&param.index()))
+        {
+            manifest
+                .tensors
+                .insert(first_value_name(param), like_weight.clone());
+        }
 
         // There is no optimizer state before the first update.
         let updates = stores.optimizer.updates(param.index());

@@ -15,6 +15,61 @@ pub enum Weights {
     Checkpoint(Location),
     /// A checkpoint's weights and optimizer state. State that it lacks starts anew.
     Resume(Location),
+    /// A PEFT folder. It has no base of its own, so it goes into [`Weights::OnBase`].
+    Adapter(Location),
+    /// Adapters, with the weights of the model that they adapt.
+    OnBase {
+        /// A PEFT folder or a checkpoint.
+        own: Box<Weights>,
+        /// All weights that `own` lacks.
+        base: Box<Weights>,
+    },
+}
+
+impl Weights {
+    /// These weights without any base.
+    #[doc(hidden)]
+    pub fn own(&self) -> &Self {
+        match self {
+            Self::OnBase { own, .. } => own,
+            _ => self,
+        }
+    }
+
+    /// The base of these weights, if they have one.
+    #[doc(hidden)]
+    pub fn base(&self) -> Option<&Self> {
+        match self {
+            Self::OnBase { base, .. } => Some(base),
+            _ => None,
+        }
+    }
+
+    /// These weights on `base`, if one is given.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on(self, base: Option<Self>) -> Self {
+        match base {
+            Some(base) => Self::OnBase {
+                own: Box::new(self),
+                base: Box::new(base),
+            },
+            None => self,
+        }
+    }
+
+    /// The folder of these weights without any base; `None` for fresh ones.
+    #[doc(hidden)]
+    pub fn folder(&self) -> Option<&Location> {
+        match self {
+            Self::Fresh => None,
+            Self::Published(folder)
+            | Self::Checkpoint(folder)
+            | Self::Resume(folder)
+            | Self::Adapter(folder) => Some(folder),
+            Self::OnBase { own, .. } => own.folder(),
+        }
+    }
 }
 
 /// How stored weights are read. Unless a pattern excuses it, a missing or unknown tensor is an error.

@@ -43,7 +43,7 @@ pub(super) fn any_matches(patterns: &[Pattern], name: &str) -> bool {
 }
 
 /// A pattern that matches nothing is most likely misspelled.
-fn check_patterns<'a>(
+pub(super) fn check_patterns<'a>(
     key: &str,
     patterns: &[Pattern],
     names: impl Iterator<Item = &'a str> + Clone,
@@ -76,7 +76,7 @@ impl Store {
             )
         };
         match weights {
-            Weights::Fresh | Weights::Published(_) if rules.ema => Err(no_averages()),
+            Weights::Fresh | Weights::Published(_) | Weights::Adapter(_) if rules.ema => Err(no_averages()),
             Weights::Fresh => Ok(None),
             Weights::Checkpoint(folder) | Weights::Resume(folder) => {
                 let checkpoint = Checkpoint::open(folder.clone(), rules.budget)?;
@@ -95,31 +95,52 @@ impl Store {
                     reads_averages,
                 }))
             }
-            Weights::Published(folder) => {
-                let files = Box::new(Published::open(folder.clone(), rules.budget)?);
-                let sources = find_sources(model, &files);
-                Ok(Some(Self::Published { files, sources }))
+            Weights::Published(folder) => Ok(Some(Self::of_files(model, Published::open(folder.clone(), rules.budget)?))),
+            Weights::Adapter(folder) => {
+                let files = Published::open_adapter(folder.clone(), rules.budget)?;
+                Ok(Some(Self::of_files(model, files)))
             }
+            Weights::OnBase { .. } => Err(Error::Weights(
+                "the base of an adapter cannot have adapters itself; merge those with `checkpoint export`".into(),
+            )),
         }
     }
 
-    /// Checks that each parameter has a tensor and each tensor a purpose.
-    pub(super) fn match_to(&self, model: &Model, rules: &LoadRules) -> Result<Matched> {
-        let shapes = self.shapes();
-        check_patterns(
-            "initialize",
-            &rules.initialize,
-            model.params().iter().map(Param::path),
-        )?;
-        check_patterns("ignore", &rules.ignore, shapes.keys().copied())?;
+    fn of_files(model: &Model, files: Published) -> Self {
+        Self::Published {
+            sources: find_sources(model, &files),
+            files: Box::new(files),
+        }
+    }
 
+    /// For each parameter, whether there is a tensor of its name.
+    pub(super) fn has_each(&self, model: &Model) -> Vec<bool> {
+        let shapes = self.shapes();
+        let has = |param| shapes.contains_key(self.stored_as(param).0[0].as_str());
+        model.params().iter().map(has).collect()
+    }
+
+    pub(super) fn names(&self) -> Vec<&str> {
+        self.shapes().into_keys().collect()
+    }
+
+    /// Checks that each parameter which `is_wanted` has a tensor. With `refuses_strays`, each tensor must also
+    /// have a purpose.
+    pub(super) fn match_to(
+        &self,
+        model: &Model,
+        rules: &LoadRules,
+        is_wanted: impl Fn(&Param) -> bool,
+        refuses_strays: bool,
+    ) -> Result<Matched> {
+        let shapes = self.shapes();
         let mut matched = Matched::default();
         let mut used = BTreeSet::new();
         for param in model.params() {
             let (names, shape) = self.stored_as(param);
             let may_grow =
                 rules.grow_vocabulary && param.fused().is_none() && param.experts().is_none();
-            if !any_matches(&rules.initialize, param.path()) {
+            if is_wanted(param) {
                 for name in &names {
                     let stored = shapes.get(name.as_str()).copied().unwrap_or_default();
                     match rows_of_smaller_table(stored, &shape, model.vocab_size()) {
@@ -131,6 +152,9 @@ impl Store {
                 }
             }
             used.extend(names);
+        }
+        if !refuses_strays {
+            return Ok(matched);
         }
 
         let forms = model.published_forms();

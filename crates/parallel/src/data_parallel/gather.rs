@@ -1,5 +1,6 @@
 //! All-gathers the stored windows into the weights that layers compute with.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::comm::{Collective, Started};
@@ -21,6 +22,13 @@ pub(crate) struct Gatherer {
     mesh: Arc<Mesh>,
     weights: Arc<WeightStore>,
     prefetched: Option<Gathering>,
+    twin: Option<Twin>,
+}
+
+/// Another store of the same model, which is spared gathering the weights that both have alike.
+struct Twin {
+    weights: Arc<WeightStore>,
+    differing: Arc<BTreeSet<usize>>,
 }
 
 impl Gatherer {
@@ -30,6 +38,19 @@ impl Gatherer {
             mesh,
             weights,
             prefetched: None,
+            twin: None,
+        }
+    }
+
+    /// Also hands to `weights` each gathered weight that stays in memory, unless it is among the `differing`.
+    pub(crate) fn sharing_with(
+        self,
+        weights: Arc<WeightStore>,
+        differing: Arc<BTreeSet<usize>>,
+    ) -> Self {
+        Self {
+            twin: Some(Twin { weights, differing }),
+            ..self
         }
     }
 
@@ -45,20 +66,30 @@ impl Gatherer {
 
         for (params, started) in gathering.all_gathers {
             for (param, values) in params.into_iter().zip(started.finish()?) {
+                if let Some(twin) = &self.twin
+                    && !twin.differing.contains(&param)
+                    && !self.is_freed(param)
+                {
+                    twin.weights.set_gathered(param, values.clone());
+                }
                 self.weights.set_gathered(param, values);
             }
         }
         Ok(())
     }
 
-    /// Notes that `part` has run, and under ZeRO 3 frees its gathered weights.
+    /// Notes that `part` has run, and frees those of its gathered weights that do not stay.
     pub(crate) fn release(&self, part: usize) {
         self.mesh.world.transport().note_progress();
-        if self.frees_weights() {
-            for &param in self.plan.params_of(part) {
+        for &param in self.plan.params_of(part) {
+            if self.is_freed(param) {
                 self.weights.drop_gathered(param);
             }
         }
+    }
+
+    fn is_freed(&self, param: usize) -> bool {
+        self.frees_weights() || (self.weights.widens_bf16() && self.plan.narrowed.contains(&param))
     }
 
     /// Below ZeRO 3 gathered weights stay until the next update, so each is gathered once a step.

@@ -4,8 +4,9 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use ashloom_core::kernels::{FastPath, KernelChoice, Precision};
-use ashloom_core::{Model, Param};
+use ashloom_core::{Model, Objective, Param};
 
+use super::frozen::{FrozenModel, Trained, narrowed};
 use super::parts::{Compute, Engine};
 use crate::bookkeeping::Summarizer;
 use crate::checkpoint::{self, LoadRules, Saver, WeightReader, Weights};
@@ -17,8 +18,8 @@ use crate::hooks::{Hooks, MicroStepHook, phase};
 use crate::job::Job;
 use crate::layout::Layout;
 use crate::mesh::Mesh;
-use crate::pipeline::Executor;
-use crate::plan::{Plan, Training};
+use crate::pipeline::{Executor, FrozenRunner};
+use crate::plan::{BaseLink, Plan, Training};
 use crate::runner::PartRunner;
 use crate::runtime::RankRuntime;
 use crate::schedule::Schedule;
@@ -34,6 +35,9 @@ pub struct EngineBuilder {
     training: Vec<Option<Training>>,
     weights: Weights,
     rules: LoadRules,
+    base: Option<BaseLink>,
+    objective: Option<Arc<dyn Objective>>,
+    frozen_model: FrozenModel,
     hooks: Vec<Arc<dyn MicroStepHook>>,
     schedule: Option<Schedule>,
     kernels: KernelChoice,
@@ -53,6 +57,9 @@ impl Engine {
             seed: 0,
             weights: Weights::Fresh,
             rules: LoadRules::default(),
+            base: None,
+            objective: None,
+            frozen_model: FrozenModel::default(),
             hooks: Vec::new(),
             schedule: None,
             kernels: KernelChoice::default(),
@@ -83,6 +90,28 @@ impl EngineBuilder {
         Self {
             weights,
             rules,
+            ..self
+        }
+    }
+
+    /// Leaves frozen weights out of checkpoints, which name the model that has them instead.
+    #[doc(hidden)]
+    pub fn base(self, base: Option<BaseLink>) -> Self {
+        Self { base, ..self }
+    }
+
+    /// Trains and evaluates by this loss, in place of the model's own.
+    pub fn objective(self, objective: Arc<dyn Objective>) -> Self {
+        Self {
+            objective: Some(objective),
+            ..self
+        }
+    }
+
+    /// The frozen model of an objective that needs one; by default the trained model's first weights.
+    pub fn frozen_model(self, frozen_model: FrozenModel) -> Self {
+        Self {
+            frozen_model,
             ..self
         }
     }
@@ -165,6 +194,9 @@ impl EngineBuilder {
             found.check(self.kernels.precision)?;
         }
         WeightReader::open(&self.model, &self.weights, &self.rules, self.seed)?;
+        if let Some(FrozenModel::Other(model, weights)) = self.needed_frozen_model() {
+            WeightReader::open(model, weights, &LoadRules::default(), self.seed)?;
+        }
         Ok(())
     }
 
@@ -180,13 +212,18 @@ impl EngineBuilder {
             )));
         }
         let rank = world.rank();
-        let plan = Plan::new(
+        let mut plan = Plan::new(
             self.model.clone(),
             layout.clone(),
             self.seed,
             self.training.clone(),
             rank,
         )?;
+        if let Some(base) = &self.base {
+            let in_base = base.params.iter().map(|&param| &self.model.params()[param]);
+            plan.narrowed = narrowed(in_base, self.kernels.precision);
+            plan.base = Some(base.clone());
+        }
         let plan = Arc::new(plan);
 
         let (found, world) = self
@@ -199,7 +236,7 @@ impl EngineBuilder {
             &plan,
         )?;
 
-        let stores = Stores::new(compute.kernels.clone());
+        let mut stores = Stores::new(compute.kernels.clone());
         phase!(
             hooks,
             "load",
@@ -217,12 +254,27 @@ impl EngineBuilder {
         let runner = PartRunner {
             runtime: Arc::new(runtime),
             kernels: compute.kernels.clone(),
+            objective: self.objective.clone(),
         };
+        let mut frozen = None;
+        if let Some(frozen_model) = self.needed_frozen_model() {
+            let trained = Trained {
+                runner: &runner,
+                mesh: &mesh,
+                weights: &self.weights,
+                rules: &self.rules,
+                precision: self.kernels.precision,
+            };
+            frozen = Some(FrozenRunner {
+                runner: phase!(hooks, "load", frozen_model.build(&trained, &mut stores))?,
+                trained: stores.clone(),
+            });
+        }
         let graphs = self.graphs.then(Graphs::default);
         let shard_of = |&param: &usize| Shard::new(param, plan.clone(), stores.clone());
 
         Ok(Engine {
-            executor: Executor::new(runner, hooks.clone(), graphs, self.schedule.clone()),
+            executor: Executor::new(runner, frozen, hooks.clone(), graphs, self.schedule.clone()),
             summarizer: Summarizer::default(),
             saver: Saver::new(hooks.clone()),
             shards: plan.placements.keys().map(shard_of).collect(),
@@ -236,9 +288,22 @@ impl EngineBuilder {
         })
     }
 
+    fn needed_frozen_model(&self) -> Option<&FrozenModel> {
+        let objective = self.objective.as_ref()?;
+        objective.needs_frozen_model().then_some(&self.frozen_model)
+    }
+
     fn check_layout(&self) -> Result<()> {
         let layout = &self.layout;
         layout.check(&self.model)?;
+        if let Some(frozen_model) = self.needed_frozen_model() {
+            frozen_model.check(&self.model, layout)?;
+            if self.graphs {
+                return Err(Error::Layout(
+                    "graphs cannot capture a frozen model; leave out --graphs".into(),
+                ));
+            }
+        }
         if self.graphs {
             graphs::check(&self.model, layout, self.schedule.as_ref(), self.device)?;
         }
@@ -266,7 +331,8 @@ impl EngineBuilder {
         found.check(self.kernels.precision)?;
         found.check_buffers(plan)?;
         let mut choice = self.kernels.clone();
-        if self.model.experts().is_none() {
+        let is_frozen_sparse = matches!(self.needed_frozen_model(), Some(FrozenModel::Other(model, _)) if model.experts().is_some());
+        if self.model.experts().is_none() && !is_frozen_sparse {
             // Testing a path takes time, since its kernels must be compiled.
             choice
                 .disabled

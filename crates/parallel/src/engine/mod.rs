@@ -4,6 +4,7 @@
 //! knows of it. `builder.rs` makes the parts, and `steps.rs` has a training step.
 
 mod builder;
+mod frozen;
 mod generation;
 mod parts;
 mod profile;
@@ -12,6 +13,7 @@ mod steps;
 mod weights;
 
 pub use builder::EngineBuilder;
+pub use frozen::FrozenModel;
 pub use generation::Generation;
 pub use parts::Engine;
 pub use profile::{DeviceProfile, KernelTime};

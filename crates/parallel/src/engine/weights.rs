@@ -29,7 +29,7 @@ impl Engine {
             && placement.is_primary
         {
             let index_of = placement.stored.indices_in(&shape);
-            for (at, &value) in Values::of(self.stores.weights.stored(param.index()))
+            for (at, &value) in Values::of(host::widen(self.stores.weights.stored(param.index())))
                 .iter()
                 .enumerate()
             {
@@ -50,6 +50,12 @@ impl Engine {
             return Err(Error::Misuse(format!(
                 "`{path}` has the shape {shape:?}, and cannot be set to a tensor of {:?}",
                 values.dims()
+            )));
+        }
+
+        if self.plan.is_in_base(param.index()) {
+            return Err(Error::Misuse(format!(
+                "`{path}` belongs to the adapters' base, so no checkpoint would keep a new value; add it to lora.train_whole"
             )));
         }
 

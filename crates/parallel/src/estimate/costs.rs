@@ -107,6 +107,11 @@ impl Costs {
         {
             cost.saved += self.passed + hidden;
         }
+        if param.is_adapter() {
+            // What a factor saves is its layer's input, which counts for the layer's weight.
+            cost.weight_flops += FLOPS_PER_WEIGHT * self.held[param.index()];
+            return;
+        }
         // The embedding's tables are looked up, not multiplied.
         if axes.len() < 2 || part == 0 {
             return;
@@ -128,7 +133,13 @@ impl Costs {
                 cost.widest = cost.widest.max(uses * hidden);
             }
         }
-        cost.weight_flops += FLOPS_PER_WEIGHT * uses * matrix_values;
+        // A weight under adapters has no gradient, which spares one product of the three.
+        let products = if model.is_frozen_by_adapters(param) {
+            2.0 / 3.0
+        } else {
+            1.0
+        };
+        cost.weight_flops += FLOPS_PER_WEIGHT * products * uses * matrix_values;
 
         let inner = axes
             .iter()

@@ -162,7 +162,7 @@ fn capture(
     let work = ChunkWork {
         runner: PartRunner {
             runtime: Arc::new(runtime),
-            kernels: runner.kernels.clone(),
+            ..runner.clone()
         },
         parts,
         batch: call.step_inputs.batch.clone(),

@@ -54,7 +54,7 @@ impl ChunkWork {
             epoch: 0.0,
         };
         let mut pass = self.runner.pass(inputs, &buffers.input_cache);
-        pass.training = true;
+        pass.training = self.runner.allows_dropout();
 
         let input = buffers.input.clone();
         let needs_backward = buffers.grad_output.is_some();

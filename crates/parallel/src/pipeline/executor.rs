@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ashloom_core::Batch;
 use ashloom_core::engine::Counts;
 
+use super::frozen::FrozenRunner;
 use super::request::{Goal, Outcome, Request};
 use super::stage_run::StageRun;
 use crate::error::{Error, Result};
@@ -16,6 +17,7 @@ use crate::schedule::Schedule;
 
 pub(crate) struct Executor {
     runner: PartRunner,
+    frozen: Option<FrozenRunner>,
     hooks: Hooks,
     /// With graphs, training replays captured work in place of running the model's code.
     graphs: Option<Graphs>,
@@ -26,12 +28,14 @@ pub(crate) struct Executor {
 impl Executor {
     pub(crate) fn new(
         runner: PartRunner,
+        frozen: Option<FrozenRunner>,
         hooks: Hooks,
         graphs: Option<Graphs>,
         custom_schedule: Option<Schedule>,
     ) -> Self {
         Self {
             runner,
+            frozen,
             hooks,
             graphs,
             custom_schedule,
@@ -66,6 +70,7 @@ impl Executor {
         };
         StageRun::new(
             &self.runner,
+            self.frozen.as_ref(),
             mesh,
             &self.hooks,
             self.graphs.as_mut(),
@@ -76,7 +81,15 @@ impl Executor {
 
     /// Runs forward passes alone, for the loss or the logits.
     pub(crate) fn forward(&self, mesh: &Arc<Mesh>, request: Request) -> Result<Outcome> {
-        StageRun::new(&self.runner, mesh, &self.hooks, None, request)?.run()
+        StageRun::new(
+            &self.runner,
+            self.frozen.as_ref(),
+            mesh,
+            &self.hooks,
+            None,
+            request,
+        )?
+        .run()
     }
 
     fn schedule(&self, micro_batches: usize) -> Result<Schedule> {

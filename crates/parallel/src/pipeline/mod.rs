@@ -7,6 +7,7 @@
 
 mod around;
 mod executor;
+mod frozen;
 mod inbox;
 mod request;
 mod route;
@@ -14,4 +15,5 @@ mod stage_run;
 mod wire;
 
 pub(crate) use executor::Executor;
+pub(crate) use frozen::FrozenRunner;
 pub(crate) use request::{Goal, Outcome, Request};

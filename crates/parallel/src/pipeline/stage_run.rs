@@ -7,14 +7,16 @@ use std::collections::HashMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use ashloom_core::Logits;
 use ashloom_core::engine::{Activations, InputCache, Pass, Record, StepInputs};
 use burn::Tensor;
 
 use super::around::{DeferredPart, Gather, GatherAndDefer, GatherAndReduce};
+use super::frozen::{FrozenRun, FrozenRunner};
 use super::inbox::Inbox;
 use super::request::{Goal, Outcome, Request};
 use super::route::Route;
-use super::wire;
+use super::wire::{self, Parcel};
 use crate::data_parallel::{Gatherer, Reducer};
 use crate::error::Result;
 use crate::graphs::{GraphCall, Graphs};
@@ -35,6 +37,9 @@ fn slot_of(action: Action) -> Slot {
 pub(super) struct StageRun<'a> {
     plan: &'a Plan,
     runner: &'a PartRunner,
+    frozen: Option<FrozenRun<'a>>,
+    /// What the frozen model has just given, for the head of the same action.
+    frozen_logits: Option<Logits>,
     mesh: &'a Mesh,
     hooks: &'a Hooks,
     graphs: Option<&'a mut Graphs>,
@@ -54,6 +59,7 @@ pub(super) struct StageRun<'a> {
 impl<'a> StageRun<'a> {
     pub(super) fn new(
         runner: &'a PartRunner,
+        frozen: Option<&'a FrozenRunner>,
         mesh: &'a Arc<Mesh>,
         hooks: &'a Hooks,
         graphs: Option<&'a mut Graphs>,
@@ -69,9 +75,14 @@ impl<'a> StageRun<'a> {
             runtime.gradients.clone(),
             micro_batches,
         );
+        let has_loss = matches!(request.goal, Goal::Gradients { .. } | Goal::Loss);
         Ok(Self {
             plan,
             runner,
+            frozen: frozen
+                .filter(|_| has_loss)
+                .map(|frozen| FrozenRun::new(frozen, mesh)),
+            frozen_logits: None,
             mesh,
             hooks,
             graphs,
@@ -104,25 +115,42 @@ impl<'a> StageRun<'a> {
 
     fn perform(&mut self, action: Action, backward_follows: bool) -> Result<()> {
         let route = Route::of(self.plan, action);
-        let mut input = Activations::default();
+        let mut input = Parcel::default();
         if let Some(incoming) = route.incoming {
             let message = self.inbox.receive(incoming)?;
-            input = wire::decode(message, &self.plan.model)?;
+            let model = &*self.plan.model;
+            let frozen_model = self.frozen.as_ref().map_or(model, FrozenRun::model);
+            input = wire::decode(message, model, frozen_model)?;
         }
 
-        self.notify_hooks(action, Edge::Begin, &input.tensors)?;
-        let output = self.compute(action, input, backward_follows)?;
-        self.notify_hooks(action, Edge::End, &output.tensors)?;
+        self.notify_hooks(action, Edge::Begin, &input.trained.tensors)?;
+        let frozen = self.compute_frozen(action, input.frozen)?;
+        let trained = self.compute(action, input.trained, backward_follows)?;
+        self.notify_hooks(action, Edge::End, &trained.tensors)?;
         *self.finished.entry(kind_and_chunk(action)).or_default() += 1;
 
         if let Some(outgoing) = route.outgoing {
             self.inbox.catch_up_before(outgoing)?;
-            let message = wire::encode(output)?;
+            let message = wire::encode(Parcel { trained, frozen })?;
             self.mesh
                 .pipeline
                 .send(outgoing.stage, outgoing.tag, message)?;
         }
         Ok(())
+    }
+
+    fn compute_frozen(&mut self, action: Action, input: Activations) -> Result<Activations> {
+        let Some(frozen) = self
+            .frozen
+            .as_ref()
+            .filter(|_| action.work == Work::Forward)
+        else {
+            return Ok(Activations::default());
+        };
+        let output = frozen.forward(action.chunk, self.step_inputs(action.micro_batch), input)?;
+        self.outcome.terms.extend(output.checks);
+        self.frozen_logits = output.logits;
+        Ok(output.activations)
     }
 
     /// Activations go in and out of a forward pass, and their gradients in and out of a backward one.
@@ -173,6 +201,7 @@ impl<'a> StageRun<'a> {
         let input_cache = InputCache::default();
         let mut pass = self.pass(action.micro_batch, &input_cache);
         pass.backward_follows = backward_follows;
+        pass.frozen_logits = self.frozen_logits.take();
         // The model's claims are probed again and again, since a mistake behind a gate that starts
         // at zero shows only later.
         if let Goal::Gradients { steps_begun, .. } = self.request.goal {
@@ -339,7 +368,7 @@ impl<'a> StageRun<'a> {
         'a: 'b,
     {
         let mut pass = self.runner.pass(self.step_inputs(micro_batch), input_cache);
-        pass.training = self.request.is_training();
+        pass.training = self.request.is_training() && self.runner.allows_dropout();
         match self.request.goal {
             // Logits are wanted for texts of any length, which the ranks could not always divide.
             Goal::Logits { cache, .. } => pass.cache = cache,

@@ -22,35 +22,54 @@ struct WireAxis {
     width: usize,
 }
 
-pub(super) fn encode(activations: Activations) -> Result<Message> {
-    let mut header = Header {
-        shapes: Vec::new(),
-        carried: Vec::new(),
-    };
-    let mut flat_tensors = Vec::new();
-    for tensor in activations.tensors {
-        header.shapes.push(tensor.dims());
-        flat_tensors.push(tensor.flatten(0, 2));
-    }
-    for (name, axis) in activations.carried {
-        header.carried.push((name, axis.map(WireAxis::of)));
-    }
+/// What goes from one chunk to another.
+#[derive(Default)]
+pub(super) struct Parcel {
+    pub trained: Activations,
+    /// Empty without a frozen model, and in the backward pass.
+    pub frozen: Activations,
+}
 
-    let header = serde_json::to_vec(&header).map_err(garbled)?;
+pub(super) fn encode(parcel: Parcel) -> Result<Message> {
+    let mut flat_tensors = Vec::new();
+    let headers = [parcel.trained, parcel.frozen].map(|activations| {
+        let mut header = Header {
+            shapes: Vec::new(),
+            carried: Vec::new(),
+        };
+        for tensor in activations.tensors {
+            header.shapes.push(tensor.dims());
+            flat_tensors.push(tensor.flatten(0, 2));
+        }
+        for (name, axis) in activations.carried {
+            header.carried.push((name, axis.map(WireAxis::of)));
+        }
+        header
+    });
+
+    let header = serde_json::to_vec(&headers).map_err(garbled)?;
     Ok(Message::new(header, flat_tensors))
 }
 
-pub(super) fn decode(message: Message, model: &Model) -> Result<Activations> {
-    let header: Header = serde_json::from_slice(&message.header).map_err(garbled)?;
-    let mut activations = Activations::default();
-    for (flat, shape) in message.tensors.into_iter().zip(header.shapes) {
-        activations.tensors.push(flat.reshape(shape));
-    }
-    for (name, wire_axis) in header.carried {
-        let axis = wire_axis.map(|axis| axis.restore(model)).transpose()?;
-        activations.carried.push((name, axis));
-    }
-    Ok(activations)
+pub(super) fn decode(message: Message, model: &Model, frozen_model: &Model) -> Result<Parcel> {
+    let [of_trained, of_frozen]: [Header; 2] =
+        serde_json::from_slice(&message.header).map_err(garbled)?;
+    let mut flat_tensors = message.tensors.into_iter();
+    let mut unpack = |header: Header, model: &Model| -> Result<Activations> {
+        let mut activations = Activations::default();
+        for (shape, flat) in header.shapes.into_iter().zip(&mut flat_tensors) {
+            activations.tensors.push(flat.reshape(shape));
+        }
+        for (name, wire_axis) in header.carried {
+            let axis = wire_axis.map(|axis| axis.restore(model)).transpose()?;
+            activations.carried.push((name, axis));
+        }
+        Ok(activations)
+    };
+    Ok(Parcel {
+        trained: unpack(of_trained, model)?,
+        frozen: unpack(of_frozen, frozen_model)?,
+    })
 }
 
 impl WireAxis {

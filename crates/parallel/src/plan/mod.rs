@@ -4,6 +4,7 @@
 //! [`Placement::of`] is the one place that decides where a parameter's values are. Gathering,
 //! gradient reduction, the gradient norm, checkpoints and the memory estimate all read it.
 
+mod base;
 mod check;
 mod placement;
 mod rank_plan;
@@ -11,6 +12,7 @@ mod stages;
 pub(crate) mod tensor_parallel;
 mod training;
 
+pub use base::BaseLink;
 pub(crate) use placement::Placement;
 pub(crate) use rank_plan::Plan;
 pub(crate) use stages::Stages;

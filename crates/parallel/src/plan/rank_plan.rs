@@ -1,12 +1,13 @@
 //! All that is decided about one rank's work before it has any tensors. It never changes afterwards.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ashloom_core::engine::Record;
 use ashloom_core::{Model, Param, StateSpec};
 
+use super::base::BaseLink;
 use super::placement::Placement;
 use super::stages::Stages;
 use super::training::Training;
@@ -27,6 +28,10 @@ pub(crate) struct Plan {
     pub training: Vec<Option<Training>>,
     /// The backward pass stops at this part, since nothing before it is trained.
     pub first_trainable_part: usize,
+    /// The frozen weights that checkpoints leave out.
+    pub base: Option<BaseLink>,
+    /// The parameters that are stored in bf16 alone. They are frozen matrices that no checkpoint holds.
+    pub narrowed: BTreeSet<usize>,
 }
 
 impl Plan {
@@ -63,7 +68,16 @@ impl Plan {
             placements,
             training,
             first_trainable_part,
+            base: None,
+            narrowed: BTreeSet::new(),
         })
+    }
+
+    /// Whether checkpoints leave out `param`, because their base has it.
+    pub(crate) fn is_in_base(&self, param: usize) -> bool {
+        self.base
+            .as_ref()
+            .is_some_and(|base| base.params.contains(&param))
     }
 
     pub(crate) fn param(&self, index: usize) -> &Param {

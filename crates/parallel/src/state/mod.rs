@@ -13,5 +13,5 @@ mod weights;
 
 pub(crate) use gradients::{Contribution, GradientStore};
 pub use shard::Shard;
-pub(crate) use stores::Stores;
+pub(crate) use stores::{FirstWeights, Stores};
 pub(crate) use weights::WeightStore;

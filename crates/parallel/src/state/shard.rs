@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ashloom_core::{Param, StateSpec};
+use ashloom_core::{Param, StateSpec, host};
 use ashloom_store::Region;
 use burn::Tensor;
 
@@ -37,7 +37,7 @@ impl Shard {
 
     /// Those values, flat.
     pub fn weight(&self) -> Tensor<1> {
-        self.stores.weights.stored(self.index)
+        host::widen(self.stores.weights.stored(self.index))
     }
 
     /// Their gradient over the global batch, between the backward pass and the update, unless they are frozen.

@@ -17,7 +17,7 @@ use crate::lock::lock;
 #[derive(Default)]
 struct Weight {
     /// This rank's window, in `f32`: the master weights. The optimizer updates them, and a checkpoint
-    /// holds them.
+    /// holds them. A frozen matrix that no checkpoint holds may be in bf16 instead.
     stored: Option<Tensor<1>>,
     /// The window in the compute type, where it is gathered more than once between updates.
     cast: Option<Tensor<1>>,
@@ -75,13 +75,13 @@ impl WeightStore {
             .collect();
         let dtype = self.kernels.compute_dtype();
         if dtype == DType::F32 {
-            return Ok(windows);
+            return Ok(windows.into_iter().map(host::widen).collect());
         }
 
         let mut weights = lock(&self.weights);
         let mut to_cast = Vec::new();
         for (at, param) in params.iter().enumerate() {
-            if !param.is_multiplied() {
+            if !param.is_multiplied() || windows[at].dtype() == dtype {
                 continue;
             }
             let weight = weights.entry(param.index()).or_default();
@@ -104,6 +104,11 @@ impl WeightStore {
             windows[at] = cast;
         }
         Ok(windows)
+    }
+
+    /// Whether a weight that is stored in bf16 must be widened for each use, as on the CPU.
+    pub(crate) fn widens_bf16(&self) -> bool {
+        self.kernels.compute_dtype() == DType::F32
     }
 
     pub(crate) fn gathered(&self, param: usize) -> Option<Tensor<1>> {

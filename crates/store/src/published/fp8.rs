@@ -21,7 +21,7 @@ const DECODED_AT_ONCE: usize = 64 << 10;
 /// The rows and columns of a block, for the weights in `folder`.
 pub(super) fn block_size(folder: &Location) -> Result<[usize; 2]> {
     let file = folder.join("config.json");
-    let config: Value = super::read::json_in(&file, LARGEST_CONFIG, "a configuration")?;
+    let config: Value = super::json::json_in(&file, LARGEST_CONFIG, "a configuration")?;
     let stated = &config["quantization_config"]["weight_block_size"];
     match serde_json::from_value::<Option<[usize; 2]>>(stated.clone()) {
         Ok(block) if block.is_none_or(|block| !block.contains(&0)) => {

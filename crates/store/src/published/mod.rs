@@ -4,6 +4,7 @@
 
 mod files;
 mod fp8;
+mod json;
 mod mxfp4;
 pub mod names;
 mod pickle;
@@ -13,4 +14,4 @@ mod torch;
 mod write;
 
 pub use read::Published;
-pub use write::write_published;
+pub use write::{write_published, write_single_file};

@@ -21,3 +21,8 @@ pub(super) fn shard_name(number: usize, count: usize) -> String {
 pub fn is_shard_name(name: &str) -> bool {
     name.starts_with("model-") && name.contains("-of-") && name.ends_with(".safetensors")
 }
+
+/// The settings of a PEFT adapter.
+pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+/// The files that may hold a PEFT adapter's weights, in the order in which PEFT looks for them.
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];

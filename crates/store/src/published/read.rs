@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::Dtype as FileDtype;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 use super::files::{Files, Stored};
 use super::fp8::{self, Fp8Tensor};
+use super::json::json_in;
 use super::mxfp4::{self, Mxfp4Tensor};
-use super::names::{INDEX, SINGLE_FILE, WEIGHT_FILES};
+use super::names::{ADAPTER_FILES, INDEX, SINGLE_FILE, WEIGHT_FILES};
 use super::tensor::StoredTensor;
 use super::torch;
 use crate::header::Header;
@@ -20,7 +20,6 @@ use crate::{Budget, Dtype, Error, Location, Region, Result};
 
 const DECODED_AT_ONCE: usize = 64 << 10;
 const LARGEST_INDEX: u64 = 256 << 20;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A tensor as a model sees it, which may be two in the files.
 enum Entry {
@@ -51,11 +50,28 @@ impl Published {
     /// Reads the headers of the weights in `folder`.
     pub fn open(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
         let folder = folder.into();
+        let names = file_names(&folder)?;
+        Self::open_files(folder, &names, budget)
+    }
+
+    /// Reads the header of the weights of the PEFT adapter in `folder`.
+    pub fn open_adapter(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
+        let folder = folder.into();
+        for name in ADAPTER_FILES {
+            if folder.join(name).is_file()? {
+                return Self::open_files(folder, &BTreeSet::from([name.to_owned()]), budget);
+            }
+        }
+        let reason = format!(
+            "it has no {}; give the whole folder that PEFT saved",
+            ADAPTER_FILES[0]
+        );
+        Err(Error::unsupported(&folder.describe(), reason))
+    }
+
+    fn open_files(folder: Location, names: &BTreeSet<String>, budget: Budget) -> Result<Self> {
         let buffers = Buffers::new(budget);
-        let files: Vec<_> = file_names(&folder)?
-            .iter()
-            .map(|name| folder.join(name))
-            .collect();
+        let files: Vec<_> = names.iter().map(|name| folder.join(name)).collect();
 
         let mut tensors = BTreeMap::new();
         for (file, location) in files.iter().enumerate() {
@@ -186,14 +202,6 @@ fn join_with_scales(
         }
     }
     Ok(entries)
-}
-
-/// The JSON in `file`, which has at most `limit` bytes and which messages call `what`.
-pub(super) fn json_in<T: DeserializeOwned>(file: &Location, limit: u64, what: &str) -> Result<T> {
-    let bytes = file.read(limit)?;
-    let json = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
-    serde_json::from_slice(json)
-        .map_err(|error| Error::damaged(&file.describe(), format!("it is not {what} ({error})")))
 }
 
 fn tensors_in(location: &Location, buffers: &Buffers) -> Result<Vec<(String, StoredTensor)>> {

@@ -46,45 +46,68 @@ pub fn write_published<E: From<Error>>(
     budget: Budget,
     mut source: impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let specs = tensors.iter().map(|(name, (dtype, shape))| TensorSpec {
-        name,
-        dtype: *dtype,
-        shape,
-    });
-    let shards = group_into_files(specs, TensorSpec::bytes, shard_bytes);
+    let shards = group_into_files(specs_of(tensors), TensorSpec::bytes, shard_bytes);
     let shard_count = shards.len();
     folder.create_folder()?;
 
-    let mut buffer = Vec::new();
-    let mut encoded = Vec::new();
     let mut weight_map = BTreeMap::new();
-    let mut total_size = 0;
-    for (index, mut shard) in shards.into_iter().enumerate() {
-        // Wider types first, so that every tensor is aligned for a reader that maps the file.
-        shard.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
-        let header = Header::encode(shard.iter().map(TensorSpec::header_item))?;
-        let data_bytes: usize = shard.iter().map(TensorSpec::bytes).sum();
-
+    for (index, shard) in shards.into_iter().enumerate() {
         let file_name = shard_name(index + 1, shard_count);
-        let file_bytes = (header.len() + data_bytes) as u64;
-        let mut file = WriteBehind::create(folder.join(&file_name), file_bytes, budget)?;
-        file.write(&header)?;
-        for tensor in shard {
-            for window in Region::whole(tensor.shape).windows(budget.window_len()) {
-                let values = sized(&mut buffer, window.len());
-                source(tensor.name, &window, values)?;
-                for values in values.chunks(ENCODED_AT_ONCE) {
-                    file.write(tensor.dtype.encode(values, &mut encoded))?;
-                }
-            }
-            weight_map.insert(tensor.name, file_name.clone());
-        }
-        file.finish()?;
-        total_size += data_bytes;
+        weight_map.extend(shard.iter().map(|tensor| (tensor.name, file_name.clone())));
+        write_file(folder.join(&file_name), shard, budget, &mut source)?;
     }
 
+    let total_size: usize = specs_of(tensors).map(|tensor| tensor.bytes()).sum();
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
     let text = format!("{index:#}\n");
     folder.join(INDEX).replace(text.as_bytes())?;
+    Ok(())
+}
+
+/// [`write_published`] for one safetensors `file` with no index, in a folder that exists.
+pub fn write_single_file<E: From<Error>>(
+    file: Location,
+    tensors: &BTreeMap<String, (Dtype, Vec<usize>)>,
+    budget: Budget,
+    source: impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
+) -> Result<(), E> {
+    write_file(file, specs_of(tensors).collect(), budget, source)
+}
+
+fn specs_of(
+    tensors: &BTreeMap<String, (Dtype, Vec<usize>)>,
+) -> impl Iterator<Item = TensorSpec<'_>> {
+    tensors.iter().map(|(name, (dtype, shape))| TensorSpec {
+        name,
+        dtype: *dtype,
+        shape,
+    })
+}
+
+fn write_file<E: From<Error>>(
+    location: Location,
+    mut tensors: Vec<TensorSpec>,
+    budget: Budget,
+    mut source: impl FnMut(&str, &Region, &mut [f32]) -> Result<(), E>,
+) -> Result<(), E> {
+    // Wider types first, so that every tensor is aligned for a reader that maps the file.
+    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
+    let header = Header::encode(tensors.iter().map(TensorSpec::header_item))?;
+    let data_bytes: usize = tensors.iter().map(TensorSpec::bytes).sum();
+
+    let mut file = WriteBehind::create(location, (header.len() + data_bytes) as u64, budget)?;
+    file.write(&header)?;
+    let mut buffer = Vec::new();
+    let mut encoded = Vec::new();
+    for tensor in tensors {
+        for window in Region::whole(tensor.shape).windows(budget.window_len()) {
+            let values = sized(&mut buffer, window.len());
+            source(tensor.name, &window, values)?;
+            for values in values.chunks(ENCODED_AT_ONCE) {
+                file.write(tensor.dtype.encode(values, &mut encoded))?;
+            }
+        }
+    }
+    file.finish()?;
     Ok(())
 }

@@ -8,6 +8,7 @@ use ashloom_core::Model;
 use ashloom_parallel::{Job, threads_per_rank};
 
 use super::optim::OptimSection;
+use super::post_training::MOST_LORA_RANK;
 use super::sections::{CheckpointSection, RunConfig};
 use crate::error::{Error, Result};
 
@@ -29,6 +30,13 @@ fn not_negative(key: &str, value: impl Into<Option<f64>>) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn positive(key: &str, value: f64) -> Result<()> {
+    if value > 0.0 && (value as f32).is_normal() {
+        return Ok(());
+    }
+    refuse(key, value, "a positive number")
 }
 
 fn below_one(key: &str, value: impl Into<Option<f64>>) -> Result<()> {
@@ -84,6 +92,7 @@ impl RunConfig {
     pub(crate) fn check_shape(&self, model: &Model) -> Result<usize> {
         self.check_machine()?;
         self.check_sources()?;
+        self.check_objectives()?;
         let seq_len = self.check_seq_len(model)?;
 
         let run = &self.run;
@@ -110,6 +119,32 @@ impl RunConfig {
         let ranks_per_process = layout.ranks().div_ceil(Job::current()?.processes());
         threads_per_rank(ranks_per_process, run.threads)?;
         Ok(layout.micro_batch_size(run.batch, seq_len, run.micro_batch)?)
+    }
+
+    pub(crate) fn check_lora(&self) -> Result<()> {
+        if let Some(rank) = self.lora.rank
+            && !(1..=MOST_LORA_RANK).contains(&rank)
+        {
+            return refuse(
+                "lora.rank (--lora-rank)",
+                rank,
+                &format!("1 to {MOST_LORA_RANK}"),
+            );
+        }
+        if let Some(alpha) = self.lora.alpha {
+            positive("lora.alpha", alpha)?;
+        }
+        below_one("lora.dropout", self.lora.dropout)
+    }
+
+    fn check_objectives(&self) -> Result<()> {
+        positive("dpo.beta", self.dpo.beta)?;
+        positive("distill.temperature", self.distill.temperature)?;
+        let hard_weight = self.distill.hard_weight;
+        if !(0.0..=1.0).contains(&hard_weight) {
+            return refuse("distill.hard_weight", hard_weight, "a number from 0 to 1");
+        }
+        Ok(())
     }
 
     fn check_sources(&self) -> Result<()> {

@@ -84,6 +84,8 @@ pub enum RecordShape {
     Segments,
     /// Token ids in `input_ids`, with or without `labels` or a mask.
     Tokens,
+    /// A `chosen` and a `rejected` answer to one `prompt`, for preference tuning.
+    Preference,
 }
 
 /// `[[data.source]]`.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::data::{DataSection, EvalSection};
 use super::lenient::one_or_many;
 use super::optim::OptimSection;
+use super::post_training::{DistillSection, DpoSection, LoraSection, is_default};
 
 /// Everything that defines a run, one field per section of its TOML file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,15 @@ pub struct RunConfig {
     pub parallel: Layout,
     /// The optimizer and the learning rate.
     pub optim: OptimSection,
+    /// Adapters.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lora: LoraSection,
+    /// Preference tuning.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dpo: DpoSection,
+    /// Distillation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub distill: DistillSection,
     /// Validation.
     pub eval: EvalSection,
     /// Saving.

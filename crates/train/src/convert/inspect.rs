@@ -36,6 +36,9 @@ pub struct Inspection {
     pub step: Option<u64>,
     /// The layout that wrote a checkpoint.
     pub layout: Option<String>,
+    /// The model that has the weights which a checkpoint of adapters leaves out, or that a PEFT folder is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<String>,
     /// The number of weights.
     pub parameters: u64,
     /// The bytes of all tensors, optimizer state included.
@@ -69,7 +72,7 @@ pub fn inspect(registry: &Registry, model: &str, budget: Budget) -> Result<Inspe
 
 /// [`inspect`], after reading every byte.
 ///
-/// A checkpoint's checksums are checked. A Hugging Face folder has none, so for a folder this shows
+/// A checkpoint's checksums are checked, and so is its base if it has one. A Hugging Face folder has none, so for a folder this shows
 /// that its files are whole and hold the tensors of its configuration.
 pub fn verify(registry: &Registry, model: &str, budget: Budget) -> Result<Inspection> {
     let Some(folder) = registry.find_checkpoint(model)? else {
@@ -80,6 +83,11 @@ pub fn verify(registry: &Registry, model: &str, budget: Budget) -> Result<Inspec
     let mut checkpoint = Checkpoint::open(folder, budget)?;
     let mut progress = ByteProgress::new("verified", checkpoint.manifest().tensor_bytes());
     checkpoint.verify(|done| progress.set(done))?;
+    if checkpoint.manifest().base.is_some() {
+        registry
+            .open_checkpoint(checkpoint.folder().clone())?
+            .check_base(budget, None)?;
+    }
     Ok(describe_checkpoint(&checkpoint))
 }
 
@@ -96,6 +104,7 @@ fn describe_checkpoint(checkpoint: &Checkpoint) -> Inspection {
         model_type: metadata(MODEL)["model_type"].as_str().map(String::from),
         step: metadata(RUN)["step"].as_u64(),
         layout: metadata(LAYOUT).as_str().map(String::from),
+        base: manifest.base.as_ref().map(|base| base.name.clone()),
         files: files.map(String::from).collect(),
         ..Inspection::default()
     };
@@ -129,6 +138,7 @@ fn describe_model(
     let mut inspection = Inspection {
         kind: if is_stored { "huggingface" } else { "config" },
         location: model.to_owned(),
+        base: source.base.as_ref().map(|base| base.name.clone()),
         model_type: source.config()["model_type"].as_str().map(String::from),
         ..Inspection::default()
     };
@@ -188,6 +198,9 @@ impl fmt::Display for Inspection {
         }
         if let Some(layout) = &self.layout {
             row("layout", layout)?;
+        }
+        if let Some(base) = &self.base {
+            row("base", base)?;
         }
         row("parameters", &self.parameters.to_string())?;
         row("size", &indicatif::BinaryBytes(self.bytes).to_string())?;

@@ -4,17 +4,20 @@
 //! |---|---|---|
 //! | [`import()`] | any model | a checkpoint |
 //! | [`reshard()`] | a checkpoint | the same checkpoint, as another layout would write it |
-//! | [`export()`] | any model | a Hugging Face folder |
+//! | [`export()`] | any model | a Hugging Face folder, or a PEFT folder |
 //! | [`inspect()`], [`verify()`] | any model | a description |
 //!
 //! Tensors stream through in small windows within a memory budget, so a model may be much larger
 //! than the machine's memory. Progress is shown on standard error.
 
+mod adapter;
 mod destination;
 mod export;
 mod inspect;
+mod merge;
 mod reshard;
 mod settings;
+mod tensors;
 
 pub use destination::Destination;
 pub use export::{Export, export};

@@ -7,17 +7,18 @@ use std::collections::HashMap;
 
 use ashloom_core::Param;
 use ashloom_parallel::{LAYOUT, Layout, SplitRules, WeightReader, param_of_state};
-use ashloom_store::{Checkpoint, Manifest, Region, TensorRecord, write_shard};
+use ashloom_store::{Base, Checkpoint, Manifest, Region, TensorRecord, write_shard};
 
 use super::destination::Destination;
 use crate::model_files::RUN;
 use crate::model_files::{Files, is_companion};
 use crate::outputs::model_folder::{ModelFormat, NewModel};
 use crate::progress::ByteProgress;
+use crate::source::base_source::BaseSource;
 use crate::{ModelSource, Result, RunConfig};
 
 /// Writes a model's weights, configuration and tokenizer as a checkpoint. Weights keep the type
-/// that they are stored in.
+/// that they are stored in. Adapters come with the weights of their base.
 pub fn import(source: &ModelSource, to: &Destination, config: &RunConfig) -> Result<()> {
     write_checkpoint(source, to, config, &Layout::default(), Contents::ModelOnly)
 }
@@ -45,15 +46,34 @@ fn write_checkpoint(
     layout: &Layout,
     contents: Contents,
 ) -> Result<()> {
-    let source = source.configured(config)?;
+    let mut source = source.configured(config)?;
+    if contents == Contents::ModelOnly {
+        // The reference of preference tuning is part of the run.
+        source.dpo = None;
+    }
     let model = source.model();
     let load_rules = config.load_rules();
+    source.check_base(load_rules.budget, None)?;
     let split_rules = layout.split_rules(model)?;
     let mut reader = WeightReader::open(model, source.weights(), &load_rules, config.run.seed)?;
 
     let mut manifest = Manifest::default();
+    if contents == Contents::WholeRun
+        && load_rules.initialize.is_empty()
+        && !load_rules.grow_vocabulary
+        && let Some(BaseSource {
+            name,
+            expected: Some(expected),
+        }) = &source.base
+    {
+        manifest.base = Some(Base::new(name.clone(), expected.digest.clone()));
+    }
+
     let mut params_by_path = HashMap::new();
     for param in model.params() {
+        if manifest.base.is_some() && reader.is_in_last_store(param) {
+            continue;
+        }
         let rule = split_rules[param.index()].per_value;
         let record = TensorRecord::new(reader.dtype(param)?, param.shape(), rule);
         manifest.tensors.insert(param.path().to_owned(), record);

@@ -16,14 +16,14 @@ use crate::{Result, Tokenizer};
 const MAX_EXAMPLE_BYTES: usize = 8 << 20;
 
 pub(super) struct ExampleEncoder<'a> {
-    tokenizer: &'a Tokenizer,
+    pub tokenizer: &'a Tokenizer,
     pub options: &'a ReadOptions,
     vocab_size: usize,
     has_template: bool,
     /// A missing or broken template is an error only once a conversation needs it.
     template: Result<ChatTemplate>,
-    start_tokens: Vec<u32>,
-    end_of_text: Option<u32>,
+    pub start_tokens: Vec<u32>,
+    pub end_of_text: Option<u32>,
 }
 
 impl<'a> ExampleEncoder<'a> {
@@ -45,14 +45,24 @@ impl<'a> ExampleEncoder<'a> {
         })
     }
 
-    pub(super) fn encode(&self, record: &Record) -> Result<Example> {
+    pub(super) fn check_size(record: &Record) -> Result<()> {
         if record.bytes > MAX_EXAMPLE_BYTES {
             let limit = MAX_EXAMPLE_BYTES >> 20;
             return Err(record.error(format!(
                 "is longer than the limit of {limit} MiB for one example; shorten it"
             )));
         }
+        Ok(())
+    }
 
+    /// The chat template, which `record` needs.
+    pub(super) fn template_for(&self, record: &Record) -> Result<&ChatTemplate> {
+        let template = self.template.as_ref();
+        template.map_err(|error| record.error(format!("is a conversation, and {error}")))
+    }
+
+    pub(super) fn encode(&self, record: &Record) -> Result<Example> {
+        Self::check_size(record)?;
         match RawExample::of(record, self.options, self.has_template, self.vocab_size)? {
             RawExample::Completion { prompt, completion } => {
                 self.encode_completion(&prompt, &completion)
@@ -99,10 +109,7 @@ impl<'a> ExampleEncoder<'a> {
     }
 
     fn encode_conversation(&self, record: &Record, conversation: &Conversation) -> Result<Example> {
-        let template = self
-            .template
-            .as_ref()
-            .map_err(|error| record.error(format!("is a conversation, and {error}")))?;
+        let template = self.template_for(record)?;
         let conversation = template
             .render_with_answers(conversation)
             .map_err(|problem| record.error(problem))?;

@@ -7,8 +7,8 @@
 //! 2. `records` reads any container as records, and `shapes` says what their fields stand for. From
 //!    that, `opener` decides whether the files are a stream of tokens or examples for fine-tuning.
 //! 3. Text is cut into pieces (`documents`), tokenized (`encoder`) and written as a token file
-//!    (`megatron`). Examples are tokenized (`examples`) and packed into samples (`packer`). Either
-//!    result is kept in the `cache`.
+//!    (`megatron`). Examples are tokenized (`examples`) and packed into samples (`packer`), and pairs of
+//!    answers become a sample each (`pair_encoder`, `pair_file`, `pair`). The result is kept in the `cache`.
 //! 4. The result is mapped into memory and served by index (`tokens`, `packed`).
 //!
 //! During a run, `mixture` chooses the source of each sample, [`SampleOrder`] shuffles within that
@@ -34,6 +34,9 @@ mod opener;
 mod order;
 mod packed;
 mod packer;
+mod pair;
+mod pair_encoder;
+mod pair_file;
 mod parallel_map;
 mod partial;
 mod prefetch;
@@ -51,6 +54,8 @@ pub use data_source::DataSource;
 pub(crate) use meter::Watch;
 pub(crate) use mixture::Position;
 pub use order::SampleOrder;
+pub use pair::preference_pair;
+pub(crate) use pair::{IS_REJECTED, tokens_without_padding, trim_pairs};
 pub(crate) use prefetch::Prefetcher;
 pub use prepare::{Preparation, Prepared, prepare};
 pub use sets::open;

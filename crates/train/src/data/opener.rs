@@ -5,7 +5,7 @@
 //! the lock and then find the finished file.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::cache::CacheEntry;
@@ -18,6 +18,7 @@ use super::megatron::MegatronWriter;
 use super::meter::Watch;
 use super::packed::PackedExamples;
 use super::packer;
+use super::pair_file::{self, PairFile};
 use super::partial::PartialFile;
 use super::read_options::ReadOptions;
 use super::shapes::Contents;
@@ -31,6 +32,7 @@ use crate::{Error, ModelSource, Result, RunConfig, Tokenizer};
 pub(super) enum Corpus {
     Stream(TokenStream),
     Examples(PackedExamples),
+    Pairs(PairFile),
 }
 
 impl Corpus {
@@ -39,6 +41,7 @@ impl Corpus {
         Ok(match self {
             Self::Stream(stream) => Arc::new(stream.split(split, name)?),
             Self::Examples(examples) => Arc::new(examples.split(split, name)?),
+            Self::Pairs(pairs) => Arc::new(pairs.split(split, name)?),
         })
     }
 }
@@ -92,7 +95,29 @@ impl<'a> Opener<'a> {
             tokenizer => tokenizer?,
         };
 
-        let examples = self.open_examples(files, options, &tokenizer)?;
+        let (corpus, note) = if shape == RecordShape::Preference {
+            let pairs = self.open_examples(
+                files,
+                options,
+                &tokenizer,
+                "pairs",
+                PairFile::open,
+                pair_file::write,
+            )?;
+            let note = pairs.note(name);
+            (Corpus::Pairs(pairs), note)
+        } else {
+            let examples = self.open_examples(
+                files,
+                options,
+                &tokenizer,
+                "examples",
+                PackedExamples::open,
+                packer::pack,
+            )?;
+            let note = examples.note(name);
+            (Corpus::Examples(examples), note)
+        };
         if is_conversation && tokenizer.has_chat_template()? {
             self.end_tokens.extend(tokenizer.end_of_turn());
         } else if shape == RecordShape::Alpaca {
@@ -100,8 +125,8 @@ impl<'a> Opener<'a> {
                         `### Instruction:` and `### Response:`";
             self.notes.push(note.into());
         }
-        self.notes.push(examples.note(name));
-        Ok(Corpus::Examples(examples))
+        self.notes.push(note);
+        Ok(corpus)
     }
 
     fn open_stream(
@@ -204,13 +229,17 @@ impl<'a> Opener<'a> {
         open()
     }
 
-    /// The examples in `files`, which are tokenized and packed first unless the cache has them whole.
-    fn open_examples(
+    /// The examples in `files`, which `write` tokenizes first unless the cache has them whole, in a file with this
+    /// `extension`.
+    fn open_examples<T>(
         &mut self,
         files: &[DataFile],
         options: &ReadOptions,
         tokenizer: &Tokenizer,
-    ) -> Result<PackedExamples> {
+        extension: &str,
+        open: fn(&Path, usize) -> Result<T>,
+        write: fn(&[DataFile], &ExampleEncoder, usize, &mut PartialFile, &Watch) -> Result<()>,
+    ) -> Result<T> {
         let data_config = &self.config.data;
         let model = self.source.model();
         let seq_len = self.config.seq_len(model);
@@ -225,20 +254,20 @@ impl<'a> Opener<'a> {
             model.vocab_size(),
         );
         let entry = CacheEntry::new(files, settings, data_config.cache.as_deref())?;
-        let path = entry.prefix.with_added_extension("examples");
-        if let Ok(examples) = PackedExamples::open(&path, seq_len) {
+        let path = entry.prefix.with_added_extension(extension);
+        if let Ok(examples) = open(&path, seq_len) {
             return Ok(examples);
         }
         let mut output = PartialFile::create(path.clone())?;
         // Another process may have written the file while this one waited for the lock.
-        if let Ok(examples) = PackedExamples::open(&path, seq_len) {
+        if let Ok(examples) = open(&path, seq_len) {
             return Ok(examples);
         }
         let encoder = ExampleEncoder::new(tokenizer, options, model.vocab_size(), end_of_text)?;
-        packer::pack(files, &encoder, seq_len, &mut output, self.watch)?;
+        write(files, &encoder, seq_len, &mut output, self.watch)?;
         output.sync()?;
         output.commit()?;
-        PackedExamples::open(&path, seq_len)
+        open(&path, seq_len)
     }
 
     /// The model's tokenizer. If it has none, the error names `file` as the reason to need one.

@@ -11,6 +11,7 @@ use super::data_source::DataSource;
 use super::meter::Watch;
 use super::mixture::{Mixture, WeightedSource};
 use super::opener::Opener;
+use super::pair::holds_pairs;
 use super::read_options::ReadOptions;
 use super::split::Split;
 use crate::progress::say;
@@ -57,6 +58,8 @@ pub(crate) struct Data {
     pub reading: Reading,
     /// The tokens that end a document or an answer in the training data.
     pub end_tokens: BTreeSet<u32>,
+    /// Whether the samples are pairs of answers. Either all are, or none.
+    pub holds_pairs: bool,
 }
 
 /// A user's own sources: one to train on, and perhaps one to validate on.
@@ -101,8 +104,22 @@ impl Data {
             ));
         }
 
+        let train = Mixture::new(train)?;
+        let all_sources = train
+            .sources()
+            .chain(validation.iter().map(|set| &*set.data));
+        let kinds: BTreeSet<bool> = all_sources.map(holds_pairs).collect();
+        if kinds.len() > 1 {
+            return Err(Error::Input(
+                "some of the data holds pairs of `chosen` and `rejected` answers and some does not, and a run has one \
+                 loss; train on each kind in a run of its own"
+                    .into(),
+            ));
+        }
+
         Ok(Self {
-            train: Mixture::new(train)?,
+            train,
+            holds_pairs: kinds.contains(&true),
             validation,
             notes: opener.notes,
             reading,

@@ -55,6 +55,7 @@ pub fn generate_with(
     };
     let prompt = decoder.encode_prompt(prompt)?;
     let builder = source.engine(config);
+    source.check_base(config.checkpoint.memory_budget, None)?;
     builder.check()?;
     memory::check_weights(source.model(), config)?;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use ashloom_store::published_names::WEIGHT_FILES;
+use ashloom_store::published_names::{ADAPTER_CONFIG_FILE, ADAPTER_FILES, WEIGHT_FILES};
 
 use super::name::HubName;
 use super::repository::{Repository, WEIGHTS_FILE};
@@ -24,6 +24,7 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     let first_path = repository.require_first(match wanted {
         Wanted::Config | Wanted::Model => CONFIG_FILE,
         Wanted::Tokenizer => TOKENIZER_FILE,
+        Wanted::Adapter => ADAPTER_CONFIG_FILE,
     })?;
     let folder = first_path.parent().unwrap_or(&first_path).to_owned();
     let commit = folder.file_name().unwrap_or_default();
@@ -37,6 +38,13 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     if wanted == Wanted::Model {
         repository.find(GENERATION_FILE)?;
         fetch_weights(&mut repository)?;
+    }
+    if wanted == Wanted::Adapter {
+        for file in ADAPTER_FILES {
+            if repository.find(file)?.is_some() {
+                break;
+            }
+        }
     }
 
     let pinned = HubName {

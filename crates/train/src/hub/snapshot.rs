@@ -13,6 +13,8 @@ pub(crate) enum Wanted {
     Tokenizer,
     /// The configuration, the tokenizer, the generation settings and the weights.
     Model,
+    /// A PEFT adapter's configuration and weights, and any tokenizer.
+    Adapter,
 }
 
 /// The files of one commit, in the cache.

@@ -103,7 +103,10 @@ fn training_of(
     optimizers: &Optimizers,
 ) -> Result<Option<Training>> {
     let overrides = Overrides::of(param, optim);
-    if overrides.frozen == Some(true) {
+    if overrides
+        .frozen
+        .unwrap_or(model.is_frozen_by_adapters(param))
+    {
         return Ok(None);
     }
 

@@ -8,7 +8,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ashloom_store::published_names::{INDEX, SINGLE_FILE, is_shard_name};
+use ashloom_store::published_names::{
+    ADAPTER_CONFIG_FILE, ADAPTER_FILES, INDEX, SINGLE_FILE, is_shard_name,
+};
 use ashloom_store::{Location, MANIFEST, Manifest, is_tagged_name};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
@@ -21,6 +23,8 @@ use crate::{Error, Result};
 pub(crate) const STAGING_FOLDER: &str = ".ashloom-partial";
 /// A JSON list of the names that a conversion under way may remove or create.
 pub(crate) const JOURNAL: &str = ".ashloom-replacing";
+/// What an export of adapters has in place of an index. PEFT would warn of a key of ours in its own file.
+pub(crate) const ADAPTER_LIST: &str = "ashloom_files.json";
 /// The key of an export's index that holds the checksums of its small files.
 const CHECKSUMS_KEY: &str = "ashloom";
 
@@ -37,6 +41,7 @@ pub(crate) struct NewModel {
 pub(crate) enum ModelFormat {
     Checkpoint,
     HuggingFace,
+    Adapter,
 }
 
 impl NewModel {
@@ -48,26 +53,30 @@ impl NewModel {
             ModelFormat::Checkpoint => {
                 name == MANIFEST || (name.starts_with("shard-") && name.ends_with(".safetensors"))
             }
-            ModelFormat::HuggingFace => name == SINGLE_FILE || name == INDEX || is_shard_name(name),
+            ModelFormat::HuggingFace => {
+                [SINGLE_FILE, INDEX, ADAPTER_CONFIG_FILE].contains(&name) || is_shard_name(name)
+            }
+            ModelFormat::Adapter => name == ADAPTER_LIST || ADAPTER_FILES.contains(&name),
         };
         is_weights || self.small_files.iter().any(|small| small == name)
     }
 
     /// The names that are known before anything is written.
     pub(crate) fn known_names(&self) -> Vec<String> {
-        let list = match self.format {
-            ModelFormat::Checkpoint => MANIFEST,
-            ModelFormat::HuggingFace => INDEX,
+        let others: &[&str] = match self.format {
+            ModelFormat::Checkpoint => &[MANIFEST],
+            ModelFormat::HuggingFace => &[INDEX],
+            ModelFormat::Adapter => &[ADAPTER_LIST, ADAPTER_FILES[0]],
         };
         let mut names = self.small_files.clone();
-        names.push(list.to_owned());
+        names.extend(others.iter().map(|&name| name.to_owned()));
         names
     }
 }
 
 /// Whether a folder with this file counts as a model.
 pub(crate) fn is_marker(name: &str) -> bool {
-    name == MANIFEST || name == CONFIG_FILE
+    [MANIFEST, CONFIG_FILE, ADAPTER_CONFIG_FILE].contains(&name)
 }
 
 /// The files in `folder` that must make way for `new`, markers first.
@@ -109,7 +118,15 @@ pub(crate) fn own_files(folder: &Location) -> Result<BTreeSet<String>> {
         own.extend(manifest.file_names());
     }
     if present.contains(INDEX) {
-        own.extend(files_of_export(folder, &present));
+        own.extend(files_of_export(folder, INDEX, &present));
+    }
+    if present.contains(ADAPTER_LIST) {
+        let listed = files_of_export(folder, ADAPTER_LIST, &present);
+        // PEFT writes its configuration with its weights, so those are ours only while that is.
+        if listed.iter().any(|name| name == ADAPTER_CONFIG_FILE) {
+            own.insert(ADAPTER_FILES[0].to_owned());
+        }
+        own.extend(listed);
     }
     if present.contains(JOURNAL) {
         own.extend(files_in_journal(folder, &present));
@@ -123,9 +140,9 @@ fn read_json(file: &Location) -> Option<Value> {
 }
 
 /// None if the index is another program's.
-fn files_of_export(folder: &Location, present: &BTreeSet<String>) -> Vec<String> {
-    let index = read_json(&folder.join(INDEX)).unwrap_or_default();
-    let mut names = vec![INDEX.to_owned()];
+fn files_of_export(folder: &Location, index_name: &str, present: &BTreeSet<String>) -> Vec<String> {
+    let index = read_json(&folder.join(index_name)).unwrap_or_default();
+    let mut names = vec![index_name.to_owned()];
 
     if let Some(checksums) = index[CHECKSUMS_KEY].as_object() {
         for (name, recorded) in checksums {
@@ -180,18 +197,30 @@ fn files_in_journal(folder: &Location, present: &BTreeSet<String>) -> Vec<String
     names
 }
 
-/// Records in the index of the export in `folder` that `small_files` are part of it.
-pub(crate) fn record_in_index(folder: &Location, small_files: &Files) -> Result<()> {
-    let file = folder.join(INDEX);
+/// Writes `small_files` into the export in `folder`, and records in its index that they are part of it.
+pub(crate) fn write_small_files(
+    folder: &Location,
+    index_name: &str,
+    small_files: &Files,
+) -> Result<()> {
+    let file = folder.join(index_name);
     let bytes = file.read(MAX_COMPANION_BYTES)?;
-    let mut index = crate::model_files::parse_config(&String::from_utf8_lossy(&bytes), INDEX)?;
+    let mut index = crate::model_files::parse_config(&String::from_utf8_lossy(&bytes), index_name)?;
 
     let checksums: BTreeMap<_, _> = small_files
         .iter()
         .map(|(name, bytes)| (name, checksum(bytes)))
         .collect();
     index[CHECKSUMS_KEY] = serde_json::json!(checksums);
-    Ok(file.replace(format!("{index:#}\n").as_bytes())?)
+    file.replace(format!("{index:#}\n").as_bytes())?;
+
+    // The configuration comes last, because it marks the folder as a model.
+    let mut in_order: Vec<_> = small_files.iter().collect();
+    in_order.sort_by_key(|(name, _)| is_marker(name));
+    for (name, bytes) in in_order {
+        folder.join(name).replace(bytes)?;
+    }
+    Ok(())
 }
 
 fn checksum(bytes: &[u8]) -> String {

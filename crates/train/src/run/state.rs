@@ -37,6 +37,9 @@ pub(crate) struct RunState {
     pub config: RunConfig,
     /// The training data's fingerprint.
     pub data: String,
+    /// The digest of the frozen model's weights, if that is another model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen_model: Option<String>,
     /// Each accepted change of settings, with the step that it followed.
     pub changes: Vec<(u64, String)>,
     /// The checkpoint that this run last branched or rolled back from.

@@ -2,12 +2,16 @@
 //!
 //! Every [`ModelSource`] starts as a `config.json` that is built into a model with fresh weights
 //! (`architecture`). A Hugging Face folder or a checkpoint then adds its weights and its files
-//! (`stored`), and a run's configuration may override settings or the tokenizer.
+//! (`stored`), and a PEFT folder its adapters (`peft`, `base`). A run's configuration may override settings
+//! or the tokenizer, and add adapters.
 //!
 //! The configuration is kept as it was given, with the keys that Ashloom does not read, so that an
 //! export loses nothing.
 
 pub(crate) mod architecture;
+pub(crate) mod base;
+pub(crate) mod base_source;
+mod peft;
 mod stored;
 
 use std::collections::BTreeSet;
@@ -16,11 +20,14 @@ use std::sync::Arc;
 use architecture::{Build, BuiltModel, build, config_of};
 use ashloom_core::{Architecture, Model};
 use ashloom_parallel::{Engine, EngineBuilder, Weights};
-use ashloom_store::{Dtype, Lease, Location};
+use ashloom_store::{Budget, Dtype, Lease, Location};
 use serde_json::{Map, Value};
 
+use self::base_source::BaseSource;
+use crate::config::DpoSection;
 use crate::error::suggest;
 use crate::hub::HubName;
+use crate::lora::Adapters;
 use crate::model_files::{Files, GENERATION_FILE, parse_config_in};
 use crate::{Error, Result, RunConfig, Tokenizer};
 
@@ -41,7 +48,7 @@ pub struct ModelSource {
     pub(crate) settings: Map<String, Value>,
     build: Build,
     model: Arc<Model>,
-    weights: Weights,
+    pub(crate) weights: Weights,
     tokenizer: Option<Tokenizer>,
     /// The tokenizer's files and the generation settings.
     files: Files,
@@ -57,6 +64,13 @@ pub struct ModelSource {
     pub(crate) lease: Arc<Lease>,
     /// The tokens that end a document or an answer in the data that the model was trained on.
     pub(crate) end_tokens: BTreeSet<u32>,
+    pub(crate) adapters: Option<Adapters>,
+    /// Whether the adapters come with the weights, and are not fresh.
+    has_stored_adapters: bool,
+    /// The model with the weights that a PEFT folder or a checkpoint of adapters leaves out.
+    pub(crate) base: Option<BaseSource>,
+    /// The settings of the preference tuning that made these weights.
+    pub(crate) dpo: Option<DpoSection>,
 }
 
 impl ModelSource {
@@ -85,7 +99,28 @@ impl ModelSource {
             config_file: None,
             lease: Arc::default(),
             end_tokens: BTreeSet::new(),
+            adapters: None,
+            has_stored_adapters: false,
+            base: None,
+            dpo: None,
         })
+    }
+
+    /// Builds the model again, from its configuration and its adapters.
+    fn rebuild(&mut self) -> Result<()> {
+        let BuiltModel {
+            mut model,
+            settings,
+            ..
+        } = (self.build)(&self.config)
+            .map_err(|problem| Error::Input(format!("the model: {problem}")))?;
+        if let Some(adapters) = &self.adapters {
+            model = adapters.add_to(model)?;
+        }
+        self.context_len = self.context_len.min(model.max_positions());
+        self.settings = settings;
+        self.model = Arc::new(model);
+        Ok(())
     }
 
     /// The model.
@@ -101,6 +136,12 @@ impl ModelSource {
     /// Where the model's weights come from.
     pub fn weights(&self) -> &Weights {
         &self.weights
+    }
+
+    /// The name or path of the reference that these weights were tuned against, if their run stated one with
+    /// `dpo.reference`.
+    pub fn stated_reference(&self) -> Option<&str> {
+        self.dpo.as_ref()?.reference.as_deref()
     }
 
     /// The model's own tokenizer, or else the byte tokenizer if the vocabulary has 256 ids.
@@ -120,15 +161,13 @@ impl ModelSource {
     /// The files and folders that the model is read from, which no output may replace.
     pub(crate) fn inputs(&self) -> Vec<Location> {
         let mut inputs = Vec::from_iter(self.config_file.clone());
-        match &self.weights {
-            Weights::Checkpoint(folder) => inputs.push(folder.clone()),
-            Weights::Published(folder) => {
-                inputs.push(folder.clone());
+        for weights in [self.weights.own()].into_iter().chain(self.weights.base()) {
+            inputs.extend(weights.folder().cloned());
+            if let Weights::Published(folder) | Weights::Adapter(folder) = weights {
                 // A folder may be made of links to files elsewhere, as in the hub's cache.
                 let names = folder.list().unwrap_or_default();
                 inputs.extend(names.iter().map(|name| folder.join(name)));
             }
-            _ => {}
         }
         if let Some(tokenizer) = &self.tokenizer {
             inputs.extend(tokenizer.origin().map(Location::from));
@@ -165,7 +204,7 @@ impl ModelSource {
         Ok(self)
     }
 
-    /// The same source with the model settings and the tokenizer that `config` asks for.
+    /// The same source with the model settings, the adapters and the tokenizer that `config` asks for.
     pub fn configured(&self, config: &RunConfig) -> Result<Self> {
         let mut source = self.clone();
         for (key, value) in &config.model {
@@ -174,10 +213,14 @@ impl ModelSource {
         }
 
         if !config.model.is_empty() {
-            let rebuilt = Self::new(source.config.clone(), self.build, "the model")?;
-            source.context_len = source.context_len.min(rebuilt.model.max_positions());
-            source.settings = rebuilt.settings;
-            source.model = rebuilt.model;
+            source.rebuild()?;
+        }
+
+        config.check_lora()?;
+        let adapters = Adapters::configured(source.adapters.as_ref(), &source.model, &config.lora)?;
+        if adapters != source.adapters {
+            source.adapters = adapters;
+            source.rebuild()?;
         }
 
         if let Some(name) = &config.data.tokenizer {
@@ -270,6 +313,7 @@ impl ModelSource {
     /// Loads the model on one rank on the CPU, to look at its logits and hidden states. For any other
     /// layout or device, build an [`Engine`] with [`ModelSource::weights`].
     pub fn load(&self) -> Result<Engine> {
+        self.check_base(Budget::default(), None)?;
         let builder = self.engine(&RunConfig::default());
         let mut engines = ashloom_parallel::launch_threads(1, None, |world| builder.build(world))?;
         Ok(engines.swap_remove(0))

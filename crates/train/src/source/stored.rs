@@ -12,8 +12,11 @@ use ashloom_store::{Budget, Checkpoint, Dtype, Location, Published};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::base_source::{BaseSource, Expected};
 use super::{MODEL, ModelSource};
+use crate::config::DpoSection;
 use crate::hub::HubName;
+use crate::lora::{ADAPTERS, adapters_in};
 use crate::model_files::{Files, GENERATION_FILE, RUN, TOKENIZER_FILES, is_companion, read_files};
 use crate::{Result, Tokenizer};
 
@@ -32,6 +35,7 @@ struct ModelRecord {
     hub: Option<String>,
     /// Absent from the checkpoints of the first release.
     end_tokens: Option<BTreeSet<u32>>,
+    dpo: Option<DpoSection>,
 }
 
 impl ModelSource {
@@ -47,7 +51,8 @@ impl ModelSource {
         Ok(self)
     }
 
-    /// This model with the weights, the tokenizer and all else that `checkpoint` records of it.
+    /// This model with the weights, the tokenizer and all else that `checkpoint` records of it. Any base is yet
+    /// to be found, by [`ModelSource::with_base_at`].
     pub(crate) fn saved_in(mut self, checkpoint: &Checkpoint) -> Result<Self> {
         let manifest = checkpoint.manifest();
         let folder = checkpoint.folder();
@@ -83,6 +88,23 @@ impl ModelSource {
             (None, _) => BTreeSet::new(),
         };
         self.weights = Weights::Checkpoint(folder.clone());
+        self.dpo = record.dpo;
+
+        // A resumed run has its adapters already, perhaps with another dropout.
+        if self.adapters.is_none()
+            && let Some(adapters) = adapters_in(checkpoint)?
+        {
+            self.adapters = Some(adapters);
+            self.rebuild()?;
+        }
+        self.has_stored_adapters = self.adapters.is_some();
+        self.base = manifest.base.as_ref().map(|base| BaseSource {
+            name: base.name.clone(),
+            expected: Some(Expected {
+                digest: base.digest.clone(),
+                model: self.model.clone(),
+            }),
+        });
         Ok(self)
     }
 
@@ -91,17 +113,25 @@ impl ModelSource {
         let byte_tokenizer = self
             .tokenizer()
             .is_some_and(|tokenizer| tokenizer.is_bytes());
-        let record = json!({
+        let mut record = json!({
             "context_len": context_len,
             "published_dtype": self.published_dtype,
             "byte_tokenizer": byte_tokenizer,
             "hub": self.pinned.as_ref().map(HubName::to_string),
             "end_tokens": self.end_tokens,
         });
-        BTreeMap::from([
+        if let Some(dpo) = &self.dpo {
+            record["dpo"] = json!(dpo);
+        }
+
+        let mut metadata = BTreeMap::from([
             (MODEL.to_owned(), self.config.clone()),
             (ABOUT_MODEL.to_owned(), record),
-        ])
+        ]);
+        if let Some(adapters) = &self.adapters {
+            metadata.insert(ADAPTERS.to_owned(), json!(adapters));
+        }
+        metadata
     }
 }
 

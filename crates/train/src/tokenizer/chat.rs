@@ -18,6 +18,7 @@ use crate::{Error, Result};
 const DEFAULT_TEMPLATE: &str = "chat template";
 const TOOL_TEMPLATE: &str = "chat template for tools";
 
+#[derive(Clone)]
 pub(crate) struct Message {
     /// What the template sees: `role`, `content` and whatever else the message has.
     pub fields: Value,
@@ -165,6 +166,16 @@ impl ChatTemplate {
             Mode::Prompt,
         )
         .map_err(|problem| Error::Input(format!("the prompt {problem}")))
+    }
+
+    /// The text of a conversation. An error is the rest of a sentence whose subject is the conversation.
+    pub(crate) fn render_whole(&self, conversation: &Conversation) -> Result<String, String> {
+        self.render(conversation, &conversation.message_fields(), Mode::Whole)
+    }
+
+    /// [`ChatTemplate::render_whole`], up to where a further answer starts.
+    pub(crate) fn render_as_prompt(&self, conversation: &Conversation) -> Result<String, String> {
+        self.render(conversation, &conversation.message_fields(), Mode::Prompt)
     }
 
     /// Renders a conversation and finds its answers.

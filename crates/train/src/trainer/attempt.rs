@@ -7,7 +7,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use ashloom_parallel::{EngineBuilder, LoadRules, Trace, Weights, launch};
+use ashloom_parallel::{BaseLink, EngineBuilder, LoadRules, Trace, Weights, launch};
 
 use super::damage::{Damage, Outcome};
 use super::divergence;
@@ -85,7 +85,7 @@ fn train_from(
         return already_finished(plan, start, notes).map(Outcome::Done);
     }
 
-    let builder = engine_builder(plan, start, trace);
+    let builder = engine_builder(plan, start, trace)?;
     let lr_schedule = plan.options.lr_schedule(config)?;
     let attempt = Attempt {
         plan,
@@ -141,15 +141,26 @@ fn already_finished(plan: &Plan, start: &Start, notes: &[String]) -> Result<Summ
     Ok(Summary::new(&start.state, checkpoint.clone()))
 }
 
-fn engine_builder(plan: &Plan, start: &Start, trace: Option<&Arc<Trace>>) -> EngineBuilder {
+fn engine_builder(plan: &Plan, start: &Start, trace: Option<&Arc<Trace>>) -> Result<EngineBuilder> {
     let config = &start.state.config;
-    let mut builder = plan.options.engine_builder(&plan.source, config);
+    let mut builder = plan
+        .choice
+        .apply(plan.options.engine_builder(&plan.source, config));
     builder = builder.training(|param| plan.training[param.index()].clone());
 
     if let Some(checkpoint) = &start.checkpoint {
         let mut rules = LoadRules::default();
         rules.budget = config.checkpoint.memory_budget;
-        builder = builder.weights(Weights::Resume(checkpoint.clone()), rules);
+        let (base, link) = find_base(plan, start, &rules)?;
+        builder = builder
+            .weights(Weights::Resume(checkpoint.clone()).on(base), rules)
+            .base(link);
+    } else {
+        builder = builder.base(plan.source.link_to_base(
+            &plan.training,
+            &config.load_rules(),
+            plan.job,
+        )?);
     }
     for hook in &plan.options.micro_step_hooks {
         builder = builder.hook(hook.clone());
@@ -157,7 +168,26 @@ fn engine_builder(plan: &Plan, start: &Start, trace: Option<&Arc<Trace>>) -> Eng
     if let Some(trace) = trace {
         builder = builder.hook(trace.clone());
     }
-    builder
+    Ok(builder)
+}
+
+/// The base of the checkpoint to resume, if it has one: where the run's model is now, or else where it was.
+fn find_base(
+    plan: &Plan,
+    start: &Start,
+    rules: &LoadRules,
+) -> Result<(Option<Weights>, Option<BaseLink>)> {
+    let try_at = |name: Option<&str>| -> Result<_> {
+        let source = start.source.clone().with_base_at(name)?;
+        let link = source.link_to_base(&plan.training, rules, plan.job)?;
+        Ok((source.weights().base().cloned(), link))
+    };
+
+    let current = plan.source.base_name();
+    match try_at(current.as_deref()) {
+        Err(error) if current != start.source.base_name() => try_at(None).map_err(|_| error),
+        found => found,
+    }
 }
 
 /// Moves the damaged checkpoint aside and returns a warning, or fails if the run cannot fall back.

@@ -7,6 +7,7 @@ use ashloom_store::Checkpoint;
 use serde_json::{Value, json};
 
 use crate::config::diff::{Difference, Settings, differences, flatten};
+use crate::lora::{Adapters, adapters_in};
 use crate::source::MODEL;
 use crate::{Error, ModelSource, Result, RunConfig};
 
@@ -46,6 +47,8 @@ fn decisive_settings(config: &RunConfig) -> Settings {
         },
         "data": {"validation": data.validation, "document_end": data.document_end},
         "optim": optim,
+        "dpo": {"beta": config.dpo.beta},
+        "distill": {"temperature": config.distill.temperature, "hard_weight": config.distill.hard_weight},
     }));
     settings.remove("optim.max_skips");
     settings
@@ -62,14 +65,19 @@ pub(super) fn of_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<
     let metadata = &checkpoint.manifest().metadata;
     let saved_config = metadata.get(MODEL).unwrap_or(&Value::Null);
 
+    let saved_adapters = adapters_in(checkpoint)?;
     let changes = match source.settings_of(saved_config) {
         Some(saved_settings) => {
             let old = Settings::from_iter(saved_settings);
             let new = Settings::from_iter(source.settings.clone());
-            let changes = describe_changes(&old, &new);
+            let mut changes = describe_changes(&old, &new);
             let is_allowed = |found: &Difference| POSITION_SETTINGS.contains(&found.key.as_str());
-            if differences(&old, &new).iter().all(is_allowed) {
-                return Ok(changes);
+            match of_adapters(saved_adapters.as_ref(), source.adapters.as_ref()) {
+                Ok(of_adapters) if differences(&old, &new).iter().all(is_allowed) => {
+                    return Ok([changes, of_adapters].concat());
+                }
+                Ok(_) => {}
+                Err(difference) => changes.push(difference),
             }
             changes
         }
@@ -86,4 +94,31 @@ pub(super) fn of_model(source: &ModelSource, checkpoint: &Checkpoint) -> Result<
         checkpoint.folder(),
         changes.join("; ")
     )))
+}
+
+/// The differences in how adapters are trained. An error is a difference in what they are.
+fn of_adapters(old: Option<&Adapters>, new: Option<&Adapters>) -> Result<Vec<String>, String> {
+    let mut changes = Vec::new();
+    match (old, new) {
+        (None, None) => {}
+        (Some(old), Some(new)) if old.computes_like(new) => {
+            if old.dropout != new.dropout {
+                changes.push(format!(
+                    "lora.dropout was {} and is {}",
+                    old.dropout, new.dropout
+                ));
+            }
+            if old.whole != new.whole {
+                changes.push("lora.train_whole selects other modules".into());
+            }
+        }
+        _ => {
+            return Err(format!(
+                "it has {}, and this run {}",
+                Adapters::describe(old),
+                Adapters::describe(new)
+            ));
+        }
+    }
+    Ok(changes)
 }

@@ -31,7 +31,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ashloom_core::Optimizer;
+use ashloom_core::{Objective, Optimizer};
 use ashloom_parallel::{MicroStepHook, Schedule};
 use ashloom_store::Location;
 pub use hooks::{Moment, TrainHook};
@@ -68,6 +68,20 @@ impl Trainer {
         validation: Option<Arc<dyn DataSource>>,
     ) -> Self {
         self.options.data = Some((train, validation));
+        self
+    }
+
+    /// Trains, and validates, by this loss in place of the model's own or of DPO.
+    pub fn objective(mut self, objective: impl Objective) -> Self {
+        self.options.objective = Some(Arc::new(objective));
+        self
+    }
+
+    /// The frozen model that the objective reads, in place of the run's first weights. With no objective of your
+    /// own it is the reference of DPO if the data holds pairs, and otherwise a teacher to distill.
+    #[doc(alias = "teacher", alias = "ref_model")]
+    pub fn frozen_model(mut self, source: ModelSource) -> Self {
+        self.options.frozen_model = Some(source);
         self
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ashloom_core::Optimizer;
+use ashloom_core::{Objective, Optimizer};
 use ashloom_parallel::{EngineBuilder, MicroStepHook, Schedule};
 use ashloom_store::Location;
 
@@ -19,6 +19,8 @@ use crate::{ModelSource, Result, RunConfig};
 pub(super) struct Options {
     pub data: Option<OwnData>,
     pub optimizers: BTreeMap<String, Arc<dyn Optimizer>>,
+    pub objective: Option<Arc<dyn Objective>>,
+    pub frozen_model: Option<ModelSource>,
     pub lr_schedules: BTreeMap<String, Arc<dyn LrSchedule>>,
     pub pipeline_schedule: Option<Schedule>,
     pub hooks: Vec<Arc<dyn TrainHook>>,

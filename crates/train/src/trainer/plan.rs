@@ -14,6 +14,7 @@ use super::hooks;
 use super::options::Options;
 use super::resolve::resolve;
 use crate::data::{Data, Watch};
+use crate::objective::Choice;
 use crate::outputs::Guard;
 use crate::reading::Reading;
 use crate::run::{self, RunFolder, RunState};
@@ -27,6 +28,9 @@ pub(super) struct Plan<'a> {
     pub config: RunConfig,
     pub source: ModelSource,
     pub data: Data,
+    pub choice: Choice,
+    /// The digest of the frozen model's weights, if that is another model.
+    pub frozen_digest: Option<String>,
     /// How each parameter is trained, by its index; `None` for a frozen parameter.
     pub training: Vec<Option<Training>>,
     /// Sequences per forward pass.
@@ -54,24 +58,57 @@ impl<'a> Plan<'a> {
         let source = source.configured(&config)?;
         check_outputs(&source, &config, options, job, out)?;
         let model = source.model();
-        let micro_batch = config.check_shape(model)?;
+        let mut micro_batch = config.check_shape(model)?;
         config.check_training()?;
         options.lr_schedule(&config)?;
         let training = optim::assign(model, &config.optim, &options.optimizers)?;
         // The run folder will hold the configuration as TOML, which cannot express every value.
         resolve(&config, &source)?.to_toml()?;
         hooks::check_names(&options.hooks)?;
-        let memory_note = memory::check_training(job, &source, &config, &training, micro_batch)?;
+        let mut memory_note =
+            memory::check_training(job, &source, &config, &training, micro_batch)?;
 
         let series = checkpoint_series(&config, options, out)?;
         let mut data = open_data(&source, &config, options, job, &series)?;
-        data.notes.extend(memory_note);
+        if data.holds_pairs {
+            let run = &config.run;
+            micro_batch = config.parallel.micro_batch_size(
+                run.batch,
+                2 * config.seq_len(model),
+                run.micro_batch,
+            )?;
+        }
+        let choice = Choice::new(
+            &source,
+            &config,
+            data.holds_pairs,
+            options.objective.clone(),
+            options.frozen_model.clone(),
+        )?;
+        let budget = config.checkpoint.memory_budget;
+        budget.check_for(series.root())?;
+        check_engine(&source, &config, options, &choice, &series)?;
 
-        config.checkpoint.memory_budget.check_for(series.root())?;
-        check_engine(&source, &config, options, &series)?;
+        if choice.objective.is_some() {
+            memory_note = memory::check_objective(
+                job,
+                &source,
+                &config,
+                &training,
+                micro_batch,
+                &choice,
+                data.holds_pairs,
+            )?;
+        }
+        data.notes.extend(memory_note);
 
         let other_settings = json!({"step to stop after": options.stop_after});
         agreement::check(job, &config, &source, &data, other_settings)?;
+
+        let other_model = choice.other_model.as_ref();
+        let frozen_digest = other_model
+            .map(|other| other.digest(budget, config.run.seed, job))
+            .transpose()?;
 
         let (folder, series) = open_run_folder(job, out, series)?;
         let flops_per_token = flops_per_token(model, config.seq_len(model));
@@ -81,6 +118,8 @@ impl<'a> Plan<'a> {
             config,
             source,
             data,
+            choice,
+            frozen_digest,
             training,
             micro_batch,
             flops_per_token,
@@ -147,6 +186,7 @@ fn check_outputs(
     let mut data_paths = config.data_paths();
     data_paths.extend(&tokenizer_path);
     let mut inputs = source.inputs();
+    inputs.extend(options.frozen_model.iter().flat_map(ModelSource::inputs));
     inputs.extend(data_paths.iter().map(|&path| Location::from(path)));
 
     let guard = Guard::new(inputs);
@@ -231,6 +271,7 @@ fn check_engine(
     source: &ModelSource,
     config: &RunConfig,
     options: &Options,
+    choice: &Choice,
     series: &Series,
 ) -> Result<()> {
     let is_new = series.steps()?.is_empty();
@@ -238,7 +279,7 @@ fn check_engine(
         named_checkpoint(named)?;
     }
 
-    let mut builder = options.engine_builder(source, config);
+    let mut builder = choice.apply(options.engine_builder(source, config));
     let reads_first_weights = is_new && options.resume_from.is_none();
     if !reads_first_weights {
         builder = builder.weights(Weights::Fresh, LoadRules::default());

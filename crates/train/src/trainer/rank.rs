@@ -25,8 +25,8 @@ use super::hooks::{Moment, TrainHook};
 use super::param_norms;
 use super::setup::{Attempt, build_engine};
 use super::summary::Summary;
-use crate::data::Prefetcher;
-use crate::evaluate::{BatchSizes, Evaluation, score};
+use crate::data::{Prefetcher, tokens_without_padding, trim_pairs};
+use crate::evaluate::{BatchSizes, Score, score};
 use crate::optim::clip_scale;
 use crate::progress::Progress;
 use crate::run::{Log, MetricsFile, RunState, StepMetrics};
@@ -175,13 +175,20 @@ impl<'a> Rank<'a> {
         let (samples, data_position) = self.batches.next()?;
         let first_row = self.engine.rows(batch).start;
         let sample_at = |row: usize| Ok::<_, Error>(samples[row - first_row].clone());
-        let micro_batches = self
+        let mut micro_batches = self
             .engine
             .micro_batches(batch, plan.micro_batch, sample_at)?;
+        // A captured graph has one shape.
+        if !self.state.config.run.graphs {
+            micro_batches = trim_pairs(micro_batches, &self.engine)?;
+        }
 
         self.engine
             .set_epoch(plan.data.train.epochs_at(&self.state.position()));
-        let losses = self.engine.forward_backward(step, &micro_batches)?;
+        let mut losses = self.engine.forward_backward(step, &micro_batches)?;
+        if plan.data.holds_pairs {
+            losses.tokens = tokens_without_padding(&samples, &self.engine)?;
+        }
         let grad_norm = self.engine.gradient_norm()?;
         let lr = self.attempt.lr_schedule.lr(step);
 
@@ -346,14 +353,20 @@ impl<'a> Rank<'a> {
             if let Some(name) = &set.name {
                 self.metrics
                     .named
-                    .insert(format!("val_loss/{name}"), scores.loss);
+                    .insert(format!("val_loss/{name}"), scores.loss());
             }
             if set.is_pooled {
                 pooled_scores.push(scores);
             }
         }
 
-        let val_loss = Evaluation::pooled(&pooled_scores).loss;
+        let pooled = Score::pooled(&pooled_scores);
+        if plan.choice.objective.is_some() {
+            for (name, mean) in pooled.term_means() {
+                self.metrics.named.insert(format!("val_{name}"), mean);
+            }
+        }
+        let val_loss = pooled.loss();
         self.metrics.val_loss = Some(val_loss);
         self.state.val_loss = val_loss.is_finite().then_some(val_loss);
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))

@@ -23,6 +23,12 @@ pub(super) fn resolve(config: &RunConfig, source: &ModelSource) -> Result<RunCon
     if let Some(name) = &mut config.data.tokenizer {
         resolve_tokenizer_name(name, source)?;
     }
+    for name in [&mut config.distill.teacher, &mut config.dpo.reference]
+        .into_iter()
+        .flatten()
+    {
+        make_absolute_if_local(name)?;
+    }
 
     config.run.seq_len = Some(config.seq_len(source.model()));
     Ok(config)

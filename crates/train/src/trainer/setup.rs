@@ -13,6 +13,7 @@ use super::damage::{Damage, Outcome};
 use super::plan::Plan;
 use super::start::Start;
 use crate::data::DataSource;
+use crate::lora::Adapters;
 use crate::optim::LrSchedule;
 use crate::progress::describe_fast_paths;
 use crate::run::{Log, MetricsFile};
@@ -131,6 +132,12 @@ impl Attempt<'_> {
             plan.config.run.precision,
             engine.device_name()
         ));
+        if plan.source.adapters.is_some() {
+            say(&format!(
+                "with {}",
+                Adapters::describe(plan.source.adapters.as_ref())
+            ));
+        }
         if !plan.config.run.device.is_cpu() {
             let fast_paths = describe_fast_paths(engine.fast_paths());
             say(&format!("fast paths: {fast_paths}"));

@@ -6,14 +6,13 @@
 //!
 //! Nothing here writes to storage.
 
-use std::path::{self, PathBuf};
-
 use ashloom_parallel::Weights;
 use ashloom_store::{Checkpoint, Location};
 
 use super::changes;
 use super::plan::{Plan, named_checkpoint};
 use crate::run::{self, RunState};
+use crate::source::base::absolute_name;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 pub(super) struct Start {
@@ -52,6 +51,8 @@ impl Start {
             )));
         }
         start.source.end_tokens.extend(&plan.data.end_tokens);
+        start.source.dpo = plan.choice.is_dpo.then(|| start.state.config.dpo.clone());
+        start.state.frozen_model.clone_from(&plan.frozen_digest);
         Ok(start)
     }
 
@@ -125,10 +126,15 @@ impl Start {
                 state.data
             ));
         }
+        if plan.frozen_digest != state.frozen_model {
+            changes.push("the teacher or reference has other weights".into());
+        }
 
         let old_seq_len = state.config.seq_len(plan.source.model());
         let new_seq_len = config.seq_len(plan.source.model());
-        rescale_data_position(&mut state, old_seq_len, new_seq_len);
+        if !plan.data.holds_pairs {
+            rescale_data_position(&mut state, old_seq_len, new_seq_len);
+        }
 
         let mut source = plan.source.clone().saved_in(&checkpoint)?;
         source.context_len = source.context_len.max(new_seq_len);
@@ -201,16 +207,6 @@ fn rescale_data_position(state: &mut RunState, old_seq_len: usize, new_seq_len: 
         *samples = tokens / new_seq_len as u64;
     }
     state.move_to(position);
-}
-
-/// A name for `location` that does not depend on the working directory.
-fn absolute_name(location: &Location) -> PathBuf {
-    let name = location.describe();
-    if location.is_in_object_store() {
-        name
-    } else {
-        path::absolute(&name).unwrap_or(name)
-    }
 }
 
 /// Whether `folder` is the parent of `location`, once symbolic links are followed.

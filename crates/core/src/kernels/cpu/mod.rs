@@ -328,6 +328,19 @@ impl Kernels for CpuKernels {
         ))
     }
 
+    fn exact_gelu(&self, x: Tensor<3>) -> Result<Tensor<3>> {
+        let shape = x.dims();
+        Ok(host::tensor(self.cpu.exact_gelu(&Values::of(x)), shape))
+    }
+
+    fn exact_gelu_backward(&self, x: Tensor<3>, grad_output: Tensor<3>) -> Result<Tensor<3>> {
+        let shape = x.dims();
+        let grad_x = self
+            .cpu
+            .exact_gelu_backward(&Values::of(x), &Values::of(grad_output));
+        Ok(host::tensor(grad_x, shape))
+    }
+
     fn dropout(&self, spec: &DropoutSpec, x: Tensor<3>) -> Result<Tensor<3>> {
         let shape = x.dims();
         Ok(host::tensor(

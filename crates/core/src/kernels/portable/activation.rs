@@ -87,3 +87,20 @@ pub fn gelu_backward(x: Tensor<3>, grad_output: Tensor<3>) -> Tensor<3> {
     let slope = gate.clone() * (x * inner_slope * (1.0 - gate) + 1.0);
     cast(widen(grad_output) * slope, dtype)
 }
+
+fn normal_cdf(x: &Tensor<3>) -> Tensor<3> {
+    ((x.clone() * std::f64::consts::FRAC_1_SQRT_2).erf() + 1.0) * 0.5
+}
+
+pub fn exact_gelu(x: Tensor<3>) -> Tensor<3> {
+    let dtype = x.dtype();
+    let x = widen(x);
+    cast(normal_cdf(&x) * x, dtype)
+}
+
+pub fn exact_gelu_backward(x: Tensor<3>, grad_output: Tensor<3>) -> Tensor<3> {
+    let dtype = x.dtype();
+    let x = widen(x);
+    let density = (x.clone().square() * -0.5).exp() * (0.5 * FRAC_2_PI.sqrt());
+    cast(widen(grad_output) * (normal_cdf(&x) + x * density), dtype)
+}

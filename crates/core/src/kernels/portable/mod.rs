@@ -16,7 +16,8 @@ mod rope;
 mod short_conv;
 
 pub(super) use activation::{
-    clamped_swiglu, clamped_swiglu_backward, gelu, gelu_backward, swiglu, swiglu_backward,
+    clamped_swiglu, clamped_swiglu_backward, exact_gelu, exact_gelu_backward, gelu, gelu_backward,
+    swiglu, swiglu_backward,
 };
 pub(super) use attention::{attention, attention_backward};
 pub(super) use delta_rule::{delta_rule, delta_rule_backward};

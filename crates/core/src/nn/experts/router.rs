@@ -42,7 +42,10 @@ impl RouterConfig {
     /// router's weight.
     pub fn softmax(init: Init) -> Self {
         Self {
-            linear: LinearConfig::new(init),
+            linear: LinearConfig {
+                takes_adapter: false,
+                ..LinearConfig::new(init)
+            },
             scoring: Scoring::Softmax,
             is_normalized: false,
             scale: 1.0,

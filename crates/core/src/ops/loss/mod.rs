@@ -7,6 +7,8 @@
 //! The terms are the two rows of one tensor, because a node of Burn's tape has one output.
 
 mod blocked;
+mod blocks;
+pub(crate) mod divergence;
 
 use std::ops::Range;
 
@@ -15,8 +17,8 @@ use burn::tensor::Int;
 
 use super::custom::Op;
 use super::exchange;
-use super::lazy_logits::LazyLogits;
 use crate::kernels::{LogitsSize, TokenLogits};
+use crate::logits_form::LazyLogits;
 use crate::pass::Share;
 use crate::{Axis, Context, Per, Result};
 
@@ -158,6 +160,12 @@ fn combine_ranks(
         log_sum_exp: log_sum_exp.reshape(token_shape),
         target_logit: target_logit.reshape(token_shape),
     })
+}
+
+/// `log(Σ exp(x))` along `dim`, which keeps a length of 1.
+fn log_sum_exp(x: Tensor<3>, dim: usize) -> Tensor<3> {
+    let max = x.clone().inner().max_dim(dim);
+    (x - max.clone()).exp().sum_dim(dim).log() + max
 }
 
 /// The column of each token's target in this rank's logits, `[tokens]`; -1 where the target is

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::pair::as_messages;
 use crate::Result;
 use crate::config::RecordShape;
 use crate::data::files::DataFile;
@@ -57,6 +58,9 @@ pub(super) fn shape_of(record: &Record, reading: Reading) -> Option<RecordShape>
         return Some(RecordShape::Text);
     }
     if reading == Reading::Current {
+        if has("chosen") && has("rejected") {
+            return Some(RecordShape::Preference);
+        }
         if has("conversations") || has("conversation") {
             return Some(RecordShape::Sharegpt);
         }
@@ -72,7 +76,13 @@ pub(super) fn shape_of(record: &Record, reading: Reading) -> Option<RecordShape>
     }
 
     // Part of an example counts too, so that the error is about the part that is missing.
-    if has("prompt") || has("completion") || (has("chosen") && has("rejected")) {
+    if reading == Reading::Current
+        && (has_key("chosen") || has_key("rejected"))
+        && !has("response")
+        && !has("completion")
+    {
+        Some(RecordShape::Preference)
+    } else if has("prompt") || has("completion") || (has("chosen") && has("rejected")) {
         Some(RecordShape::Completion)
     } else if has_key("text") {
         Some(RecordShape::Text)
@@ -136,6 +146,9 @@ impl Contents {
                 is_conversation: match shape {
                     RecordShape::Messages | RecordShape::Sharegpt | RecordShape::Alpaca => true,
                     RecordShape::Completion => has_list_as_prompt,
+                    RecordShape::Preference => ["prompt", "chosen"]
+                        .into_iter()
+                        .any(|name| field(name).is_some_and(|value| as_messages(&value).is_some())),
                     _ => false,
                 },
             },
@@ -151,6 +164,9 @@ impl fmt::Display for Contents {
             Self::Examples { shape, .. } => shape,
         };
         let examples = match shape {
+            RecordShape::Preference => {
+                return write!(f, "pairs of `chosen` and `rejected` answers");
+            }
             RecordShape::Messages => "conversations in `messages`",
             RecordShape::Sharegpt => "ShareGPT conversations",
             RecordShape::Alpaca => "Alpaca instructions",

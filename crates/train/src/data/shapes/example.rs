@@ -56,7 +56,9 @@ impl RawExample {
             Some(RecordShape::Alpaca) => alpaca(record, has_template),
             Some(RecordShape::Segments) => segments(record),
             Some(RecordShape::Tokens) => Ok(Self::Tokenized(read_ids(record, vocab_size)?)),
-            None | Some(RecordShape::Text | RecordShape::Completion) => completion(record, reading),
+            None | Some(RecordShape::Text | RecordShape::Completion | RecordShape::Preference) => {
+                completion(record, reading)
+            }
         }
     }
 }
@@ -66,8 +68,8 @@ fn check_is_wanted_answer(record: &Record) -> Result<()> {
     let has = |name| record.get(name).is_some();
     if has("chosen") && has("rejected") && !has("messages") && !has("completion") {
         return Err(record.error(
-            "is a pair of `chosen` and `rejected` answers, which supervised training cannot use; \
-             rename `chosen` to `completion` to train on it alone",
+            "is a pair of `chosen` and `rejected` answers, and the first record is not; give pairs a run of \
+             their own, or rename `chosen` to `completion` to train on it alone",
         ));
     }
     for key in ["label", "kto_tag"] {

@@ -7,6 +7,8 @@
 mod conversation;
 mod detect;
 mod example;
+mod pair;
 
 pub(super) use detect::{Contents, KNOWN_FIELDS, is_known_shape};
 pub(super) use example::{Example, RawExample, token_ids};
+pub(super) use pair::RawPair;
