@@ -117,7 +117,9 @@ def new_adapters_go_to_peft() -> None:
         ("deepseek-v3", ""),
         ("qwen3.5", ""),
     ]:
-        ashloom(f"train --model {FIXTURES / family} --out new-{family} --lora-rank 4 {ON_IDS} --set run.steps=2 {flags}")
+        ashloom(
+            f"train --model {FIXTURES / family} --out new-{family} --lora-rank 4 {ON_IDS} --set run.steps=2 {flags}"
+        )
         ashloom(f"checkpoint export new-{family} --adapter --to new-{family}-peft")
         model = peft.PeftModel.from_pretrained(load(FIXTURES / family), f"new-{family}-peft").eval()
         assert not torch.allclose(model(IDS).logits, load(FIXTURES / family)(IDS).logits, atol=1e-2)
@@ -180,19 +182,32 @@ def dpo_follows_trl() -> None:
 
     texts = [
         ("The loom ", "there weaves cloth", "the end"),
-        ("What is it?", " A loom, and a long answer that goes on past the limit of the sequence, on and on and on", " No"),
+        (
+            "What is it?",
+            " A loom, and a long answer that goes on past the limit of the sequence, on and on and on",
+            " No",
+        ),
         ("Say", " yes", " yes and no"),
         ("In the morning", " we weave</s>", " they sleep"),
     ]
     plain: list[dict[str, Any]] = [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in texts]
-    implicit = [{"chosen": f"Human: {p} Bot: {a}", "rejected": f"Human: {p} Bot: {b}"} for p, a, b in [
-        ("Hi", "hello", "go away"), ("Why?", "because it is", "because of you"), ("A", "b", "c"), ("So", "yes", "no")
-    ]]
+    implicit = [
+        {"chosen": f"Human: {p} Bot: {a}", "rejected": f"Human: {p} Bot: {b}"}
+        for p, a, b in [
+            ("Hi", "hello", "go away"),
+            ("Why?", "because it is", "because of you"),
+            ("A", "b", "c"),
+            ("So", "yes", "no"),
+        ]
+    ]
     chat = [
         {"prompt": [turn("user", p)], "chosen": [turn("assistant", c)], "rejected": [turn("assistant", r)]}
         for p, c, r in texts
     ]
-    whole = [{key: [turn("user", p), turn("assistant", a)] for key, a in [("chosen", c), ("rejected", r)]} for p, c, r in texts]
+    whole = [
+        {key: [turn("user", p), turn("assistant", a)] for key, a in [("chosen", c), ("rejected", r)]}
+        for p, c, r in texts
+    ]
     with_prompt = [{**record, "prompt": p} for record, (p, _, _) in zip(whole, texts, strict=True)]
 
     cases: list[tuple[str, list[dict[str, Any]], list[dict[str, Any]], bool, str]] = [

@@ -37,7 +37,9 @@ def write_data(folder: Path) -> None:
 
     with (folder / "pairs.jsonl").open("w") as file:
         for _ in range(BATCH):
-            print(json.dumps({"prompt": words(40, 80), "chosen": words(30, 150), "rejected": words(30, 150)}), file=file)
+            print(
+                json.dumps({"prompt": words(40, 80), "chosen": words(30, 150), "rejected": words(30, 150)}), file=file
+            )
 
 
 def peft_steps(folder: Path) -> list[float]:

@@ -250,3 +250,37 @@ fn settings_that_do_not_fit_the_adapters_are_refused() {
         workspace.assert_refused("eval peft --data text.txt", expected);
     }
 }
+
+/// The fixture is two steps on `tests/fixtures/llama` with adapters on `v_proj`. The loss is PEFT's, of their export.
+#[test]
+fn a_version_3_checkpoint_opens_whole() {
+    let workspace = Workspace::new();
+    workspace.write(
+        "ids.bin",
+        Vec::from_iter((0..16u16).flat_map(|at| (at * at % 37).to_le_bytes())),
+    );
+    let model = format!(
+        "{} --base {}",
+        fixture("checkpoint-v3").display(),
+        fixture("llama").display()
+    );
+    workspace.expect(0, &format!("checkpoint verify {model}"));
+    let (stdout, _) = workspace.expect(
+        0,
+        &format!("eval {model} --data ids.bin --seq-len 15 --json"),
+    );
+    let loss = serde_json::from_str::<Value>(&stdout).unwrap()["loss"]
+        .as_f64()
+        .unwrap();
+    assert_close(loss, 4.208_280_6, 1e-5, "the loss");
+
+    let resume =
+        "train --data ids.bin --seq-len 15 --batch 1 --steps 4 --lr 0.01 --out run --resume-from";
+    workspace.expect(0, &format!("{resume} {model}"));
+    assert_close(
+        workspace.metrics("run")[0]["loss"].as_f64().unwrap(),
+        loss,
+        1e-6,
+        "resumed",
+    );
+}
