@@ -25,7 +25,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 ASHLOOM = str(Path(sys.argv[1]).resolve())
 FIXTURES = Path(sys.argv[2]).resolve()
 IDS = torch.tensor(numpy.arange(16) ** 2 % 37)[None]
-SGD = "--set optim.name=sgd --set optim.schedule=constant --set optim.warmup=0 --set optim.clip=0 --set optim.weight_decay=0"
+SGD = (
+    "--set optim.name=sgd --set optim.schedule=constant --set optim.warmup=0 "
+    "--set optim.clip=0 --set optim.weight_decay=0"
+)
 ON_IDS = f"--data ids.bin --seq-len 15 --batch 1 --steps 1 --lr 1 {SGD}"
 
 Tensors = dict[str, torch.Tensor]
@@ -142,14 +145,15 @@ def a_bf16_adapter_is_read_by_its_own_type() -> None:
 
 
 def what_would_differ_from_peft_is_refused() -> None:
-    for family, settings, expected in [
+    cases: list[tuple[str, dict[str, Any], str]] = [
         ("llama", {"use_dora": True}, "`use_dora`"),
         ("llama", {"init_lora_weights": "pissa"}, "`init_lora_weights`"),
         ("llama", {"lora_bias": True}, "`lora_bias`"),
         ("llama", {"trainable_token_indices": [1]}, "`trainable_token_indices`"),
         ("llama", {"target_modules": ["embed_tokens"]}, "not implemented"),
         ("gemma3", {"modules_to_save": ["embed_tokens"]}, "which the base ties"),
-    ]:
+    ]
+    for family, settings, expected in cases:
         with tempfile.TemporaryDirectory() as folder:
             adapted(FIXTURES / family, folder, **{"target_modules": ["q_proj"], **settings})
             message = ashloom(f"eval {folder} --data ids.bin --seq-len 15", 2)
@@ -308,7 +312,8 @@ def distillation_follows_pytorch() -> None:
         run = f"distilled-{number}"
         ashloom(
             f"train --model {student_folder} --teacher {teacher_folder} --out {run} {ON_IDS} --set run.steps=3 "
-            f"--set optim.lr=0.1 --set distill.temperature={temperature} --set distill.hard_weight={hard_weight} {flags}"
+            f"--set optim.lr=0.1 --set distill.temperature={temperature} "
+            f"--set distill.hard_weight={hard_weight} {flags}"
         )
         own_losses = [json.loads(line)["loss"] for line in Path(f"{run}/metrics.jsonl").read_text().splitlines()]
         assert_close(torch.tensor(own_losses), torch.tensor(losses), number)

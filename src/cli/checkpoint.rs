@@ -7,7 +7,7 @@ use super::flags::{ABOUT_MODELS, BaseFlag, CommonFlags, LayoutFlags, override_wi
 use super::output::{json_line, print};
 use crate::store::{Budget, Dtype, Location};
 use crate::train::convert::{self, Destination, Export};
-use crate::train::{ModelSource, Registry, Result, RunConfig};
+use crate::train::{Error, ModelSource, Registry, Result, RunConfig};
 
 #[derive(Subcommand)]
 #[command(after_help = format!("{ABOUT_MODELS}
@@ -41,6 +41,22 @@ pub(super) enum Checkpoint {
         /// Write only the adapters, as a folder for PEFT; without this they are merged into the weights
         #[arg(long, help_heading = None, conflicts_with_all = ["max_shard_size", "fuse_experts"])]
         adapter: bool,
+    },
+    /// Write the mean of several models' weights as a checkpoint
+    Average {
+        /// Models of one shape
+        #[arg(value_name = "MODEL", required = true)]
+        models: Vec<String>,
+        /// Each model's weight in the mean, as in 1,1,2 [default: all equal]
+        #[arg(
+            long,
+            value_name = "X,...",
+            value_delimiter = ',',
+            allow_hyphen_values = true
+        )]
+        weights: Option<Vec<f64>>,
+        #[command(flatten)]
+        output: Output,
     },
     /// Copy a checkpoint into the files that another layout would write
     Reshard {
@@ -86,6 +102,12 @@ pub(super) struct Examine {
 pub(super) struct Convert {
     /// The model
     model: String,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+pub(super) struct Output {
     /// A new or empty folder, or an s3:// URL
     #[arg(long, value_name = "DIR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     to: String,
@@ -96,6 +118,41 @@ pub(super) struct Convert {
     common: CommonFlags,
 }
 
+impl Output {
+    fn destination(&self) -> Result<Destination> {
+        let mut to = Destination::from(Location::parse(&self.to)?);
+        to.overwrite = self.overwrite;
+        Ok(to)
+    }
+}
+
+fn average(
+    registry: &Registry,
+    names: &[String],
+    weights: Option<Vec<f64>>,
+    output: &Output,
+) -> Result<()> {
+    let weights = weights.unwrap_or_else(|| vec![1.0; names.len()]);
+    if weights.len() != names.len() {
+        return Err(Error::Input(format!(
+            "--weights has {} numbers for {} models; give one for each",
+            weights.len(),
+            names.len()
+        )));
+    }
+    let mut config = RunConfig::default();
+    output.common.apply(&mut config)?;
+    let registry = output.common.base.applied_to(registry);
+
+    let mut models = Vec::new();
+    for (name, weight) in names.iter().zip(weights) {
+        models.push((registry.resolve(name)?, weight));
+    }
+    let to = output.destination()?;
+    convert::average(&models, &to, &config)?;
+    print(&format!("wrote {}\n", to.folder))
+}
+
 impl Convert {
     fn run(
         &self,
@@ -103,10 +160,9 @@ impl Convert {
         mut config: RunConfig,
         convert: impl Fn(&ModelSource, &Destination, &RunConfig) -> Result<()>,
     ) -> Result<()> {
-        self.common.apply(&mut config)?;
-        let registry = &self.common.base.applied_to(registry);
-        let mut to = Destination::from(Location::parse(&self.to)?);
-        to.overwrite = self.overwrite;
+        self.output.common.apply(&mut config)?;
+        let registry = &self.output.common.base.applied_to(registry);
+        let to = self.output.destination()?;
         registry.rereading(&self.model, || {
             convert(&registry.resolve(&self.model)?, &to, &config)
         })?;
@@ -163,6 +219,11 @@ impl Checkpoint {
             Self::Inspect(command) => command.inspect(registry),
             Self::Verify(command) => command.verify(registry),
             Self::Import(command) => command.run(registry, config, convert::import),
+            Self::Average {
+                models,
+                weights,
+                output,
+            } => average(registry, &models, weights, &output),
             Self::Reshard {
                 convert: command,
                 layout,

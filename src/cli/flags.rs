@@ -6,11 +6,12 @@ use clap::Args;
 
 use crate::parallel::{DeviceChoice, Job};
 use crate::store::Budget;
-use crate::train::{Registry, Result, RunConfig};
+use crate::train::{Registry, Result, RunConfig, Sampling};
 
 pub(super) const ABOUT_MODELS: &str = "\
 MODEL is a preset (gpt-tiny, llama-tiny, moe-tiny, gpt2-124m, llama3-8b, ...) or a config.json, both with fresh weights; a \
-Hugging Face or PEFT folder, or a name on the hub (owner/name[@revision]); a checkpoint; or a run folder, meaning its newest checkpoint.";
+Hugging Face or PEFT folder, or a name on the hub (owner/name[@revision]); a checkpoint; a run folder, meaning its newest checkpoint; \
+or RUN@STEP or RUN@best.";
 
 /// Replaces each setting whose flag was given.
 macro_rules! override_with {
@@ -38,6 +39,19 @@ pub(super) struct DataFlags {
     micro_batch: Option<usize>,
     #[command(flatten)]
     text: TextFlags,
+}
+
+#[derive(Args)]
+pub(super) struct ValidationDataFlag {
+    /// The data that val_loss is measured on
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    val_data: Option<Vec<PathBuf>>,
+}
+
+impl ValidationDataFlag {
+    pub(super) fn apply(&self, config: &mut RunConfig) {
+        override_with! { config.eval.paths => self.val_data }
+    }
 }
 
 #[derive(Args)]
@@ -145,6 +159,36 @@ impl LayoutFlags {
             config.set(&format!("parallel.schedule={name}"))?;
         }
         Ok(())
+    }
+}
+
+#[derive(Args)]
+pub(super) struct SamplingFlags {
+    /// The most tokens to generate at a time [default: 200]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token [default: 1]
+    #[arg(long, value_name = "X")]
+    temperature: Option<f64>,
+    /// Choose among the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Choose among the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
+}
+
+impl SamplingFlags {
+    pub(super) fn sampling(&self, config: &RunConfig) -> Sampling {
+        let mut sampling = Sampling::default();
+        override_with! {
+            sampling.max_tokens => self.max_tokens,
+            sampling.temperature => self.temperature,
+            sampling.top_k => self.top_k,
+            sampling.top_p => self.top_p,
+        }
+        sampling.seed = config.run.seed;
+        sampling
     }
 }
 

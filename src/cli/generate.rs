@@ -1,13 +1,15 @@
 //! `ashloom generate`.
 
 use std::io::{IsTerminal, stdout};
-use std::ops::ControlFlow;
+use std::path::PathBuf;
 
+use ashloom_train::read_prompts;
 use clap::Args;
+use serde_json::json;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, override_with};
-use super::output::{Reader, print, print_piece};
-use crate::train::{Registry, Result, RunConfig, Sampling, generate_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, SamplingFlags, override_with};
+use super::output::{Printer, json_line};
+use crate::train::{Registry, Result, RunConfig, Sampling, generate_each, generate_with};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, after_help = format!("{ABOUT_MODELS}
@@ -26,21 +28,20 @@ pub(super) struct Generate {
         allow_hyphen_values = true
     )]
     prompt: String,
+    /// A file with a prompt, or a JSON record with a `prompt`, in each line; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// The most prompts to continue at a time [default: 12]
+    #[arg(long, value_name = "N", requires = "prompts")]
+    batch: Option<usize>,
     /// Take the prompt as a user's message, and put it through the model's chat template
     #[arg(long)]
     chat: bool,
-    /// The most tokens to generate [default: 200]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token [default: 1]
-    #[arg(long, value_name = "X")]
-    temperature: Option<f64>,
-    /// Choose among the K likeliest tokens
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Choose among the likeliest tokens whose probabilities add up to P
-    #[arg(long, value_name = "P")]
-    top_p: Option<f64>,
+    /// Print {"prompt", "completion", "tokens", "finished"} as JSON, as --prompts always does
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
@@ -52,33 +53,63 @@ impl Generate {
         let mut config = RunConfig::default();
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
-        let mut sampling = Sampling::default();
-        override_with! {
-            sampling.max_tokens => self.max_tokens,
-            sampling.temperature => self.temperature,
-            sampling.top_k => self.top_k,
-            sampling.top_p => self.top_p,
-        }
-        sampling.seed = config.run.seed;
+        override_with! { config.run.batch => self.batch }
+        let mut sampling = self.sampling.sampling(&config);
         sampling.chat = self.chat;
 
-        let reader = registry.rereading(&self.model, || {
-            let source = self.common.base.applied_to(registry).resolve(&self.model)?;
-            let mut reader = Ok(Reader::Listening);
-            generate_with(&source, &config, &self.prompt, &sampling, |piece| {
-                reader = print_piece(piece);
-                match reader {
-                    Ok(Reader::Listening) => ControlFlow::Continue(()),
-                    _ => ControlFlow::Break(()),
-                }
-            })?;
-            Ok(reader)
+        let registry = &self.common.base.applied_to(registry);
+        match &self.prompts {
+            Some(file) => self.print_records(registry, &config, &sampling, &read_prompts(file)?),
+            None if self.json => self.print_records(
+                registry,
+                &config,
+                &sampling,
+                std::slice::from_ref(&self.prompt),
+            ),
+            None => self.print_text(registry, &config, &sampling),
+        }
+    }
+
+    fn print_text(
+        &self,
+        registry: &Registry,
+        config: &RunConfig,
+        sampling: &Sampling,
+    ) -> Result<()> {
+        let mut printer = Printer::default();
+        registry.rereading(&self.model, || {
+            let source = registry.resolve(&self.model)?;
+            generate_with(&source, config, &self.prompt, sampling, |piece| {
+                printer.print(piece)
+            })
         })?;
 
         // A script gets the continuation alone; a person gets their shell's prompt on a new line.
-        if reader? == Reader::Listening && stdout().is_terminal() {
-            print("\n")?;
+        if stdout().is_terminal() {
+            let _ = printer.print("\n");
         }
-        Ok(())
+        printer.finish()
+    }
+
+    fn print_records(
+        &self,
+        registry: &Registry,
+        config: &RunConfig,
+        sampling: &Sampling,
+        prompts: &[String],
+    ) -> Result<()> {
+        let mut printer = Printer::default();
+        registry.rereading(&self.model, || {
+            let source = registry.resolve(&self.model)?;
+            generate_each(&source, config, prompts, sampling, |index, completion| {
+                printer.print(&json_line(&json!({
+                    "prompt": prompts[index],
+                    "completion": completion.text,
+                    "tokens": completion.tokens,
+                    "finished": completion.is_finished,
+                })))
+            })
+        })?;
+        printer.finish()
     }
 }

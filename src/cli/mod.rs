@@ -1,7 +1,9 @@
 //! The command line, as a library: a program that registers its own model types gets every subcommand for them.
 
 mod bench;
+mod chat;
 mod checkpoint;
+mod data;
 mod doctor;
 mod eval;
 mod flags;
@@ -10,6 +12,7 @@ mod output;
 mod plan;
 mod prepare;
 mod signals;
+mod tokenizer;
 mod train;
 
 use std::ffi::OsString;
@@ -42,6 +45,14 @@ enum Command {
     Eval(Box<eval::Eval>),
     /// Continue a text
     Generate(Box<generate::Generate>),
+    /// Talk to a model
+    Chat(Box<chat::Chat>),
+    /// Look at data as a model will be trained on it
+    #[command(subcommand)]
+    Data(Box<data::Data>),
+    /// Make a tokenizer
+    #[command(subcommand)]
+    Tokenizer(Box<tokenizer::Tokenizer>),
     /// Tokenize a corpus into token files
     Prepare(Box<prepare::Prepare>),
     /// List the layouts that fit some ranks, best first
@@ -150,6 +161,9 @@ fn run_with(
         }
         Command::Eval(command) => command.run(registry)?,
         Command::Generate(command) => command.run(registry)?,
+        Command::Chat(command) => command.run(registry)?,
+        Command::Data(command) => command.run(registry)?,
+        Command::Tokenizer(command) => command.run()?,
         Command::Prepare(command) => command.run()?,
         Command::Checkpoint(command) => command.run(registry)?,
         Command::Doctor(command) => command.run()?,

@@ -7,7 +7,9 @@ use std::sync::atomic::AtomicBool;
 use ashloom_train::follow_moved_run;
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, LoraFlag, override_with};
+use super::flags::{
+    ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, LoraFlag, ValidationDataFlag, override_with,
+};
 use super::output::{note, print_once};
 use crate::parallel::Job;
 use crate::store::Location;
@@ -33,6 +35,12 @@ pub(super) struct Train {
     /// Steps in the whole run [default: 1000]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
+    /// The run's length as passes over the data, in place of --steps
+    #[arg(long, value_name = "X", conflicts_with_all = ["steps", "tokens"])]
+    epochs: Option<f64>,
+    /// The run's length as tokens, such as 2.5B, 300M or 1e9, in place of --steps
+    #[arg(long, value_name = "N", conflicts_with = "steps", value_parser = parse_count)]
+    tokens: Option<u64>,
     /// The peak learning rate [default: 0.001]
     #[arg(long, value_name = "X")]
     lr: Option<f64>,
@@ -43,6 +51,20 @@ pub(super) struct Train {
     teacher: Option<String>,
     #[command(flatten)]
     data: DataFlags,
+    #[command(flatten)]
+    validation: ValidationDataFlag,
+    /// Steps between validations [default: 250]
+    #[arg(long, value_name = "N")]
+    eval_every: Option<u64>,
+    /// Save each step with a new lowest val_loss, and keep the best as RUN@best
+    #[arg(long)]
+    keep_best: bool,
+    /// Stop after N validations in a row without a new lowest val_loss; implies --keep-best
+    #[arg(long, value_name = "N")]
+    patience: Option<u64>,
+    /// Log what the model writes after this prompt at each validation; may be repeated
+    #[arg(long, value_name = "PROMPT", allow_hyphen_values = true)]
+    sample: Option<Vec<String>>,
     /// Save every N steps, besides every 30 minutes and at the end
     #[arg(long, value_name = "N")]
     save_every: Option<u64>,
@@ -122,15 +144,25 @@ impl Train {
         if let Some(steps) = self.save_every {
             config.set(&format!("checkpoint.every={steps}"))?;
         }
+        // A length among the flags replaces the file's, in whichever unit.
+        if self.steps.is_some() || self.epochs.is_some() || self.tokens.is_some() {
+            config.run.epochs = self.epochs;
+            config.run.tokens = self.tokens;
+        }
         override_with! {
             config.run.model => self.model,
             config.run.out => self.out,
             config.run.steps => self.steps,
             config.optim.lr => self.lr,
+            config.eval.every => self.eval_every,
+            config.eval.patience => self.patience,
+            config.eval.sample => self.sample,
             config.distill.teacher => self.teacher,
         }
         self.lora.apply(&mut config);
         config.run.graphs |= self.graphs;
+        config.checkpoint.keep_best |= self.keep_best;
+        self.validation.apply(&mut config);
         self.data.apply(&mut config)?;
         self.layout.apply(&mut config)?;
         self.common.apply(&mut config)?;
@@ -167,8 +199,12 @@ impl Train {
         registry: &Registry,
         config: &RunConfig,
     ) -> Result<Option<ModelSource>> {
-        // The leading `./` keeps a folder's name from being read as a URL or a preset.
-        let out = config.run.out.as_ref().map(|out| Path::new(".").join(out));
+        // The leading `./` and the last `/` keep a folder's name from being read as a URL, a preset or another run's step.
+        let out = config
+            .run
+            .out
+            .as_ref()
+            .map(|out| Path::new(".").join(out).join(""));
         let out = out.map(|out| out.to_string_lossy().into_owned());
         for place in [&config.checkpoint.url, &out, &self.resume_from]
             .into_iter()
@@ -190,5 +226,22 @@ fn result_line(summary: &Summary) -> String {
     if let Some(val_loss) = summary.val_loss {
         line += &format!("  val_loss {val_loss:.4}");
     }
+    if let (Some(step), Some(val_loss)) = (summary.best_step, summary.best_val_loss) {
+        line += &format!("  best {val_loss:.4} at step {step}");
+    }
     format!("{line}  checkpoint {}\n", summary.checkpoint)
+}
+
+/// A whole number, which may be written as `1e9`, or with K, M, B or T for a power of a thousand.
+fn parse_count(text: &str) -> Result<u64, String> {
+    let mut number = text.to_uppercase().replace('_', "");
+    for (suffix, exponent) in [('K', 3), ('M', 6), ('B', 9), ('T', 12)] {
+        if let Some(digits) = number.strip_suffix(suffix) {
+            number = format!("{digits}E{exponent}");
+        }
+    }
+    match number.parse::<f64>() {
+        Ok(count) if count.fract() == 0.0 && (1.0..=1e18).contains(&count) => Ok(count as u64),
+        _ => Err("give a whole number from 1 to 1e18, such as 2500000, 2.5M or 2.5e6".into()),
+    }
 }

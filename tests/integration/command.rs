@@ -100,6 +100,20 @@ impl Workspace {
         (stdout, stderr)
     }
 
+    /// Standard output of a command that reads `input`, and must succeed.
+    #[track_caller]
+    pub fn pipe(&self, input: &str, arguments: &str) -> String {
+        self.write("standard-input", input);
+        let input = fs::File::open(self.path("standard-input")).unwrap();
+        let output = self.command(arguments).stdin(input).output().unwrap();
+        assert!(
+            output.status.success(),
+            "`{arguments}` said: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     /// The standard error of [`RUN`] with more flags, which must succeed.
     #[track_caller]
     pub fn train(&self, flags: &str) -> String {
@@ -393,6 +407,10 @@ fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
         "plan",
         "doctor",
         "completions",
+        "chat",
+        "data show",
+        "tokenizer train",
+        "checkpoint average",
         "checkpoint export",
         "checkpoint reshard",
         "checkpoint inspect",

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod attention;
+mod average;
 mod bench;
 mod command;
 mod common;
@@ -39,6 +40,7 @@ mod outputs;
 mod pitfalls;
 mod planner;
 mod precision;
+mod prompts;
 mod published;
 mod records;
 mod reference;
@@ -50,5 +52,7 @@ mod s3;
 mod safekeeping;
 mod silent_mistakes;
 mod simulated_disk;
+mod text_tools;
 mod trainer;
+mod validation;
 mod weights;

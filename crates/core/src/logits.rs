@@ -10,7 +10,7 @@ use crate::{Context, Result, Split};
 
 impl From<Split> for Logits {
     fn from(scores: Split) -> Self {
-        Self(LazyLogits::Computed(scores))
+        Self(LazyLogits::Computed(Box::new(scores)))
     }
 }
 

@@ -14,8 +14,8 @@ pub struct Logits(pub(crate) LazyLogits);
 
 #[derive(Clone, Debug)]
 pub(crate) enum LazyLogits {
-    Computed(Split),
-    Deferred(Projection),
+    Computed(Box<Split>),
+    Deferred(Box<Projection>),
 }
 
 /// The product `input · tableᵀ`, perhaps under a soft cap.

@@ -33,6 +33,8 @@ pub struct Retention {
     pub every: u64,
     /// Also the checkpoint of this step.
     pub spared: Option<u64>,
+    /// Also that of the run's best step.
+    pub best: Option<u64>,
 }
 
 impl Retention {
@@ -42,6 +44,7 @@ impl Retention {
             newest,
             every,
             spared: None,
+            best: None,
         }
     }
 }
@@ -185,7 +188,7 @@ impl Series {
         let newest_first = steps.into_iter().rev();
         for step in newest_first.skip(retention.newest.max(1)) {
             let is_milestone = retention.every != 0 && step.is_multiple_of(retention.every);
-            if is_milestone || retention.spared == Some(step) {
+            if is_milestone || retention.spared == Some(step) || retention.best == Some(step) {
                 continue;
             }
             if let Some(_lease) = Lease::for_removing(&self.at(step))

@@ -217,6 +217,7 @@ fn evaluate_in(
 
     // All the data is scored, so none is held out.
     config.data.validation = 0.0;
+    config.eval.paths.clear();
     config.eval.set.clear();
     let watch = Watch::shown(job.index() == 0);
     let mut data = Data::open(&config, &source, None, Reading::Current, &watch)?;

@@ -26,6 +26,7 @@ mod reading;
 mod registry;
 mod run;
 mod source;
+mod step_name;
 pub mod testing;
 mod text;
 mod tokenizer;
@@ -34,10 +35,14 @@ mod trainer;
 pub use config::RunConfig;
 pub use error::{Error, Result};
 pub use evaluate::{Evaluation, Preferences, evaluate, evaluate_against};
-pub use generate::{Sampling, generate, generate_with};
+#[doc(hidden)]
+pub use generate::{ChatUser, chat, read_prompts};
+pub use generate::{Completion, Sampling, generate, generate_each, generate_with};
 pub use registry::Registry;
 #[doc(hidden)]
 pub use run::follow_moved_run;
 pub use source::ModelSource;
+#[doc(hidden)]
+pub use text::escape_controls;
 pub use tokenizer::Tokenizer;
 pub use trainer::{Moment, Summary, TrainHook, Trainer};

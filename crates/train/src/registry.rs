@@ -72,7 +72,8 @@ impl Registry {
     /// Finds a model. `model` is the first of these that applies:
     ///
     /// 1. the name of a preset;
-    /// 2. the path or URL of a checkpoint, or of a run, which stands for its newest checkpoint;
+    /// 2. the path or URL of a checkpoint, or of a run, which stands for its newest checkpoint, or with
+    ///    `@STEP` or `@best` after it for that one;
     /// 3. the path or URL of a PEFT folder, on top of the base that it names, or of a Hugging Face folder;
     /// 4. the path of a `config.json`, which gives fresh weights;
     /// 5. `owner/name` or `owner/name@revision`, which is downloaded from the Hugging Face Hub.
@@ -123,7 +124,9 @@ impl Registry {
 
     fn resolve_without_peft(&self, model: &str) -> Result<ModelSource> {
         if let Some(config) = self.presets.get(model) {
-            return self.open_config(config.clone(), model);
+            let mut source = self.open_config(config.clone(), model)?;
+            source.is_preset = true;
+            return Ok(source);
         }
 
         // A path that exists is never taken for a name on the Hub.

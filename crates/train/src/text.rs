@@ -110,6 +110,22 @@ impl TextReader {
     }
 }
 
+/// `text` with escapes such as `\u{1b}` in place of the characters that would steer a terminal or reorder its lines.
+/// Line ends and tabs stay.
+pub fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        let changes_direction =
+            matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if changes_direction || (character.is_control() && !matches!(character, '\n' | '\t')) {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
 fn count_newlines(text: &str) -> usize {
     text.bytes().filter(|&byte| byte == b'\n').count()
 }

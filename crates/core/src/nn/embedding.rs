@@ -112,7 +112,7 @@ impl Embedding {
             frozen_values: None,
             soft_cap: None,
         };
-        let logits = LazyLogits::Deferred(projection);
+        let logits = LazyLogits::Deferred(Box::new(projection));
         // The losses that take logits in blocks know nothing of adapters.
         if ctx.part.adapters.contains_key(&self.weight.index()) {
             return Ok(logits.compute(ctx)?.into());

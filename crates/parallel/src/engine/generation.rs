@@ -14,7 +14,8 @@ use crate::pipeline::Goal;
 pub struct Generation<'a> {
     engine: &'a Engine,
     window: usize,
-    tokens: Vec<u32>,
+    /// The tokens of each text. All are equally long.
+    texts: Vec<Vec<u32>>,
     /// How many of the tokens are the prompt: those of the first call.
     prompt_len: usize,
     cache: Option<RefCell<KvCache>>,
@@ -28,7 +29,7 @@ impl Engine {
         Generation {
             engine: self,
             window: window.clamp(1, model.max_positions()),
-            tokens: Vec::new(),
+            texts: Vec::new(),
             prompt_len: 0,
             cache: can_cache.then(RefCell::default),
         }
@@ -44,46 +45,77 @@ impl Generation<'_> {
                 "generation needs at least one new token, and a layout with pp 1".into(),
             ));
         }
-        if self.tokens.is_empty() {
-            self.prompt_len = tokens.len();
+        Ok(self.extend_each(&[tokens])?.unwrap_or_default())
+    }
+
+    /// [`Generation::extend`] for a batch of texts, each of which gets equally many tokens. The logits are
+    /// `[texts, vocab]`, and in a pipeline only the last stage has them.
+    #[doc(hidden)]
+    pub fn extend_each(&mut self, tokens: &[&[u32]]) -> Result<Option<Vec<f32>>> {
+        let new_len = tokens.first().map_or(0, |first| first.len());
+        let is_started = !self.texts.is_empty();
+        if new_len == 0
+            || tokens.iter().any(|new| new.len() != new_len)
+            || (is_started && tokens.len() != self.texts.len())
+        {
+            return Err(Error::Misuse(
+                "each text of a generation needs the same number of new tokens, and at least one"
+                    .into(),
+            ));
         }
-        self.tokens.extend(tokens);
-        if self.tokens.len() > self.window {
-            self.forget_oldest(tokens.len());
+        if !is_started {
+            self.texts = vec![Vec::new(); tokens.len()];
+            self.prompt_len = new_len;
+        }
+        for (text, &new) in self.texts.iter_mut().zip(tokens) {
+            text.extend(new);
+        }
+        if self.tokens().len() > self.window {
+            self.forget_oldest(new_len);
         }
 
         let cached = self.cache.as_ref().map_or(0, |cache| cache.borrow().len());
-        let unread = &self.tokens[cached..];
-        // As in training, targets start at the prompt's last token. That is how attention knows the
-        // prompt. The last token's target is not known yet, and none is scored.
-        let target = |at: usize| {
-            self.tokens
-                .get(at + 1)
-                .copied()
-                .filter(|_| at + 1 >= self.prompt_len)
-        };
-        let targets = (cached..self.tokens.len()).map(target).collect();
-        let batch = Batch::new(vec![Sample::new(unread.to_vec(), targets)], 0)?;
+        let samples = self.texts.iter().map(|text| self.unread_part(text, cached));
+        let batch = Batch::new(samples.collect(), 0)?;
 
         let goal = Goal::Logits {
             last_only: true,
             cache: self.cache.as_ref(),
         };
-        let logits = self.engine.logits_for(goal, &batch)?; // [1, 1, vocab]
+        let logits = self.engine.logits_for(goal, &batch)?; // [texts, 1, vocab]
         if let Some(cache) = &self.cache {
-            cache.borrow_mut().advance(unread.len());
+            cache.borrow_mut().advance(batch.seq_len());
         }
-        Ok(logits
-            .map(|logits| Values::of(logits).to_vec())
-            .unwrap_or_default())
+        Ok(logits.map(|logits| Values::of(logits).to_vec()))
+    }
+
+    /// The tokens of the first text that the model still sees.
+    #[doc(hidden)]
+    pub fn tokens(&self) -> &[u32] {
+        self.texts.first().map_or(&[][..], Vec::as_slice)
+    }
+
+    /// The tokens of `text` after the first `cached`.
+    fn unread_part(&self, text: &[u32], cached: usize) -> Sample {
+        // As in training, targets start at the prompt's last token. That is how attention knows the
+        // prompt. The last token's target is not known yet, and none is scored.
+        let target = |at: usize| {
+            text.get(at + 1)
+                .copied()
+                .filter(|_| at + 1 >= self.prompt_len)
+        };
+        let targets = (cached..text.len()).map(target).collect();
+        Sample::new(text[cached..].to_vec(), targets)
     }
 
     /// Positions then start anew, so the cache must be rebuilt. Keeping only half a window makes that
     /// rare.
     fn forget_oldest(&mut self, new_tokens: usize) {
         let keep = self.window.div_ceil(2).max(new_tokens.min(self.window));
-        let forgotten = self.tokens.len() - keep;
-        self.tokens.drain(..forgotten);
+        let forgotten = self.tokens().len() - keep;
+        for text in &mut self.texts {
+            text.drain(..forgotten);
+        }
         self.prompt_len = self.prompt_len.saturating_sub(forgotten);
         if let Some(cache) = &mut self.cache {
             *cache = RefCell::default();

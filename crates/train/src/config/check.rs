@@ -192,9 +192,7 @@ impl RunConfig {
     /// Checks the settings that only training reads.
     pub(crate) fn check_training(&self) -> Result<()> {
         let run = &self.run;
-        if !(1..=MOST_STEPS).contains(&run.steps) {
-            return refuse("run.steps (--steps)", run.steps, "1 to 2^40");
-        }
+        self.check_length()?;
         if i64::try_from(run.seed).is_err() {
             return refuse(
                 "run.seed (--seed)",
@@ -203,15 +201,72 @@ impl RunConfig {
             );
         }
         below_one("data.validation", self.data.validation)?;
-        check_optim(&self.optim, run.steps)?;
+        check_optim(&self.optim)?;
+        self.check_validation()?;
+        check_checkpoint(&self.checkpoint)
+    }
+
+    fn check_length(&self) -> Result<()> {
+        match (self.run.epochs, self.run.tokens) {
+            (Some(_), Some(_)) => Err(Error::Input(
+                "both run.epochs and run.tokens give the run's length; remove one".into(),
+            )),
+            (Some(epochs), None) => positive("run.epochs (--epochs)", epochs),
+            (None, Some(0)) => refuse("run.tokens (--tokens)", 0, "at least 1"),
+            (None, Some(_)) => Ok(()),
+            (None, None) => self.check_steps(),
+        }
+    }
+
+    /// For a length in epochs or tokens, this check waits until the steps are worked out.
+    pub(crate) fn check_steps(&self) -> Result<()> {
+        let steps = self.run.steps;
+        if !(1..=MOST_STEPS).contains(&steps) {
+            return match self.run.derives_steps() {
+                true => refuse(
+                    "the number of steps",
+                    steps,
+                    "fewer --epochs or --tokens, for at most 2^40",
+                ),
+                false => refuse("run.steps (--steps)", steps, "1 to 2^40"),
+            };
+        }
+        if let Some(decay_steps) = self.optim.decay_steps
+            && !(1..=steps).contains(&decay_steps)
+        {
+            return refuse(
+                "optim.decay_steps",
+                decay_steps,
+                &format!("1 to {steps}, the run's steps"),
+            );
+        }
+
+        Ok(())
+    }
+
+    fn check_validation(&self) -> Result<()> {
+        let eval = &self.eval;
         if self.eval.batches == 0 {
             return refuse("eval.batches", 0, "at least 1, or set eval.every to 0");
         }
-        check_checkpoint(&self.checkpoint)
+        if eval.patience == Some(0) {
+            return refuse("eval.patience (--patience)", 0, "at least 1");
+        }
+        if eval.sample_tokens == Some(0) {
+            return refuse("eval.sample_tokens", 0, "at least 1");
+        }
+        if !eval.paths.is_empty() && self.data.validation > 0.0 {
+            return Err(Error::Input(
+                "both eval.paths (--val-data) and data.validation say what val_loss is measured on; remove one, or make \
+                 those files an [[eval.set]]"
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 }
 
-fn check_optim(optim: &OptimSection, steps: u64) -> Result<()> {
+fn check_optim(optim: &OptimSection) -> Result<()> {
     not_negative("optim.lr (--lr)", optim.lr)?;
     not_negative("optim.min_lr", optim.min_lr)?;
     if let Some(min_lr) = optim.min_lr
@@ -223,16 +278,6 @@ fn check_optim(optim: &OptimSection, steps: u64) -> Result<()> {
             &format!("at most the learning rate, {}", optim.lr),
         );
     }
-    if let Some(decay_steps) = optim.decay_steps
-        && !(1..=steps).contains(&decay_steps)
-    {
-        return refuse(
-            "optim.decay_steps",
-            decay_steps,
-            &format!("1 to {steps}, the run's steps"),
-        );
-    }
-
     for beta in optim.betas {
         below_one("a value of optim.betas", beta)?;
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::lenient::{one_or_many, text_or_number};
+use super::post_training::is_default;
 
 /// `[data]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -137,9 +138,30 @@ pub struct EvalSection {
     pub every: u64,
     /// Batches in each of the others, spread evenly over the held-out data.
     pub batches: u64,
+    /// Files and folders to measure `val_loss` on, in place of a part that is held out of the training data.
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub paths: Vec<PathBuf>,
     /// Further data to validate on.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub set: Vec<EvalSet>,
+    /// Ends the run after this many validations in a row without a new lowest `val_loss`, and keeps the best step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patience: Option<u64>,
+    /// Prompts whose likeliest continuations are logged at each validation.
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub sample: Vec<String>,
+    /// The most tokens in such a continuation; by default 64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample_tokens: Option<usize>,
+    /// Whether those prompts are a user's messages, to be put through the chat template.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sample_chat: bool,
 }
 
 impl Default for EvalSection {
@@ -147,7 +169,12 @@ impl Default for EvalSection {
         Self {
             every: 250,
             batches: 20,
+            paths: Vec::new(),
             set: Vec::new(),
+            patience: None,
+            sample: Vec::new(),
+            sample_tokens: None,
+            sample_chat: false,
         }
     }
 }

@@ -21,6 +21,9 @@ const PLAIN_WORDS: [(&str, &str); 6] = [
     ("expected struct ", "expected a section like "),
 ];
 
+/// The keys of `[run]` that give its length. Only one of them holds.
+const LENGTH_KEYS: [&str; 3] = ["steps", "epochs", "tokens"];
+
 /// TOML's values as JSON's, which have neither dates nor infinities.
 fn to_json(value: toml::Value) -> Value {
     match value {
@@ -77,6 +80,14 @@ impl RunConfig {
         let json = to_json(table.into());
         let mut config = Self::from_json(json.clone())
             .map_err(|problem| Error::Input(format!("{path}: {problem}")))?;
+        let mut lengths = LENGTH_KEYS
+            .iter()
+            .filter(|&&key| !json["run"][key].is_null());
+        if let (Some(first), Some(second)) = (lengths.next(), lengths.next()) {
+            return Err(Error::Input(format!(
+                "{path} gives the run's length both as run.{first} and as run.{second}; remove one"
+            )));
+        }
         if let Some(section) = json["checkpoint"].as_object() {
             config.checkpoint.stated.0.extend(section.keys().cloned());
         }
@@ -108,6 +119,14 @@ impl RunConfig {
         if let Some(name) = key.strip_prefix("checkpoint.") {
             changed.checkpoint.stated.0.insert(name.to_owned());
         }
+        // A length replaces an earlier one in any unit.
+        if let Some(unit) = key
+            .strip_prefix("run.")
+            .filter(|name| LENGTH_KEYS.contains(name))
+        {
+            changed.run.epochs.take_if(|_| unit != "epochs");
+            changed.run.tokens.take_if(|_| unit != "tokens");
+        }
         *self = changed;
         Ok(())
     }
@@ -134,11 +153,16 @@ impl RunConfig {
 
     /// The configuration as a TOML file.
     pub fn to_toml(&self) -> Result<String> {
-        toml::to_string(self).map_err(|error| {
+        let text = toml::to_string(self).map_err(|error| {
             Error::Input(format!(
                 "the configuration cannot be written as TOML: {error}"
             ))
-        })
+        })?;
+        // A file may give only one length, so steps that follow from another become a comment.
+        if self.run.derives_steps() {
+            return Ok(text.replacen("\nsteps = ", "\n# steps = ", 1));
+        }
+        Ok(text)
     }
 }
 

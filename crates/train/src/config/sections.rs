@@ -65,6 +65,7 @@ impl RunConfig {
             .paths
             .iter()
             .chain(of_sources)
+            .chain(&self.eval.paths)
             .chain(of_sets)
             .collect()
     }
@@ -81,6 +82,7 @@ impl RunConfig {
             .paths
             .iter_mut()
             .chain(of_sources)
+            .chain(&mut self.eval.paths)
             .chain(of_sets)
             .collect()
     }
@@ -95,8 +97,14 @@ pub struct RunSection {
     pub model: Option<String>,
     /// The run folder.
     pub out: Option<PathBuf>,
-    /// The number of steps.
+    /// The number of steps. If `epochs` or `tokens` is given, it follows from that.
     pub steps: u64,
+    /// The run's length as passes over the training data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<f64>,
+    /// The run's length as input tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
     /// Sequences per step, over all ranks.
     pub batch: usize,
     /// Tokens per sequence; by default 256, or the model's positions if they are fewer.
@@ -129,12 +137,21 @@ pub struct RunSection {
     pub disabled_fast_paths: Vec<FastPath>,
 }
 
+impl RunSection {
+    /// Whether the number of steps is worked out from `epochs` or `tokens`.
+    pub(crate) fn derives_steps(&self) -> bool {
+        self.epochs.is_some() || self.tokens.is_some()
+    }
+}
+
 impl Default for RunSection {
     fn default() -> Self {
         Self {
             model: None,
             out: None,
             steps: 1000,
+            epochs: None,
+            tokens: None,
             batch: 12,
             seq_len: None,
             micro_batch: None,
@@ -183,6 +200,9 @@ pub struct CheckpointSection {
     pub keep: usize,
     /// Checkpoints at multiples of this step are kept as well; 0 is none.
     pub keep_every: u64,
+    /// Whether each step with a new lowest `val_loss` is saved, and kept until there is a better one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keep_best: bool,
     /// Whether training goes on while one is written.
     pub background: bool,
     /// The memory that each rank may use to read or write one.
@@ -219,6 +239,7 @@ impl CheckpointSection {
             every_minutes,
             keep,
             keep_every,
+            keep_best,
             background,
             memory_budget
         );
@@ -232,6 +253,7 @@ impl Default for CheckpointSection {
             every_minutes: 30.0,
             keep: 3,
             keep_every: 0,
+            keep_best: false,
             background: true,
             memory_budget: Budget::default(),
             url: None,

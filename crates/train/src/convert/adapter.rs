@@ -123,7 +123,7 @@ pub(super) fn export_adapter(
         small_files: small_files.keys().cloned().collect(),
         is_resumable: false,
     };
-    to.fill(source, &new, budget, |folder| {
+    to.fill(source.inputs(), &new, budget, |folder| {
         folder.create_folder()?;
         let read_region = tensors.source(MergingReader::new(reader, BTreeMap::new()));
         write_single_file(

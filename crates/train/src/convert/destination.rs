@@ -10,7 +10,7 @@ use ashloom_store::{Budget, Location};
 
 use crate::outputs::Guard;
 use crate::outputs::model_folder::{JOURNAL, NewModel, STAGING_FOLDER, is_marker};
-use crate::{Error, ModelSource, Result};
+use crate::{Error, Result};
 
 /// Where a conversion writes.
 #[derive(Clone, Debug)]
@@ -33,17 +33,17 @@ impl<L: Into<Location>> From<L> for Destination {
 }
 
 impl Destination {
-    /// Runs `write` on a staging folder, and then moves its files into place.
+    /// Runs `write` on a staging folder, and then moves its files into place. They may replace none of the `inputs`.
     pub(super) fn fill(
         &self,
-        source: &ModelSource,
+        inputs: Vec<Location>,
         new: &NewModel,
         budget: Budget,
         write: impl FnOnce(&Location) -> Result<()>,
     ) -> Result<()> {
         let folder = &self.folder;
         budget.check_for(folder)?;
-        let guard = Guard::new(source.inputs());
+        let guard = Guard::new(inputs);
         let check = || guard.check_model_folder(folder, new, self.overwrite);
         let old_files = check()?;
 

@@ -91,7 +91,7 @@ pub fn export(
         small_files: small_files.keys().cloned().collect(),
         is_resumable: false,
     };
-    to.fill(&source, &new, rules.budget, |folder| {
+    to.fill(source.inputs(), &new, rules.budget, |folder| {
         let read_region = tensors.source(MergingReader::new(reader, model.adapters()));
         write_published(
             folder,

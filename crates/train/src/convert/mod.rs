@@ -5,12 +5,14 @@
 //! | [`import()`] | any model | a checkpoint |
 //! | [`reshard()`] | a checkpoint | the same checkpoint, as another layout would write it |
 //! | [`export()`] | any model | a Hugging Face folder, or a PEFT folder |
+//! | [`average()`] | several models of one shape | a checkpoint |
 //! | [`inspect()`], [`verify()`] | any model | a description |
 //!
 //! Tensors stream through in small windows within a memory budget, so a model may be much larger
 //! than the machine's memory. Progress is shown on standard error.
 
 mod adapter;
+mod average;
 mod destination;
 mod export;
 mod inspect;
@@ -19,6 +21,7 @@ mod reshard;
 mod settings;
 mod tensors;
 
+pub use average::average;
 pub use destination::Destination;
 pub use export::{Export, export};
 pub use inspect::{Inspection, TensorSummary, inspect, verify};

@@ -98,7 +98,7 @@ fn write_checkpoint(
         small_files: attachments.keys().cloned().collect(),
         is_resumable: manifest.metadata.contains_key(RUN),
     };
-    to.fill(&source, &new, budget, |folder| {
+    to.fill(source.inputs(), &new, budget, |folder| {
         let mut progress = ByteProgress::new("written", manifest.tensor_bytes());
         for rank in 0..layout.ranks() {
             let read_region = |name: &str, region: &Region, out: &mut [f32]| -> Result<()> {

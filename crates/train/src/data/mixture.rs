@@ -42,6 +42,7 @@ pub(super) struct WeightedSource {
 
 #[derive(Clone)]
 struct Component {
+    label: String,
     data: Arc<dyn DataSource>,
     fingerprint: String,
     /// The source's weight over the sum of all weights.
@@ -84,6 +85,7 @@ impl Mixture {
             let share = source.weight / total_weight;
             cumulative_share += share;
             components.push(Component {
+                label: source.label,
                 data: source.data,
                 fingerprint,
                 share,
@@ -99,8 +101,28 @@ impl Mixture {
 
     /// The samples that were drawn up to `position`, over the number that all sources have together.
     pub(crate) fn epochs_at(&self, position: &Position) -> f64 {
-        let count: f64 = self.sources().map(|source| source.count() as f64).sum();
-        position.samples as f64 / count
+        position.samples as f64 / self.epoch_len()
+    }
+
+    /// The number of samples that all sources have together.
+    pub(crate) fn epoch_len(&self) -> f64 {
+        self.sources().map(|source| source.count() as f64).sum()
+    }
+
+    /// The samples that were drawn up to `position` from the sources that are in the mixture now.
+    pub(crate) fn drawn_at(&self, position: &Position) -> u64 {
+        let counts = self
+            .components
+            .iter()
+            .filter_map(|component| position.by_source.get(&component.fingerprint));
+        counts.sum()
+    }
+
+    /// What messages call each of the [`Mixture::sources`], and its share of the samples.
+    pub(crate) fn shares(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.components
+            .iter()
+            .map(|component| (component.label.as_str(), component.share))
     }
 
     /// A text that changes when a source or a weight does.

@@ -1,7 +1,7 @@
 //! All the data of a run: a mixture to train on, and the sets to validate on.
 //!
 //! Validation data is held out from the end of each training source (`data.validation`), or has
-//! files of its own (`[[eval.set]]`).
+//! files of its own (`eval.paths` and `[[eval.set]]`).
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -86,7 +86,17 @@ impl Data {
         };
         let end_tokens = opener.end_tokens.clone();
 
-        // `val_loss` is over the held-out splits if there are any, and otherwise over these sets.
+        if !config.eval.paths.is_empty() {
+            let label = "the validation data";
+            let corpus = opener.open(&config.eval.paths, &options, label)?;
+            validation.push(ValidationSet {
+                name: None,
+                data: corpus.split(Split::ALL, label)?,
+                is_pooled: true,
+            });
+        }
+
+        // `val_loss` is over the data so far if there is any, and otherwise over the named sets.
         let is_pooled = validation.is_empty();
         for set in &config.eval.set {
             let label = format!("the validation set `{}`", set.name);
@@ -125,6 +135,14 @@ impl Data {
             reading,
             end_tokens,
         })
+    }
+
+    /// A text that changes when the data that `val_loss` is measured on does.
+    pub(crate) fn validation_fingerprint(&self) -> String {
+        let pooled = self.validation.iter().filter(|set| set.is_pooled);
+        let mut parts: Vec<_> = pooled.map(|set| set.data.fingerprint()).collect();
+        parts.sort();
+        parts.join(" + ")
     }
 }
 

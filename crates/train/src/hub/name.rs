@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
+use crate::step_name::StepName;
+
 /// The length of a commit's hash in hexadecimal.
 const COMMIT_HASH_LEN: usize = 40;
 
@@ -42,8 +44,8 @@ impl HubName {
             return None;
         }
 
-        // A revision shows that the user means the Hub.
-        if parsed.revision.is_none() {
+        // A revision shows that the user means the Hub, unless it may name a step of a run.
+        if parsed.revision.is_none() || StepName::split(text).is_some() {
             let starts_in_a_folder = Path::new(&parsed.owner).is_dir();
             let is_json_file = parsed.name.to_lowercase().ends_with(".json");
             if starts_in_a_folder || is_json_file {

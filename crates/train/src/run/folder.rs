@@ -1,54 +1,12 @@
-//! The run folder, its lock, and where its checkpoints are.
+//! The run folder and its lock.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use ashloom_store::{Location, MANIFEST, Manifest, Series};
+use ashloom_store::Location;
 
-use crate::model_files::CONFIG_FILE;
-use crate::outputs::run_folder::{
-    self, CHECKPOINTS, CONFIG, CONFIG_HEADER, LOCK, LOG_PREFIX, LOGS, METRICS,
-};
+use crate::outputs::run_folder::{self, CONFIG, CONFIG_HEADER, LOCK, LOG_PREFIX, LOGS, METRICS};
 use crate::{Error, Result, RunConfig};
-
-/// The checkpoints of a run whose folder, or `checkpoint.url`, is `run`.
-pub(crate) fn series_in(run: &Location) -> Series {
-    Series::new(run.join(CHECKPOINTS))
-}
-
-/// The newest checkpoint of the run in the folder `run`, wherever its configuration says that they are kept.
-pub(crate) fn newest_of(run: &Location) -> Result<Option<Location>> {
-    let storage = match checkpoint_url_of(run) {
-        Some(url) => Location::parse(&url)?,
-        None => run.clone(),
-    };
-    Ok(series_in(&storage).newest()?)
-}
-
-/// The `checkpoint.url` in the run's configuration, if there is one that can be read.
-pub(crate) fn checkpoint_url_of(run: &Location) -> Option<String> {
-    let config: toml::Table = run_folder::config_text(run)?.parse().ok()?;
-    let url = config.get("checkpoint")?.get("url")?.as_str()?;
-    Some(url.to_owned())
-}
-
-/// The checkpoint at `place`, or the newest of the run there.
-pub(crate) fn checkpoint_at(place: &Location) -> Result<Option<Location>> {
-    let has_config = place.join(CONFIG_FILE).is_file()?;
-    let is_checkpoint = if place.join(MANIFEST).is_file()? {
-        // Other programs put a `manifest.json` of their own into an export or a run folder.
-        let may_be_foreign = has_config || run_folder::is_run(place);
-        !may_be_foreign || Manifest::read(place).is_ok()
-    } else {
-        // Without its manifest it is a damaged checkpoint, which the error of opening it should say.
-        !has_config && Series::step_of(place.path()).is_some() && !place.list()?.is_empty()
-    };
-    if is_checkpoint {
-        Ok(Some(place.clone()))
-    } else {
-        newest_of(place)
-    }
-}
 
 /// A run folder that this job alone writes to.
 pub(crate) struct RunFolder {

@@ -29,9 +29,18 @@ pub(crate) struct StepMetrics {
     /// Why the weights were not updated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub skipped: Option<&'static str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub samples: Vec<LoggedSample>,
     /// From the model and from hooks.
     #[serde(flatten)]
     pub named: BTreeMap<String, f64>,
+}
+
+/// What the model wrote after one of the prompts in `eval.sample`.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct LoggedSample {
+    pub prompt: String,
+    pub completion: String,
 }
 
 impl fmt::Display for StepMetrics {

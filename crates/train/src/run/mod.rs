@@ -1,15 +1,19 @@
 //! A run folder and what is in it.
 
+mod best;
 mod curve;
 mod folder;
 mod log;
+mod lookup;
 mod metrics;
 mod moved;
 mod state;
 mod tensorboard;
 
-pub(crate) use folder::{RunFolder, checkpoint_at, checkpoint_url_of, newest_of, series_in};
+pub(crate) use best::Best;
+pub(crate) use folder::RunFolder;
 pub(crate) use log::Log;
-pub(crate) use metrics::{MetricsFile, StepMetrics};
+pub(crate) use lookup::{checkpoint_at, checkpoint_url_of, newest_of, series_in};
+pub(crate) use metrics::{LoggedSample, MetricsFile, StepMetrics};
 pub use moved::follow_moved_run;
 pub(crate) use state::RunState;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ashloom_store::{Budget, Checkpoint};
 
-use super::folder::newest_of;
+use super::lookup::newest_of;
 use super::state::RunState;
 use crate::RunConfig;
 use crate::outputs::real_path;

@@ -7,6 +7,7 @@ use ashloom_store::Checkpoint;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::best::Best;
 use crate::data::Position;
 use crate::model_files::RUN;
 use crate::reading::Reading;
@@ -34,6 +35,9 @@ pub(crate) struct RunState {
     pub reading: Reading,
     pub loss: Option<f64>,
     pub val_loss: Option<f64>,
+    /// Only in a run that keeps its best step. Retention keeps that checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
     pub config: RunConfig,
     /// The training data's fingerprint.
     pub data: String,
@@ -61,6 +65,22 @@ impl RunState {
                 checkpoint.folder()
             ))),
         }
+    }
+
+    pub(crate) fn best_step(&self) -> Option<u64> {
+        self.best.as_ref().map(|best| best.step)
+    }
+
+    /// Why the run stops early, if it has used up `eval.patience` before its last step.
+    pub(crate) fn reason_to_stop_early(&self) -> Option<String> {
+        let best = self.best.as_ref()?;
+        let has_stalled = best.validations_since >= self.config.eval.patience?;
+        (has_stalled && self.step < self.config.run.steps).then(|| {
+            format!(
+                "stopped early at step {}: val_loss has not improved since step {}; to go on, raise --patience",
+                self.step, best.step
+            )
+        })
     }
 
     pub(crate) fn position(&self) -> Position {

@@ -71,6 +71,8 @@ pub struct ModelSource {
     pub(crate) base: Option<BaseSource>,
     /// The settings of the preference tuning that made these weights.
     pub(crate) dpo: Option<DpoSection>,
+    /// Whether this is a preset with fresh weights, whose vocabulary grows to fit a run's tokenizer.
+    pub(crate) is_preset: bool,
 }
 
 impl ModelSource {
@@ -103,6 +105,7 @@ impl ModelSource {
             has_stored_adapters: false,
             base: None,
             dpo: None,
+            is_preset: false,
         })
     }
 
@@ -212,7 +215,21 @@ impl ModelSource {
             source.config[key] = value.clone();
         }
 
-        if !config.model.is_empty() {
+        let tokenizer = config
+            .data
+            .tokenizer
+            .as_deref()
+            .map(Tokenizer::named)
+            .transpose()?;
+        let follows_tokenizer = self.is_preset
+            && self.settings.contains_key("vocab_size")
+            && !config.model.contains_key("vocab_size");
+        if let Some(tokenizer) = tokenizer.as_ref().filter(|_| follows_tokenizer) {
+            let vocab_size = tokenizer.vocab_size()?.max(self.model.vocab_size());
+            source.config["vocab_size"] = vocab_size.into();
+        }
+
+        if source.config != self.config || !config.model.is_empty() {
             source.rebuild()?;
         }
 
@@ -223,8 +240,8 @@ impl ModelSource {
             source.rebuild()?;
         }
 
-        if let Some(name) = &config.data.tokenizer {
-            source = source.with_tokenizer(Tokenizer::named(name)?)?;
+        if let Some(tokenizer) = tokenizer {
+            source = source.with_tokenizer(tokenizer)?;
             // A new tokenizer clears the special tokens' ids, but not those that the user states.
             for (key, value) in &config.model {
                 source.config[key] = value.clone();

@@ -60,8 +60,10 @@ pub fn check_reference(
     )?;
 
     for layout in [&Layout::default()].into_iter().chain(layouts) {
-        let mut config = RunConfig::default();
-        config.parallel = layout.clone();
+        let config = RunConfig {
+            parallel: layout.clone(),
+            ..RunConfig::default()
+        };
         let got = gradients(source.engine(&config), layout.ranks(), &record.batch, 1)?;
 
         // The gradient of an early parameter passes through all later ones.

@@ -157,9 +157,10 @@ impl ChatTemplate {
         text.is_ok_and(|text| text.contains(ANSWER_MARKER))
     }
 
-    /// The text of one message from the user, up to where the answer starts.
-    pub(crate) fn prompt(&self, message: &str) -> Result<String> {
-        let messages = [context! { role => "user", content => message }];
+    /// The text of some `turns`, each a role and what it said, up to where the next answer starts.
+    pub(crate) fn prompt(&self, turns: &[(&str, &str)]) -> Result<String> {
+        let message = |&(role, content): &(&str, &str)| context! { role, content };
+        let messages: Vec<_> = turns.iter().map(message).collect();
         self.render(
             &Conversation::without_tools(Vec::new()),
             &messages,

@@ -15,6 +15,7 @@ mod jinja;
 mod load;
 mod python_json;
 mod special;
+pub(crate) mod text_stream;
 
 use std::ops::Range;
 use std::sync::Arc;

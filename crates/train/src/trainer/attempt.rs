@@ -81,7 +81,9 @@ fn train_from(
         Some(stop_after) => stop_after.min(config.run.steps),
         None => config.run.steps,
     };
-    if step >= last_step {
+    let has_stopped_early =
+        start.state.reason_to_stop_early().is_some() && !start.is_branch_or_rollback;
+    if step >= last_step || has_stopped_early {
         return already_finished(plan, start, notes).map(Outcome::Done);
     }
 
@@ -137,7 +139,8 @@ fn already_finished(plan: &Plan, start: &Start, notes: &[String]) -> Result<Summ
     for note in notes {
         progress.say(note);
     }
-    progress.say(&format!("the run is already at step {step}"));
+    let reason = start.state.reason_to_stop_early();
+    progress.say(&reason.unwrap_or_else(|| format!("the run is already at step {step}")));
     Ok(Summary::new(&start.state, checkpoint.clone()))
 }
 

@@ -18,6 +18,7 @@ mod changes;
 mod damage;
 mod divergence;
 mod hooks;
+mod length;
 mod options;
 mod param_norms;
 mod plan;
@@ -26,6 +27,7 @@ mod resolve;
 mod setup;
 mod start;
 mod summary;
+mod validation;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -10,10 +10,11 @@ use ashloom_parallel::{Job, LoadRules, Training, Weights};
 use ashloom_store::{Budget, Checkpoint, Location, Series};
 use serde_json::json;
 
-use super::hooks;
 use super::options::Options;
 use super::resolve::resolve;
+use super::{hooks, length};
 use crate::data::{Data, Watch};
+use crate::generate::Decoder;
 use crate::objective::Choice;
 use crate::outputs::Guard;
 use crate::reading::Reading;
@@ -29,6 +30,8 @@ pub(super) struct Plan<'a> {
     pub source: ModelSource,
     pub data: Data,
     pub choice: Choice,
+    /// What continues the prompts in `eval.sample`, if there are any.
+    pub sampler: Option<Decoder>,
     /// The digest of the frozen model's weights, if that is another model.
     pub frozen_digest: Option<String>,
     /// How each parameter is trained, by its index; `None` for a frozen parameter.
@@ -65,6 +68,7 @@ impl<'a> Plan<'a> {
         // The run folder will hold the configuration as TOML, which cannot express every value.
         resolve(&config, &source)?.to_toml()?;
         hooks::check_names(&options.hooks)?;
+        let mut sampler = Decoder::for_samples(&source, &config)?;
         let mut memory_note =
             memory::check_training(job, &source, &config, &training, micro_batch)?;
 
@@ -78,6 +82,13 @@ impl<'a> Plan<'a> {
                 run.micro_batch,
             )?;
         }
+        let seq_len = config.seq_len(model);
+        length::derive_steps(&mut config, seq_len, &data, &RunState::default())?;
+        data.notes.extend(check_best_is_measured(&config, &data)?);
+        if let Some(sampler) = &mut sampler {
+            sampler.stop_tokens.extend(&data.end_tokens);
+        }
+
         let choice = Choice::new(
             &source,
             &config,
@@ -111,7 +122,7 @@ impl<'a> Plan<'a> {
             .transpose()?;
 
         let (folder, series) = open_run_folder(job, out, series)?;
-        let flops_per_token = flops_per_token(model, config.seq_len(model));
+        let flops_per_token = flops_per_token(model, seq_len);
         Ok(Self {
             options,
             job,
@@ -119,6 +130,7 @@ impl<'a> Plan<'a> {
             source,
             data,
             choice,
+            sampler,
             frozen_digest,
             training,
             micro_batch,
@@ -172,6 +184,25 @@ fn check_options(options: &Options, out: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Refuses to keep a best step that nothing measures. Returns a warning if only the last step is measured.
+fn check_best_is_measured(config: &RunConfig, data: &Data) -> Result<Option<String>> {
+    if !config.checkpoint.keep_best && config.eval.patience.is_none() {
+        return Ok(None);
+    }
+    if data.validation.is_empty() {
+        return Err(Error::Input(
+            "--keep-best and --patience go by val_loss, and the run has no validation data; add --val-data PATH, or hold \
+             some out with --set data.validation=0.05"
+                .into(),
+        ));
+    }
+
+    let validates_earlier = (1..config.run.steps).contains(&config.eval.every);
+    let warning =
+        "warning: only the last step is validated, so it will be the best; lower --eval-every";
+    Ok((!validates_earlier).then(|| warning.into()))
 }
 
 /// Refuses a run folder or a trace that would replace an input, or a file of someone else's.

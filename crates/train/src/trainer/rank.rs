@@ -22,14 +22,13 @@ use indicatif::BinaryBytes;
 use super::damage::Outcome;
 use super::divergence::{self, Symptom};
 use super::hooks::{Moment, TrainHook};
-use super::param_norms;
 use super::setup::{Attempt, build_engine};
 use super::summary::Summary;
+use super::{param_norms, validation};
 use crate::data::{Prefetcher, tokens_without_padding, trim_pairs};
-use crate::evaluate::{BatchSizes, Score, score};
 use crate::optim::clip_scale;
 use crate::progress::Progress;
-use crate::run::{Log, MetricsFile, RunState, StepMetrics};
+use crate::run::{Best, Log, MetricsFile, RunState, StepMetrics};
 use crate::{Error, Result};
 
 /// The name of the vote on whether to save or stop, in messages.
@@ -60,7 +59,7 @@ struct Rank<'a> {
     metrics_file: Option<MetricsFile>,
     /// The current step's line of `metrics.jsonl`, so far.
     metrics: StepMetrics,
-    /// Whether a hook on this rank has asked to stop.
+    /// Whether a hook on this rank has asked to stop, or validation no longer improves.
     wants_stop: bool,
     /// What is wrong with the current step.
     symptom: Option<Symptom>,
@@ -320,55 +319,30 @@ impl<'a> Rank<'a> {
 
     fn validate_if_due(&mut self) -> Result<()> {
         let plan = self.attempt.plan;
-        let config = &self.state.config;
-        let step = self.state.step;
-
-        let is_end_of_run = step == config.run.steps;
-        let is_due = is_end_of_run || step.is_multiple_of(config.eval.every);
-        if !is_due || plan.data.validation.is_empty() {
+        let state = &mut self.state;
+        let step = state.step;
+        if step != state.config.run.steps && !step.is_multiple_of(state.config.eval.every) {
             return Ok(());
         }
 
-        // Only the last validation covers all held-out data.
-        let max_samples = if is_end_of_run {
-            u64::MAX
-        } else {
-            config.eval.batches.saturating_mul(config.run.batch as u64)
-        };
-        let sizes = BatchSizes {
-            batch: config.run.batch,
-            micro_batch: plan.micro_batch,
-        };
-
-        let mut pooled_scores = Vec::new();
-        for set in &plan.data.validation {
-            let scores = score(
-                &self.engine,
-                &*set.data,
-                max_samples,
-                step,
-                sizes,
-                |_, _| (),
-            )?;
-            if let Some(name) = &set.name {
-                self.metrics
-                    .named
-                    .insert(format!("val_loss/{name}"), scores.loss());
-            }
-            if set.is_pooled {
-                pooled_scores.push(scores);
-            }
+        let window = self.attempt.start.source.context_len;
+        self.metrics.samples = validation::samples(plan, &self.engine, window)?;
+        if plan.data.validation.is_empty() {
+            return Ok(());
         }
 
-        let pooled = Score::pooled(&pooled_scores);
-        if plan.choice.objective.is_some() {
-            for (name, mean) in pooled.term_means() {
-                self.metrics.named.insert(format!("val_{name}"), mean);
-            }
-        }
-        let val_loss = pooled.loss();
+        let val_loss = validation::measure(plan, &self.engine, state, &mut self.metrics.named)?;
         self.metrics.val_loss = Some(val_loss);
-        self.state.val_loss = val_loss.is_finite().then_some(val_loss);
+        state.val_loss = val_loss.is_finite().then_some(val_loss);
+        if state.config.checkpoint.keep_best {
+            Best::update(
+                &mut state.best,
+                step,
+                val_loss,
+                &plan.data.validation_fingerprint(),
+            );
+            self.wants_stop |= state.reason_to_stop_early().is_some();
+        }
         self.call_hooks(|hook, moment| hook.after_evaluation(moment))
     }
 
@@ -377,10 +351,11 @@ impl<'a> Rank<'a> {
         let step = self.state.step;
         let settings = &self.state.config.checkpoint;
 
-        // These two depend only on the step, so they are the same on all ranks.
+        // These depend only on the step and on global losses, so they are the same on all ranks.
         let is_last = step == self.attempt.last_step;
         let is_scheduled =
             step.is_multiple_of(settings.every) || step.is_multiple_of(settings.keep_every);
+        let is_best = self.state.best_step() == Some(step);
 
         // Clocks, signals and hooks may differ between ranks, so the ranks vote on these.
         let seconds_since_save = self.last_save.started.elapsed().as_secs_f64();
@@ -392,7 +367,7 @@ impl<'a> Rank<'a> {
             [self.wants_stop || is_last, is_overdue, is_flagged],
         )?;
 
-        let save = stop || is_flagged || is_overdue || is_scheduled;
+        let save = stop || is_flagged || is_overdue || is_scheduled || is_best;
         if save {
             // A `before_save` hook may ask to stop too, which takes a second vote.
             self.call_hooks(|hook, moment| hook.before_save(moment))?;
@@ -423,7 +398,7 @@ impl<'a> Rank<'a> {
         // A final checkpoint is trusted if its step was sound, unless new settings are still untried.
         let is_untried = self.is_first_under_new_settings() && step != self.attempt.last_step;
         let is_trusted = is_final && self.symptom.is_none() && !is_untried;
-        let mut retention = Retention::new(settings.keep, settings.keep_every);
+        let mut retention = self.retention();
         if !is_trusted {
             retention.spared = self.state.good_step;
         }
@@ -450,6 +425,13 @@ impl<'a> Rank<'a> {
         Ok(self.engine.start_save(save)?)
     }
 
+    fn retention(&self) -> Retention {
+        let settings = &self.state.config.checkpoint;
+        let mut retention = Retention::new(settings.keep, settings.keep_every);
+        retention.best = self.state.best_step();
+        retention
+    }
+
     /// Applies retention again once the last save is known to be good. No save may be under way.
     fn remove_spared_checkpoint(&mut self) -> Result<()> {
         let step = self.last_save.step;
@@ -458,9 +440,10 @@ impl<'a> Rank<'a> {
         }
         self.last_save.has_spared = false;
         if self.engine.rank() == 0 {
-            let settings = &self.state.config.checkpoint;
-            let retention = Retention::new(settings.keep, settings.keep_every);
-            self.attempt.plan.series.apply_retention(step, retention)?;
+            self.attempt
+                .plan
+                .series
+                .apply_retention(step, self.retention())?;
         }
         Ok(())
     }
@@ -491,6 +474,9 @@ impl<'a> Rank<'a> {
     fn finish(&self, interrupted: bool) -> Summary {
         if let Some(curve) = self.metrics_file.as_ref().and_then(MetricsFile::curve) {
             self.progress.say(&curve);
+        }
+        if let Some(reason) = self.state.reason_to_stop_early() {
+            self.say(&reason);
         }
         let checkpoint = self.attempt.plan.series.at(self.state.step);
         Summary {
@@ -525,6 +511,13 @@ impl<'a> Rank<'a> {
         let is_notable = metrics.val_loss.is_some();
         if let Some(line) = self.progress.advance(metrics.step, &status, is_notable) {
             self.log.line(&line);
+        }
+        for sample in &metrics.samples {
+            // `{:?}` writes control characters as escapes, so that the model cannot steer the terminal.
+            self.say(&format!(
+                "sample: {:?} -> {:?}",
+                sample.prompt, sample.completion
+            ));
         }
         if let Some(file) = &mut self.metrics_file {
             file.append(metrics)?;

@@ -6,6 +6,7 @@ use std::path::{self, Path, PathBuf};
 
 use ashloom_parallel::Weights;
 
+use crate::step_name::StepName;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// Makes paths absolute, pins names on the hub to their commits, and fills in the defaults that do
@@ -31,6 +32,7 @@ pub(super) fn resolve(config: &RunConfig, source: &ModelSource) -> Result<RunCon
     }
 
     config.run.seq_len = Some(config.seq_len(source.model()));
+    config.checkpoint.keep_best |= config.eval.patience.is_some();
     Ok(config)
 }
 
@@ -77,7 +79,8 @@ fn make_absolute<'a>(paths: impl IntoIterator<Item = &'a mut PathBuf>) -> Result
 /// Leaves alone a `name` that is no file or folder, such as a name on the hub.
 fn make_absolute_if_local(name: &mut String) -> Result<()> {
     let path = Path::new(name);
-    if path.exists() {
+    let is_step_of_run = StepName::split(name).is_some_and(|(run, _)| Path::new(run).is_dir());
+    if path.exists() || is_step_of_run {
         *name = absolute(path)?.to_string_lossy().into_owned();
     }
     Ok(())

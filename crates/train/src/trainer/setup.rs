@@ -132,6 +132,13 @@ impl Attempt<'_> {
             plan.config.run.precision,
             engine.device_name()
         ));
+        let run = &self.start.state.config.run;
+        if run.derives_steps() {
+            say(&format!(
+                "the run takes {} steps of {} samples",
+                run.steps, run.batch
+            ));
+        }
         if plan.source.adapters.is_some() {
             say(&format!(
                 "with {}",

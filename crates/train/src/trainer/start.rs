@@ -9,8 +9,8 @@
 use ashloom_parallel::Weights;
 use ashloom_store::{Checkpoint, Location};
 
-use super::changes;
 use super::plan::{Plan, named_checkpoint};
+use super::{changes, length};
 use crate::run::{self, RunState};
 use crate::source::base::absolute_name;
 use crate::{Error, ModelSource, Result, RunConfig};
@@ -118,6 +118,13 @@ impl Start {
         // The first release recorded no first loss.
         state.first_loss = state.first_loss.or(state.loss);
 
+        let old_seq_len = state.config.seq_len(plan.source.model());
+        let new_seq_len = config.seq_len(plan.source.model());
+        if !plan.data.holds_pairs {
+            rescale_data_position(&mut state, old_seq_len, new_seq_len);
+        }
+        length::derive_steps(&mut config, new_seq_len, &plan.data, &state)?;
+
         changes.extend(changes::between(&state.config, &config));
         let fingerprint = plan.data.train.fingerprint();
         if fingerprint != state.data {
@@ -130,11 +137,8 @@ impl Start {
             changes.push("the teacher or reference has other weights".into());
         }
 
-        let old_seq_len = state.config.seq_len(plan.source.model());
-        let new_seq_len = config.seq_len(plan.source.model());
-        if !plan.data.holds_pairs {
-            rescale_data_position(&mut state, old_seq_len, new_seq_len);
-        }
+        let keeps_best = is_in_own_series && config.checkpoint.keep_best;
+        changes.extend(carry_best(plan, &mut state, keeps_best)?);
 
         let mut source = plan.source.clone().saved_in(&checkpoint)?;
         source.context_len = source.context_len.max(new_seq_len);
@@ -196,6 +200,24 @@ impl Start {
         start.is_branch_or_rollback = true;
         Ok(start)
     }
+}
+
+/// Forgets a best step that no longer counts. Returns a change if the reason is other validation data.
+fn carry_best(plan: &Plan, state: &mut RunState, keeps_best: bool) -> Result<Option<String>> {
+    let Some(best) = state.best.take().filter(|_| keeps_best) else {
+        return Ok(None);
+    };
+    if best.data != plan.data.validation_fingerprint() {
+        return Ok(Some(format!(
+            "the validation data differs, so step {} is no longer kept as the best",
+            best.step
+        )));
+    }
+    // A rollback may go to a time whose best step has since made way for a better one.
+    if plan.series.steps()?.contains(&best.step) {
+        state.best = Some(best);
+    }
+    Ok(None)
 }
 
 /// Samples of another length are numbered anew, so the counts are scaled to keep each source's

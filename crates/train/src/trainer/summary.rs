@@ -14,7 +14,11 @@ pub struct Summary {
     pub loss: Option<f64>,
     /// The validation loss at that step, if measured.
     pub val_loss: Option<f64>,
-    /// The checkpoint of that step.
+    /// The step with the lowest validation loss, in a run that keeps its best.
+    pub best_step: Option<u64>,
+    /// That loss.
+    pub best_val_loss: Option<f64>,
+    /// The checkpoint of the last step.
     pub checkpoint: Location,
     /// Whether the flag of [`Trainer::stop_on`](crate::Trainer::stop_on) stopped the run early.
     pub interrupted: bool,
@@ -27,6 +31,8 @@ impl Summary {
             step: state.step,
             loss: state.loss,
             val_loss: state.val_loss,
+            best_step: state.best_step(),
+            best_val_loss: state.best.as_ref().map(|best| best.val_loss),
             checkpoint,
             interrupted: false,
         }

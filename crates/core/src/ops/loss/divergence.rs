@@ -51,8 +51,8 @@ pub(crate) fn divergence(
     let local_terms = match (student, teacher) {
         (LazyLogits::Deferred(student), LazyLogits::Deferred(teacher)) => blocked_terms(
             ctx,
-            student,
-            teacher,
+            *student,
+            *teacher,
             share.values(vocab).len(),
             temperature,
         )?,

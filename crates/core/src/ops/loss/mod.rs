@@ -105,7 +105,7 @@ fn local_terms(
     };
 
     let known_grad_terms = is_gradient_known.then(|| cross_entropy_gradient(ctx));
-    blocked::loss_terms(ctx, projection, targets, blocks, known_grad_terms)
+    blocked::loss_terms(ctx, *projection, targets, blocks, known_grad_terms)
 }
 
 /// The terms `[2, 1, tokens]`, from logits that are computed at once and saved for the backward

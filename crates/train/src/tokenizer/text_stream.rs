@@ -1,10 +1,10 @@
 //! Turns tokens into text as they come.
 
+use super::Tokenizer;
 use crate::error::Result;
-use crate::tokenizer::Tokenizer;
 
 /// Decodes token by token. A token's text can depend on those before it, and a character can span several.
-pub(super) struct TextStream<'a> {
+pub(crate) struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
     /// The last tokens whose text was given out, then those held back.
     tokens: Vec<u32>,
@@ -15,7 +15,7 @@ impl<'a> TextStream<'a> {
     /// More tokens than one character has, so that bytes which never form one are not held back for ever.
     const MOST_HELD: usize = 8;
 
-    pub(super) fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
+    pub(crate) fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
         let tokens = prompt[prompt.len().saturating_sub(Self::MOST_HELD)..].to_vec();
         Self {
             tokenizer,
@@ -25,7 +25,7 @@ impl<'a> TextStream<'a> {
     }
 
     /// The text that `token` completes, which may be none.
-    pub(super) fn push(&mut self, token: u32) -> Result<String> {
+    pub(crate) fn push(&mut self, token: u32) -> Result<String> {
         self.tokens.push(token);
         let old_text = self.tokenizer.decode(&self.tokens[..self.given])?;
         let new_text = self.tokenizer.decode(&self.tokens)?;

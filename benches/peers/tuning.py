@@ -1,6 +1,6 @@
 """LoRA beside PEFT and DPO beside TRL, on SmolLM2-135M in f32, in alternating runs.
 
-usage: post_training.py ASHLOOM [--rounds N] [--parts lora,dpo]
+usage: tuning.py ASHLOOM [--rounds N] [--parts lora,dpo]
 
 Each run is a process of its own, and its figure is the median step after one that warms up. Both sides see the
 same batch in every step, and neither recomputes activations. It needs the packages peft, trl, accelerate and datasets.
