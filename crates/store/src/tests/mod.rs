@@ -196,7 +196,7 @@ fn a_newer_version_is_refused_as_such() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(
         folder.path().join(MANIFEST),
-        r#"{"checksum":"","format":"ashloom-checkpoint","version":3}"#,
+        r#"{"checksum":"","format":"ashloom-checkpoint","version":1000}"#,
     )
     .unwrap();
     assert!(
