@@ -37,12 +37,7 @@ impl Eval {
 
         let read = || {
             let source = self.common.base.applied_to(registry).resolve(&self.model)?;
-            let stated = config
-                .distill
-                .teacher
-                .as_deref()
-                .or(config.dpo.reference.as_deref());
-            let frozen = match (stated, source.stated_reference()) {
+            let frozen = match (config.frozen_model_name(), source.stated_reference()) {
                 (Some(name), _) => Some(registry.resolve(name)?),
                 // The run's reference may be gone, which matters only on pairs of answers.
                 (None, Some(name)) => registry.resolve(name).ok(),

@@ -96,11 +96,7 @@ impl Train {
         let config = self.config()?;
         self.layout.check_against(job, &config)?;
         let source = self.source(&self.common.base.applied_to(registry), &config)?;
-        let frozen_name = config
-            .distill
-            .teacher
-            .as_ref()
-            .or(config.dpo.reference.as_ref());
+        let frozen_name = config.frozen_model_name();
         let frozen = frozen_name.map(|name| registry.resolve(name)).transpose()?;
 
         let mut trainer = Trainer::new(source, config).stop_on(stop_flag);

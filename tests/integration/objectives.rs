@@ -94,7 +94,8 @@ fn drawn_layouts_match_one_rank() {
         let draw = |name: &str, values: usize| {
             (Key::new(case).named(name).bits() % values as u64) as usize
         };
-        let (objective, kind) = (case % 3, case / 3 % 3);
+        let objective = case % 3;
+        let kind = case / 3 % 3;
         let layout = layout(
             1 + draw("dp", 2),
             1 + draw("tp", 2),

@@ -166,7 +166,10 @@ impl Model {
 
     /// A builder that is in the middle of declaring the head, and that head's code.
     fn take_head(mut self) -> (ModelBuilder, Box<dyn Head>) {
-        let (Some(part), Some(Code::Head(head))) = (self.parts.pop(), self.code.pop()) else {
+        let Some(part) = self.parts.pop() else {
+            unreachable!("a finished model has parts");
+        };
+        let Some(Code::Head(head)) = self.code.pop() else {
             unreachable!("a finished model ends with its head");
         };
         let mut declarations = Declarations::of(std::mem::take(&mut self.params));

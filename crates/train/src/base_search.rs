@@ -30,7 +30,10 @@ fn weights_at(name: &str) -> Result<Option<(Weights, String)>> {
 impl ModelSource {
     /// This checkpoint on its base, which is at `name` or else where it was. Any other source stays as it is.
     pub(crate) fn with_base_at(mut self, name: Option<&str>) -> Result<Self> {
-        let (Some(base), Some(folder)) = (&mut self.base, self.weights.folder()) else {
+        let Some(base) = &mut self.base else {
+            return Ok(self);
+        };
+        let Some(folder) = self.weights.folder() else {
             return Ok(self);
         };
         let name = name.unwrap_or(&base.name);

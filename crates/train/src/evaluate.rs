@@ -225,26 +225,12 @@ fn evaluate_in(
     agreement::check(job, &config, &source, &data, serde_json::Value::Null)?;
 
     let mut frozen = frozen.cloned();
-    match &source.dpo {
+    if data.holds_pairs {
+        data.notes
+            .extend(follow_dpo_run(&source, frozen.is_some(), &mut config)?);
+    } else if source.stated_reference().is_some() && config.frozen_model_name().is_none() {
         // The run's own reference means nothing on other data.
-        Some(of_run) if !data.holds_pairs && of_run.reference.is_some() && config.dpo.reference.is_none() && config.distill.teacher.is_none() => frozen = None,
-        Some(of_run) if data.holds_pairs => {
-            if config.dpo.beta == DpoSection::default().beta {
-                config.dpo.beta = of_run.beta;
-            }
-            if let Some(reference) = of_run.reference.as_ref().filter(|_| frozen.is_none()) {
-                return Err(Error::Input(format!(
-                    "the model was tuned against {reference}, which is not at hand; say where that is with --set \
-                     dpo.reference=MODEL, or give it to `evaluate_against`"
-                )));
-            }
-        }
-        None if data.holds_pairs && frozen.is_none() => data.notes.push(
-            "warning: the model is no checkpoint of a DPO run, so it is its own reference and every reward is 0; name \
-             another with --set dpo.reference=MODEL"
-                .into(),
-        ),
-        _ => {}
+        frozen = None;
     }
     let choice = Choice::new(&source, &config, data.holds_pairs, None, frozen)?;
     let builder = choice.apply(builder.frozen_model(FrozenModel::FirstWeightsOfCheckpoint));
@@ -282,6 +268,31 @@ fn evaluate_in(
         )));
     }
     Ok(scores)
+}
+
+/// Takes `beta` from the DPO run that made `source`, and requires that run's reference. Returns a warning if the model
+/// has neither such a run nor a reference.
+fn follow_dpo_run(
+    source: &ModelSource,
+    has_reference: bool,
+    config: &mut RunConfig,
+) -> Result<Option<String>> {
+    let Some(of_run) = &source.dpo else {
+        let warning = "warning: the model is no checkpoint of a DPO run, so it is its own reference and every reward is 0; \
+                       name another with --set dpo.reference=MODEL";
+        return Ok((!has_reference).then(|| warning.into()));
+    };
+
+    if config.dpo.beta == DpoSection::default().beta {
+        config.dpo.beta = of_run.beta;
+    }
+    match &of_run.reference {
+        Some(reference) if !has_reference => Err(Error::Input(format!(
+            "the model was tuned against {reference}, which is not at hand; say where that is with --set \
+             dpo.reference=MODEL, or give it to `evaluate_against`"
+        ))),
+        _ => Ok(None),
+    }
 }
 
 fn warn_of_other_tokenizer(

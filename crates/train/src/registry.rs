@@ -95,9 +95,9 @@ impl Registry {
         }
 
         let location = Location::parse(model)?;
-        if self.find_checkpoint(model)?.is_none()
-            && !model.is_empty()
+        if !model.is_empty()
             && location.join(ADAPTER_CONFIG_FILE).is_file()?
+            && self.find_checkpoint(model)?.is_none()
         {
             return self.open_adapter(location);
         }

@@ -157,7 +157,8 @@ impl Pass<'_> {
         let part = &model.parts()[model.parts().len() - 1];
         let ctx = self.context(part, false);
         let x = self.unpack_input(model, &ctx, input)?;
-        let (Code::Head(head), Some(x)) = (&model.code[part.index], x) else {
+        let x = x.ok_or_else(|| no_input(part))?;
+        let Code::Head(head) = &model.code[part.index] else {
             return Err(no_input(part));
         };
         let logits = naming_the_part(&ctx, || head.logits(x, &ctx))?;

@@ -47,6 +47,13 @@ pub struct RunConfig {
 }
 
 impl RunConfig {
+    /// The name of the teacher, or else of DPO's reference, for the command line to resolve.
+    #[doc(hidden)]
+    pub fn frozen_model_name(&self) -> Option<&str> {
+        let teacher = self.distill.teacher.as_deref();
+        teacher.or(self.dpo.reference.as_deref())
+    }
+
     pub(crate) fn load_rules(&self) -> LoadRules {
         let mut rules = LoadRules::default();
         rules.initialize = self.load.initialize.clone();

@@ -6,9 +6,12 @@
 
 use std::ops::Range;
 
+use super::files::DataFile;
+use super::meter::{Meter, Watch};
+use super::parallel_map::map_in_order;
 use super::read_options::ReadOptions;
-use super::records::Record;
-use super::shapes::{Example, RawExample};
+use super::records::{self, Record};
+use super::shapes::{Example, KNOWN_FIELDS, RawExample};
 use crate::tokenizer::chat::{ChatTemplate, Conversation};
 use crate::{Result, Tokenizer};
 
@@ -43,6 +46,29 @@ impl<'a> ExampleEncoder<'a> {
             start_tokens,
             end_of_text,
         })
+    }
+
+    /// Runs `encode` on the records in `files`, on all threads, and gives the results to `consume` in order.
+    pub(super) fn encode_all<T: Send>(
+        &self,
+        files: &[DataFile],
+        watch: &Watch,
+        encode: fn(&Self, &Record) -> Result<T>,
+        consume: impl FnMut(T) -> Result<()> + Send,
+    ) -> Result<()> {
+        let meter = Meter::default();
+        let mut update_progress = meter.progress_updater(files, watch);
+        let mut all_records = records::open_all(files, &KNOWN_FIELDS, self.options.reading, &meter);
+        let next_record = || {
+            update_progress()?;
+            all_records.next().transpose()
+        };
+        map_in_order(
+            next_record,
+            |record| record.bytes,
+            |record| encode(self, &record),
+            consume,
+        )
     }
 
     pub(super) fn check_size(record: &Record) -> Result<()> {

@@ -6,12 +6,10 @@
 
 use super::examples::ExampleEncoder;
 use super::files::DataFile;
-use super::meter::{Meter, Watch};
+use super::meter::Watch;
 use super::packed::{EXAMPLE_START, IGNORED_TARGET, Tally};
-use super::parallel_map::map_in_order;
 use super::partial::PartialFile;
-use super::records;
-use super::shapes::{Example, KNOWN_FIELDS};
+use super::shapes::Example;
 use crate::Result;
 
 /// The most unfinished samples that an example can choose among.
@@ -31,27 +29,15 @@ pub(super) fn pack(
     output: &mut PartialFile,
     watch: &Watch,
 ) -> Result<()> {
-    let meter = Meter::default();
-    let mut update_progress = meter.progress_updater(files, watch);
-
-    let mut all_records = records::open_all(files, &KNOWN_FIELDS, encoder.options.reading, &meter);
-    let next_record = || {
-        update_progress()?;
-        all_records.next().transpose()
-    };
-
     let mut packer = Packer {
         output,
         seq_len,
         open_samples: Vec::new(),
         tally: Tally::default(),
     };
-    map_in_order(
-        next_record,
-        |record| record.bytes,
-        |record| encoder.encode(&record),
-        |example| packer.add(&example),
-    )?;
+    encoder.encode_all(files, watch, ExampleEncoder::encode, |example| {
+        packer.add(&example)
+    })?;
     packer.finish()
 }
 

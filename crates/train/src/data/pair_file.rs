@@ -15,13 +15,10 @@ use super::data_source::{DataSource, check_index, fingerprint_windows};
 use super::examples::ExampleEncoder;
 use super::files::DataFile;
 use super::mapped;
-use super::meter::{Meter, Watch};
+use super::meter::Watch;
 use super::pair::preference_pair;
 use super::pair_encoder::TokenizedPair;
-use super::parallel_map::map_in_order;
 use super::partial::PartialFile;
-use super::records;
-use super::shapes::KNOWN_FIELDS;
 use super::split::Split;
 use crate::{Error, Result};
 
@@ -49,14 +46,6 @@ pub(super) fn write(
     output: &mut PartialFile,
     watch: &Watch,
 ) -> Result<()> {
-    let meter = Meter::default();
-    let mut update_progress = meter.progress_updater(files, watch);
-    let mut all_records = records::open_all(files, &KNOWN_FIELDS, encoder.options.reading, &meter);
-    let next_record = || {
-        update_progress()?;
-        all_records.next().transpose()
-    };
-
     let mut tally = Tally::default();
     let mut offsets = Vec::new();
     let add = |mut pair: TokenizedPair| {
@@ -80,12 +69,7 @@ pub(super) fn write(
         tally.pair_bytes += bytes.len() as u64;
         output.write(&bytes)
     };
-    map_in_order(
-        next_record,
-        |record| record.bytes,
-        |record| encoder.encode_pair(&record),
-        add,
-    )?;
+    encoder.encode_all(files, watch, ExampleEncoder::encode_pair, add)?;
 
     output.write(&offsets)?;
     let counts = [

@@ -41,7 +41,7 @@ impl Choice {
                 "dpo.reference is set, and the data holds no pairs of answers; give records with `chosen` and `rejected`, adding --shape preference if they also have `messages` or `text`",
             );
         }
-        if other_model.is_none() && (distill.teacher.is_some() || config.dpo.reference.is_some()) {
+        if other_model.is_none() && config.frozen_model_name().is_some() {
             return refuse(
                 "the configuration names a frozen model, which only the command line resolves; give it to `Trainer::frozen_model` or `evaluate_against`",
             );

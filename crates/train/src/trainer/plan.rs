@@ -74,15 +74,14 @@ impl<'a> Plan<'a> {
 
         let series = checkpoint_series(&config, options, out)?;
         let mut data = open_data(&source, &config, options, job, &series)?;
+        let seq_len = config.seq_len(model);
         if data.holds_pairs {
             let run = &config.run;
-            micro_batch = config.parallel.micro_batch_size(
-                run.batch,
-                2 * config.seq_len(model),
-                run.micro_batch,
-            )?;
+            micro_batch =
+                config
+                    .parallel
+                    .micro_batch_size(run.batch, 2 * seq_len, run.micro_batch)?;
         }
-        let seq_len = config.seq_len(model);
         length::derive_steps(&mut config, seq_len, &data, &RunState::default())?;
         data.notes.extend(check_best_is_measured(&config, &data)?);
         if let Some(sampler) = &mut sampler {
