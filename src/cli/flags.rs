@@ -143,6 +143,24 @@ impl LayoutFlags {
         Ok(())
     }
 
+    /// The keys of `[parallel]` that these flags set.
+    pub(super) fn given_keys(&self) -> impl Iterator<Item = &'static str> {
+        let flags = [
+            ("dp", self.dp.is_some()),
+            ("tp", self.tp.is_some()),
+            ("pp", self.pp.is_some()),
+            ("cp", self.cp.is_some()),
+            ("ep", self.ep.is_some()),
+            ("zero", self.zero.is_some()),
+            ("sequence_parallel", self.sequence_parallel),
+            ("recompute", self.recompute),
+            ("schedule", self.schedule.is_some()),
+        ];
+        flags
+            .into_iter()
+            .filter_map(|(key, is_given)| is_given.then_some(key))
+    }
+
     pub(super) fn apply(&self, config: &mut RunConfig) -> Result<()> {
         let layout = &mut config.parallel;
         override_with! {
@@ -238,7 +256,7 @@ pub(super) struct CommonFlags {
     seed: Option<u64>,
     /// Where to compute: cpu, wgpu or cuda; or one GPU, as in cuda:1 [default: cpu]
     #[arg(long, value_name = "DEVICE")]
-    device: Option<DeviceChoice>,
+    pub device: Option<DeviceChoice>,
     /// Let several ranks use one GPU
     #[arg(long)]
     share_devices: bool,
@@ -256,7 +274,7 @@ pub(super) struct CommonFlags {
     no_memory_check: bool,
     /// Set any key of the configuration, such as optim.clip=0.5 or model.num_hidden_layers=2
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 impl CommonFlags {
@@ -280,5 +298,19 @@ impl CommonFlags {
             config.set(setting)?;
         }
         Ok(())
+    }
+}
+
+/// A whole number, which may be written as `1e9`, or with K, M, B or T for a power of a thousand.
+pub(super) fn parse_count(text: &str) -> Result<u64, String> {
+    let mut number = text.to_uppercase().replace('_', "");
+    for (suffix, exponent) in [('K', 3), ('M', 6), ('B', 9), ('T', 12)] {
+        if let Some(digits) = number.strip_suffix(suffix) {
+            number = format!("{digits}E{exponent}");
+        }
+    }
+    match number.parse::<f64>() {
+        Ok(count) if count.fract() == 0.0 && (1.0..=1e18).contains(&count) => Ok(count as u64),
+        _ => Err("give a whole number from 1 to 1e18, such as 2500000, 2.5M or 2.5e6".into()),
     }
 }

@@ -11,6 +11,7 @@ mod generate;
 mod output;
 mod plan;
 mod prepare;
+mod report;
 mod signals;
 mod tokenizer;
 mod train;
@@ -41,12 +42,14 @@ const INTERRUPTED: u8 = 75;
 enum Command {
     /// Train a model, or resume training it
     Train(Box<train::Train>),
-    /// Measure a model's loss on some data
+    /// Score a model on text, examples, pairs or multiple-choice questions
     Eval(Box<eval::Eval>),
     /// Continue a text
     Generate(Box<generate::Generate>),
     /// Talk to a model
     Chat(Box<chat::Chat>),
+    /// Draw and compare runs, as one web page
+    Report(report::Report),
     /// Look at data as a model will be trained on it
     #[command(subcommand)]
     Data(Box<data::Data>),
@@ -162,6 +165,7 @@ fn run_with(
         Command::Eval(command) => command.run(registry)?,
         Command::Generate(command) => command.run(registry)?,
         Command::Chat(command) => command.run(registry)?,
+        Command::Report(command) => command.run()?,
         Command::Data(command) => command.run(registry)?,
         Command::Tokenizer(command) => command.run()?,
         Command::Prepare(command) => command.run()?,

@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::flags::{
     ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, LoraFlag, ValidationDataFlag, override_with,
+    parse_count,
 };
 use super::output::{note, print_once};
 use crate::parallel::Job;
@@ -226,18 +227,4 @@ fn result_line(summary: &Summary) -> String {
         line += &format!("  best {val_loss:.4} at step {step}");
     }
     format!("{line}  checkpoint {}\n", summary.checkpoint)
-}
-
-/// A whole number, which may be written as `1e9`, or with K, M, B or T for a power of a thousand.
-fn parse_count(text: &str) -> Result<u64, String> {
-    let mut number = text.to_uppercase().replace('_', "");
-    for (suffix, exponent) in [('K', 3), ('M', 6), ('B', 9), ('T', 12)] {
-        if let Some(digits) = number.strip_suffix(suffix) {
-            number = format!("{digits}E{exponent}");
-        }
-    }
-    match number.parse::<f64>() {
-        Ok(count) if count.fract() == 0.0 && (1.0..=1e18).contains(&count) => Ok(count as u64),
-        _ => Err("give a whole number from 1 to 1e18, such as 2500000, 2.5M or 2.5e6".into()),
-    }
 }

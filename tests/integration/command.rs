@@ -408,6 +408,7 @@ fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
         "doctor",
         "completions",
         "chat",
+        "report",
         "data show",
         "tokenizer train",
         "checkpoint average",

@@ -42,6 +42,7 @@ mod planner;
 mod precision;
 mod prompts;
 mod published;
+mod questions;
 mod records;
 mod reference;
 mod refusals;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ashloom::parallel::{Communication, HookError, MicroStepHook};
 use ashloom::prelude::*;
 use ashloom::store::{Budget, Checkpoint, Dtype, Manifest, Region, TensorRecord};
-use ashloom::train::planner::plan;
+use ashloom::train::planner::{PlanOptions, plan_with};
 use serde_json::{Value, json};
 
 use crate::command::Workspace;
@@ -60,7 +60,7 @@ fn large_models_get_layouts_that_fit_and_use_all_ranks() {
         );
         let layouts = found["layouts"].as_array().unwrap();
         let parameters = found["parameters"].as_u64().unwrap();
-        assert!(layouts.len() > 10);
+        assert!(layouts.len() > 3);
         for layout in layouts {
             assert_eq!(
                 ["dp", "cp", "tp", "pp"]
@@ -70,7 +70,7 @@ fn large_models_get_layouts_that_fit_and_use_all_ranks() {
                 ranks
             );
             let memory = |key: &str| layout["memory"][key].as_u64().unwrap();
-            assert!(memory("total") <= 80 << 30, "{layout}");
+            assert!(memory("total") <= 72 << 30, "{layout}");
             if layout["zero"] == 0 {
                 assert_eq!(memory("optimizer"), 2 * memory("weights"), "{layout}");
             }
@@ -91,8 +91,12 @@ fn the_flags_of_every_layout_train_and_its_checkpoint_has_the_stated_size() {
         &workspace,
         "--model model.json --ranks 4 --memory 1GiB --seq-len 16",
     );
-    assert_eq!(found["layouts"].as_array().unwrap().len(), 5);
-    for (out, layout) in found["layouts"].as_array().unwrap().iter().enumerate() {
+    let mut layouts = found["layouts"].as_array().unwrap().clone();
+    for fixed in ["--tp 4", "--tp 2 --pp 2", "--dp 4 --zero 2 --set parallel.shard_group=2", "--pp 2 --tp 1"] {
+        let flags = format!("--model model.json --ranks 4 --memory 1GiB --seq-len 16 {fixed}");
+        layouts.push(planned(&workspace, &flags)["layouts"][0].clone());
+    }
+    for (out, layout) in layouts.iter().enumerate() {
         workspace.train(&format!(
             "--out {out} --stop-after 1 {}",
             layout["flags"].as_str().unwrap()
@@ -106,6 +110,78 @@ fn the_flags_of_every_layout_train_and_its_checkpoint_has_the_stated_size() {
                 .sum::<usize>()
         );
     }
+}
+
+const ON_80_GIB: &str = "--memory 80GiB --precision bf16";
+
+fn seconds(layout: &Value) -> f64 {
+    layout["step_seconds"].as_f64().unwrap()
+}
+
+/// Tables 3 and 5 of Korthikanti et al., "Reducing Activation Recomputation in Large Transformer Models".
+#[test]
+fn megatrons_layouts_are_among_the_first_five_with_times_near_the_published_ones() {
+    let workspace = Workspace::new();
+    let larger = "--set model.n_embd=20480 --set model.n_layer=105 --set model.n_head=128";
+    for (size, ranks, pp, published) in [("", 64, 8, 13.75), (larger, 280, 35, 37.83)] {
+        let flags = format!("--model gpt3-175b {size} --ranks {ranks} --batch {ranks} --hardware a100 {ON_80_GIB}");
+        let found = planned(&workspace, &flags);
+        let mut first_five = found["layouts"].as_array().unwrap().iter().take(5);
+        let layout = first_five.find(|layout| layout["tp"] == 8 && layout["pp"] == pp && layout["cp"] == 1);
+        assert_close(seconds(layout.unwrap()), published, 0.3, flags);
+    }
+}
+
+/// Table 4 of "The Llama 3 Herd of Models" gives TFLOP/s for each GPU. Its layout needs more than 80 GiB here.
+#[test]
+fn llama_3s_layout_has_a_time_near_the_published_one() {
+    let workspace = Workspace::new();
+    let flops_per_step = 2.52e12 * 2048.0 * 8192.0;
+    for (ranks, tflops) in [(8192, 430.0), (16_384, 400.0)] {
+        let flags = format!(
+            "--model llama3-405b --ranks {ranks} --batch 2048 --hardware h100 --memory 400GiB --precision bf16 \
+             --tp 8 --pp 16 --cp 1"
+        );
+        let published = flops_per_step / (f64::from(ranks) * tflops * 1e12);
+        assert_close(seconds(&planned(&workspace, &flags)["layouts"][0]), published, 0.3, flags);
+    }
+}
+
+#[test]
+fn a_plan_keeps_what_is_fixed_follows_the_hardware_and_lists_nothing_that_is_beaten() {
+    let workspace = Workspace::new();
+    let usual = format!("--model llama3-70b --ranks 512 --hardware h100 --tokens 1T {ON_80_GIB}");
+    let found = planned(&workspace, &usual);
+    assert_eq!(found["seq_len"], 8192);
+    let layouts = found["layouts"].as_array().unwrap();
+    let best = &layouts[0];
+    assert!(best["zero"] != 0 && layouts.iter().any(|layout| layout["shard_group"].is_u64()));
+    assert!(found["command"].as_str().unwrap().ends_with(best["flags"].as_str().unwrap()));
+    let days = 1e12 / (512.0 * 8192.0) * seconds(best) / 86_400.0;
+    assert_close(best["days"].as_f64().unwrap(), days, 1e-4, "days");
+
+    for (index, layout) in layouts.iter().enumerate() {
+        for faster in &layouts[..index] {
+            let needs_less = |pointer| layout.pointer(pointer).unwrap().as_u64() < faster.pointer(pointer).unwrap().as_u64();
+            assert!(seconds(faster) <= 1.001 * seconds(layout));
+            assert!(needs_less("/memory/total") || needs_less("/communication_bytes"), "{layout}");
+        }
+    }
+
+    // A value is fixed even where it is the default.
+    let fixed = planned(&workspace, &format!("{usual} --tp 8 --set parallel.cp=1 --set parallel.recompute=true --zero 1"));
+    assert!(!fixed["layouts"].as_array().unwrap().is_empty());
+    for layout in fixed["layouts"].as_array().unwrap() {
+        assert_eq!(json!([layout["tp"], layout["cp"], layout["recompute"], layout["zero"]]), json!([8, 1, true, 1]));
+    }
+
+    // On a slow network, the best layout sends less.
+    let slow = &planned(&workspace, &format!("{usual} --link-between 2"))["layouts"][0];
+    assert!(seconds(slow) > seconds(best) && slow["pp"].as_u64() > best["pp"].as_u64());
+
+    let (_, advice) = workspace.expect(0, &format!("plan {usual} --tp 7"));
+    assert!(advice.contains("with the given tp"), "{advice}");
+    workspace.assert_refused(&format!("plan {usual} --efficiency 75"), "--efficiency is 75");
 }
 
 /// Adds up the values that rank 0 sends, as a ring of two would.
@@ -132,9 +208,11 @@ fn the_bytes_sent_are_those_that_hooks_count() {
     config.run.batch = 8;
     config.run.seq_len = Some(SEQ_LEN);
     config.run.micro_batch = Some(2);
-    let layouts = plan(&source, &config, 2, 1 << 30).unwrap().layouts;
-    assert_eq!(layouts.len(), 3);
-    for planned in layouts {
+    let mut options = PlanOptions::default();
+    options.fixed.extend(["dp", "tp", "pp"].map(String::from));
+    for sizes in [Layout::new(2, 1, 1), Layout::new(1, 2, 1), Layout::new(1, 1, 2)] {
+        config.parallel = sizes;
+        let planned = plan_with(&source, &config, 2, 1 << 30, &options).unwrap().layouts.remove(0);
         let sent = Arc::<Sent>::default();
         let builder = sgd_engine(source.model(), &planned.layout);
         // The second step is free of the first one's probes, which the third is too.

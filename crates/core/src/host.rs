@@ -53,6 +53,14 @@ pub fn join<const D: usize>(mut tensors: Vec<Tensor<D>>, dim: usize) -> Tensor<D
     }
 }
 
+/// The slices of `x` at `indices` along `dim`, like PyTorch's `index_select`.
+pub(crate) fn select<const D: usize>(x: Tensor<D>, dim: usize, indices: &[usize]) -> Tensor<D> {
+    // Neighbours are copied together.
+    let runs = indices.chunk_by(|&index, &next| next == index + 1);
+    let slices = runs.map(|run| x.clone().narrow(dim, run[0], run.len()));
+    join(slices.collect(), dim)
+}
+
 /// Zeros of length `len` along `dim`, with `x` at `range`.
 pub fn place<const D: usize>(
     x: Tensor<D>,

@@ -35,7 +35,28 @@ pub(crate) fn check(
     data: &Data,
     other_settings: Value,
 ) -> Result<()> {
-    let settings = shared_settings(config, source, data, other_settings);
+    let mut settings = shared_settings(config, source, other_settings);
+    let validation: Vec<_> = data
+        .validation
+        .iter()
+        .map(|set| (&set.name, set.data.fingerprint()))
+        .collect();
+    settings.insert("the data".into(), data.train.fingerprint().into());
+    settings.insert("the validation data".into(), json!(validation));
+    compare(job, settings)
+}
+
+/// [`check`] for a command whose data is described in `other_settings`.
+pub(crate) fn check_settings(
+    job: &Job,
+    config: &RunConfig,
+    source: &ModelSource,
+    other_settings: Value,
+) -> Result<()> {
+    compare(job, shared_settings(config, source, other_settings))
+}
+
+fn compare(job: &Job, settings: Settings) -> Result<()> {
     let own_hash = xxh3_64(json!(settings).to_string().as_bytes());
     let hashes = job.exchange("comparing settings", own_hash)?;
     let Some(odd_rank) = hashes.iter().position(|&hash| hash != hashes[0]) else {
@@ -65,12 +86,7 @@ pub(crate) fn check(
 }
 
 /// Everything that must be equal on all processes, by the name that a message gives it.
-fn shared_settings(
-    config: &RunConfig,
-    source: &ModelSource,
-    data: &Data,
-    other_settings: Value,
-) -> Settings {
+fn shared_settings(config: &RunConfig, source: &ModelSource, other_settings: Value) -> Settings {
     let mut settings = flatten(&json!(config));
     for key in LOCAL_KEYS {
         settings.remove(key);
@@ -83,17 +99,10 @@ fn shared_settings(
     let device = config.run.device.to_string();
     let device_kind = device.split(':').next();
     let commit = source.pinned.as_ref().map(ToString::to_string);
-    let validation: Vec<_> = data
-        .validation
-        .iter()
-        .map(|set| (&set.name, set.data.fingerprint()))
-        .collect();
 
     let mut add = |name: &str, value: Value| settings.insert(name.to_owned(), value);
     add("the version of Ashloom", env!("CARGO_PKG_VERSION").into());
     add("the kind of device", device_kind.into());
     add("the commit on the hub", commit.into());
-    add("the data", data.train.fingerprint().into());
-    add("the validation data", json!(validation));
     settings
 }

@@ -24,6 +24,7 @@ pub mod planner;
 mod progress;
 mod reading;
 mod registry;
+mod report;
 mod run;
 mod source;
 mod step_name;
@@ -34,11 +35,15 @@ mod trainer;
 
 pub use config::RunConfig;
 pub use error::{Error, Result};
-pub use evaluate::{Evaluation, Preferences, evaluate, evaluate_against};
+pub use evaluate::{Choices, Evaluation, Preferences, evaluate, evaluate_against};
+#[doc(hidden)]
+pub use evaluate::{Scores, evaluate_in_detail};
 #[doc(hidden)]
 pub use generate::{ChatUser, chat, read_prompts};
 pub use generate::{Completion, Sampling, generate, generate_each, generate_with};
 pub use registry::Registry;
+#[doc(hidden)]
+pub use report::report;
 #[doc(hidden)]
 pub use run::follow_moved_run;
 pub use source::ModelSource;

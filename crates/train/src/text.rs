@@ -198,6 +198,14 @@ pub(crate) fn decode(bytes: Vec<u8>, origin: &str) -> Result<String> {
     Ok(text)
 }
 
+/// `text`, or its first `most` characters and an ellipsis.
+pub(crate) fn shortened(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -127,14 +127,7 @@ impl Pass<'_> {
             logits = logits.last_position();
         }
         let logits = logits.compute(&ctx)?.into_whole(&ctx)?;
-
-        let terms: Vec<Term> = ctx
-            .terms
-            .take()
-            .into_iter()
-            .map(|added| added.term)
-            .collect();
-        Term::run_checks(&terms)?;
+        run_checks(&ctx)?;
         Ok(logits)
     }
 
@@ -149,7 +142,7 @@ impl Pass<'_> {
         Ok((Logits(logits.detached(&ctx)?), self.terms_to_report(&ctx)))
     }
 
-    fn run_head<'c>(
+    pub(super) fn run_head<'c>(
         &'c self,
         model: &'c Model,
         input: Activations,
@@ -272,6 +265,13 @@ impl Pass<'_> {
         }
         terms
     }
+}
+
+/// Fails if a check that the call has added does. The call's other terms are dropped.
+pub(super) fn run_checks(ctx: &Context) -> Result<()> {
+    let added = ctx.terms.take();
+    let terms: Vec<Term> = added.into_iter().map(|added| added.term).collect();
+    Term::run_checks(&terms)
 }
 
 /// Calls a part's own `code`, and adds the part's name to any mistake or panic that lacks it.

@@ -10,12 +10,14 @@
 //! another pipeline stage, to gather or free parameters, or to recompute.
 
 mod forward;
+mod log_probs;
 mod probe;
 mod tape;
 mod trial;
 
 pub use ashloom_kernels::Cpu;
 pub use forward::{Activations, PartOutput, Record};
+pub use log_probs::Guess;
 pub use tape::Tape;
 
 pub use crate::param::Fused;

@@ -11,7 +11,7 @@ use super::param::ParamHandle;
 use crate::kernels::{Destination, Matrix};
 use crate::logits_form::{LazyLogits, Projection};
 use crate::pass::GradientPlacement;
-use crate::{Axis, Context, Result, Split};
+use crate::{Axis, Context, Result, Split, host};
 
 impl Projection {
     /// This rank's shard of the table, flat.
@@ -86,6 +86,18 @@ impl LazyLogits {
         };
         let seq = tensor.dims()[1];
         *tensor = tensor.clone().narrow(1, seq - 1, 1);
+        self
+    }
+
+    /// The logits of some tokens as one sequence. `tokens` are indices into `[batch, seq]` flattened.
+    pub(crate) fn of_tokens(mut self, tokens: &[usize]) -> Self {
+        let tensor = match &mut self {
+            Self::Computed(split) => &mut split.tensor,
+            Self::Deferred(projection) => &mut projection.input,
+        };
+        let [batch, seq, width] = tensor.dims();
+        let as_one_sequence = tensor.clone().reshape([1, batch * seq, width]);
+        *tensor = host::select(as_one_sequence, 1, tokens);
         self
     }
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use burn::Tensor;
 
 use super::site::Site;
+use crate::host;
 
 /// The keys and values of the tokens that generation has already read, and the states that those
 /// tokens have left in recurrent layers.
@@ -31,6 +32,29 @@ impl KvCache {
     /// Notes that all parts have read `tokens` more.
     pub fn advance(&mut self, tokens: usize) {
         self.len += tokens;
+    }
+
+    /// The cache of a batch whose texts start as these `rows` of this cache's `batch` do. A row may be named many times.
+    pub fn select(&self, batch: usize, rows: &[usize]) -> Self {
+        // The first dimension of a state may be `batch * heads`.
+        let select = |x: &Tensor<3>| {
+            let [outer, middle, inner] = x.dims();
+            let by_row = x.clone().reshape([batch, outer / batch * middle, inner]);
+            host::select(by_row, 0, rows).reshape([outer / batch * rows.len(), middle, inner])
+        };
+        let entries = self
+            .entries
+            .iter()
+            .map(|(&site, pair)| (site, pair.each_ref().map(select)));
+        let states = self
+            .states
+            .iter()
+            .map(|(&site, state)| (site, select(state)));
+        Self {
+            len: self.len,
+            entries: entries.collect(),
+            states: states.collect(),
+        }
     }
 
     pub(crate) fn take_state(&mut self, site: Site) -> Option<Tensor<3>> {

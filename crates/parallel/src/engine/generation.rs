@@ -8,7 +8,7 @@ use ashloom_core::{Batch, Sample};
 
 use super::parts::Engine;
 use crate::error::{Error, Result};
-use crate::pipeline::Goal;
+use crate::pipeline::{Goal, Wanted};
 
 /// A text that grows one token at a time. Earlier keys and values are cached if all parts are tokenwise.
 pub struct Generation<'a> {
@@ -79,7 +79,7 @@ impl Generation<'_> {
         let batch = Batch::new(samples.collect(), 0)?;
 
         let goal = Goal::Logits {
-            last_only: true,
+            wanted: Wanted::LastPosition,
             cache: self.cache.as_ref(),
         };
         let logits = self.engine.logits_for(goal, &batch)?; // [texts, 1, vocab]

@@ -1,17 +1,18 @@
 //! A training step, in the order that a loop calls it, and the passes that only look.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::slice;
 
 use ashloom_core::Batch;
-use ashloom_core::engine::{Counts, Term};
+use ashloom_core::engine::{Counts, Guess, KvCache, Term};
 use burn::Tensor;
 
 use super::parts::Engine;
 use crate::bookkeeping::{Losses, Squares, count_global_batch};
 use crate::error::{Error, Result};
 use crate::hooks::phase;
-use crate::pipeline::{Goal, Outcome, Request};
+use crate::pipeline::{Goal, Outcome, Request, Wanted};
 use crate::update::{self, OptimizerStep};
 
 impl Engine {
@@ -115,11 +116,28 @@ impl Engine {
     pub fn logits(&self, batch: &Batch) -> Result<Option<Tensor<3>>> {
         self.logits_for(
             Goal::Logits {
-                last_only: false,
+                wanted: Wanted::All,
                 cache: None,
             },
             batch,
         )
+    }
+
+    /// The log-probability of each of the `guesses` about this rank's `batch`; `None` on all stages but the last.
+    /// With a `cache`, the batch continues the texts in it, and is added to them.
+    #[doc(hidden)]
+    pub fn log_probs(
+        &self,
+        batch: &Batch,
+        guesses: &[Guess],
+        cache: Option<&RefCell<KvCache>>,
+    ) -> Result<Option<Vec<f32>>> {
+        let wanted = Wanted::LogProbs(guesses);
+        let outcome = self.look(Goal::Logits { wanted, cache }, batch)?;
+        if let Some(cache) = cache {
+            cache.borrow_mut().advance(batch.seq_len());
+        }
+        Ok(outcome.log_probs)
     }
 
     /// The hidden states of this rank's `batch`, each `[batch, seq, embed]`. State 0 is the embedding's

@@ -8,18 +8,13 @@ use ashloom_core::Param;
 
 use super::costs::Costs;
 use super::stage::{Holdings, Stage, StateSize, VALUE_BYTES};
+use super::time::StageTime;
 use super::traffic::Traffic;
 use super::types::{Estimate, Workload};
 use crate::error::Result;
 use crate::layout::{Layout, ScheduleKind};
 use crate::plan::{Stages, Training};
 use crate::schedule::{Schedule, Work};
-
-/// The operations that a rank does in the time that it sends one byte. These are about a current
-/// GPU's, and serve only to order layouts.
-const FLOPS_PER_BYTE_WITHIN_MACHINE: f64 = 1000.0;
-const FLOPS_PER_BYTE_BETWEEN_MACHINES: f64 = 10_000.0;
-const RANKS_PER_MACHINE: usize = 8;
 
 /// What simulating a schedule shows.
 #[derive(Clone)]
@@ -161,55 +156,34 @@ fn simulate(layout: &Layout, micro_batches: usize) -> Result<Timing> {
     })
 }
 
-/// `idle` is the schedule's idle time, in micro-batches. Times are counted in operations.
+/// `idle` is the schedule's idle time, in micro-batches.
 fn combine<'a>(
     stages: impl Iterator<Item = Stage<'a>>,
     layout: &Layout,
     micro_batches: usize,
     idle: f64,
 ) -> Estimate {
-    let flops_per_byte = |ranks| {
-        if ranks > RANKS_PER_MACHINE {
-            FLOPS_PER_BYTE_BETWEEN_MACHINES
-        } else {
-            FLOPS_PER_BYTE_WITHIN_MACHINE
-        }
-    };
-
     let mut memories = Vec::new();
     let mut communication_bytes = 0;
-    let mut sending_time = 0f64;
     let mut slowest_micro_batch = 0f64;
+    let mut slowest_once = 0f64;
     let mut mean_busy_time = 0.0;
     for stage in stages {
         memories.push(stage.memory());
-
-        // Each kind of traffic, with the number of neighbouring ranks that it spans.
         let traffic = Traffic::of(&stage);
-        let by_span = [
-            (traffic.tensor, layout.tp),
-            (traffic.context, layout.cp * layout.tp),
-            (traffic.experts, layout.ep * layout.tp),
-            (traffic.other, layout.ranks()),
-        ];
-        let bytes: f64 = by_span.iter().map(|(bytes, _)| bytes).sum();
-        let time = by_span
-            .iter()
-            .map(|&(bytes, span)| bytes * flops_per_byte(span))
-            .sum();
-        communication_bytes = communication_bytes.max(bytes as u64);
-        sending_time = sending_time.max(time);
+        communication_bytes = communication_bytes.max(traffic.total(&stage) as u64);
 
-        let flops = stage.flops();
-        slowest_micro_batch = slowest_micro_batch.max(flops);
-        mean_busy_time += flops * micro_batches as f64 / layout.pp as f64;
+        let time = StageTime::of(&stage, &traffic);
+        slowest_micro_batch = slowest_micro_batch.max(time.micro_batch);
+        slowest_once = slowest_once.max(time.once);
+        mean_busy_time += time.micro_batch * micro_batches as f64 / layout.pp as f64;
     }
 
-    let computing_time = slowest_micro_batch * (micro_batches as f64 + idle);
+    let pipeline_time = slowest_micro_batch * (micro_batches as f64 + idle);
     Estimate {
         stages: memories,
         communication_bytes,
-        idle: (1.0 - mean_busy_time / computing_time).max(0.0),
-        time: computing_time + sending_time,
+        idle: (1.0 - mean_busy_time / pipeline_time).max(0.0),
+        seconds: pipeline_time + slowest_once,
     }
 }

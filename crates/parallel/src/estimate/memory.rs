@@ -72,9 +72,7 @@ impl Stage<'_> {
             sharded
         };
 
-        // A GPU computes with bf16 copies of the weights, and gathers those.
-        let has_bf16_copies = !self.work.is_on_cpu && self.work.precision == Precision::Bf16;
-        let copies = match has_bf16_copies {
+        let copies = match self.has_bf16_copies() {
             true if self.layout.zero == 3 => (stored + gathered) / 2.0,
             true => held / 2.0,
             false => gathered,

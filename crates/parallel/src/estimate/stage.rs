@@ -1,5 +1,7 @@
 //! One rank of one stage: what it holds, and how much it computes.
 
+use ashloom_core::kernels::Precision;
+
 use super::costs::{Costs, PartCost};
 use super::types::Workload;
 use crate::layout::{Layout, Sharding};
@@ -99,15 +101,21 @@ impl Stage<'_> {
         self.layout.recompute && self.is_block(part)
     }
 
+    /// A GPU computes with bf16 copies of the weights, and gathers those.
+    pub(super) fn has_bf16_copies(&self) -> bool {
+        !self.work.is_on_cpu && self.work.precision == Precision::Bf16
+    }
+
+    /// The work of `part`, over that of one forward and one backward pass. A forward pass is a third of that.
+    pub(super) fn repetition(&self, part: usize) -> f64 {
+        let runs_forward_twice = self.work.has_graphs || self.is_recomputed(part);
+        if runs_forward_twice { 4.0 / 3.0 } else { 1.0 }
+    }
+
     /// The operations of one micro-batch.
     pub(super) fn flops(&self) -> f64 {
-        let mut per_token = 0.0;
-        for &part in &self.parts {
-            // A forward pass is a third of the work.
-            let runs_forward_twice = self.work.has_graphs || self.is_recomputed(part);
-            let repetition = if runs_forward_twice { 4.0 / 3.0 } else { 1.0 };
-            per_token += self.cost(part).flops(self.work.seq_len) * repetition;
-        }
-        self.tokens as f64 * per_token
+        let of_part =
+            |&part: &usize| self.cost(part).flops(self.work.seq_len) * self.repetition(part);
+        self.tokens as f64 * self.parts.iter().map(of_part).sum::<f64>()
     }
 }

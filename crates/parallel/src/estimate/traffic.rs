@@ -10,19 +10,52 @@ pub(super) struct Traffic {
     pub context: f64,
     /// Within the expert-parallel group.
     pub experts: f64,
-    /// To other stages and other data-parallel ranks.
-    pub other: f64,
+    /// To other stages.
+    pub pipeline: f64,
+    /// In one reduce-scatter of all gradients. From ZeRO 2 on, each micro-batch has one.
+    pub reduce_scatter: f64,
+    /// In one all-gather of all weights. Under ZeRO 3, each micro-batch has two.
+    pub all_gather: f64,
+    /// To all-reduce the gradients among their replicas.
+    pub replicas: f64,
 }
 
 impl Traffic {
     pub(super) fn of(stage: &Stage) -> Self {
+        let Stage {
+            layout, holdings, ..
+        } = stage;
+        let weight_bytes = if stage.has_bf16_copies() {
+            2.0
+        } else {
+            VALUE_BYTES
+        };
         Self {
             tensor: VALUE_BYTES * tensor_parallel_values(stage),
-            context: VALUE_BYTES * all_to_all_values(stage, stage.layout.cp, |cost| cost.attended),
-            experts: VALUE_BYTES
-                * all_to_all_values(stage, stage.layout.ep, |cost| cost.dispatched),
-            other: VALUE_BYTES * (pipeline_values(stage) + data_parallel_values(stage)),
+            context: VALUE_BYTES * all_to_all_values(stage, layout.cp, |cost| cost.attended),
+            experts: VALUE_BYTES * all_to_all_values(stage, layout.ep, |cost| cost.dispatched),
+            pipeline: VALUE_BYTES * pipeline_values(stage),
+            reduce_scatter: VALUE_BYTES * (holdings.trained - holdings.trained_stored),
+            all_gather: weight_bytes * (holdings.held - holdings.stored),
+            replicas: VALUE_BYTES * holdings.sent_to_replicas,
         }
+    }
+
+    pub(super) fn total(&self, stage: &Stage) -> f64 {
+        let micro_batches = stage.micro_batches as f64;
+        let reduce_scatters = if stage.layout.zero >= 2 {
+            micro_batches
+        } else {
+            1.0
+        };
+        let all_gathers = if stage.layout.zero == 3 {
+            2.0 * micro_batches
+        } else {
+            1.0
+        };
+        let data_parallel =
+            reduce_scatters * self.reduce_scatter + all_gathers * self.all_gather + self.replicas;
+        self.tensor + self.context + self.experts + self.pipeline + data_parallel
     }
 }
 
@@ -62,21 +95,4 @@ fn pipeline_values(stage: &Stage) -> f64 {
     // Each chunk sends its activations forward, and their gradients backward.
     let sends = 2 * layout.chunks() / layout.pp;
     sends as f64 * step_tokens(stage) * stage.costs.passed
-}
-
-fn data_parallel_values(stage: &Stage) -> f64 {
-    let Stage {
-        layout, holdings, ..
-    } = stage;
-    let micro_batches = stage.micro_batches as f64;
-    let reduce_scatters = if layout.zero >= 2 { micro_batches } else { 1.0 };
-    let all_gathers = if layout.zero == 3 {
-        2.0 * micro_batches
-    } else {
-        1.0
-    };
-
-    let scattered = holdings.trained - holdings.trained_stored;
-    let gathered = holdings.held - holdings.stored;
-    reduce_scatters * scattered + all_gathers * gathered + holdings.sent_to_replicas
 }

@@ -4,6 +4,7 @@ use ashloom_core::Model;
 use ashloom_core::kernels::Precision;
 use serde::Serialize;
 
+use super::hardware::Hardware;
 use crate::plan::Training;
 
 /// A run, apart from its layout.
@@ -24,6 +25,8 @@ pub struct Workload<'a> {
     pub has_graphs: bool,
     /// The memory budget of checkpoints, in bytes.
     pub budget: u64,
+    /// What it runs on.
+    pub hardware: Hardware,
 }
 
 /// One rank's memory at its peak, in bytes.
@@ -51,6 +54,6 @@ pub struct Estimate {
     pub communication_bytes: u64,
     /// The share of a step that the average rank waits for other stages.
     pub idle: f64,
-    /// The length of a step, in operations of one rank.
-    pub time: f64,
+    /// The length of a step.
+    pub seconds: f64,
 }

@@ -16,4 +16,4 @@ mod wire;
 
 pub(crate) use executor::Executor;
 pub(crate) use frozen::FrozenRunner;
-pub(crate) use request::{Goal, Outcome, Request};
+pub(crate) use request::{Goal, Outcome, Request, Wanted};

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use ashloom_core::Batch;
-use ashloom_core::engine::{Counts, KvCache, Term};
+use ashloom_core::engine::{Counts, Guess, KvCache, Term};
 use burn::Tensor;
 
 use crate::layout::Layout;
@@ -20,12 +20,19 @@ pub(crate) enum Goal<'a> {
     },
     Loss,
     Logits {
-        /// Whether only the last position's logits are wanted.
-        last_only: bool,
+        wanted: Wanted<'a>,
         cache: Option<&'a RefCell<KvCache>>,
     },
     /// The output of each part but the head.
     HiddenStates,
+}
+
+/// What is wanted of the logits.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted<'a> {
+    All,
+    LastPosition,
+    LogProbs(&'a [Guess]),
 }
 
 /// One batch to run.
@@ -49,6 +56,8 @@ pub(crate) struct Outcome {
     pub terms: Vec<Term>,
     /// `[batch, seq, vocab]`, on the last stage.
     pub logits: Option<Tensor<3>>,
+    /// In place of the logits, under [`Wanted::LogProbs`].
+    pub log_probs: Option<Vec<f32>>,
     /// The outputs of this stage's parts, by part, under [`Goal::HiddenStates`].
     pub hidden_states: BTreeMap<usize, Tensor<3>>,
     /// This rank's window of each gradient, summed over all ranks, by parameter.

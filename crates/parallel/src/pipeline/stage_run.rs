@@ -14,7 +14,7 @@ use burn::Tensor;
 use super::around::{DeferredPart, Gather, GatherAndDefer, GatherAndReduce};
 use super::frozen::{FrozenRun, FrozenRunner};
 use super::inbox::Inbox;
-use super::request::{Goal, Outcome, Request};
+use super::request::{Goal, Outcome, Request, Wanted};
 use super::route::Route;
 use super::wire::{self, Parcel};
 use crate::data_parallel::{Gatherer, Reducer};
@@ -212,7 +212,7 @@ impl<'a> StageRun<'a> {
 
         let parts = self.plan.stages.parts_of(action.chunk);
         let head = self.plan.head();
-        if let Goal::Logits { last_only, .. } = self.request.goal
+        if let Goal::Logits { wanted, .. } = self.request.goal
             && parts.contains(&head)
         {
             // The head gives its logits in place of the loss.
@@ -223,7 +223,13 @@ impl<'a> StageRun<'a> {
             self.outcome.terms.extend(forward.terms);
             self.gather.before(head, None)?;
             pass.probe(&self.plan.model, head, &forward.output)?;
-            self.outcome.logits = Some(pass.logits(&self.plan.model, forward.output, last_only)?);
+            let model = &self.plan.model;
+            if let Wanted::LogProbs(guesses) = wanted {
+                self.outcome.log_probs = Some(pass.log_probs(model, forward.output, guesses)?);
+            } else {
+                let last_only = matches!(wanted, Wanted::LastPosition);
+                self.outcome.logits = Some(pass.logits(model, forward.output, last_only)?);
+            }
             self.gather.after(head)?;
             return Ok(Activations::default());
         }

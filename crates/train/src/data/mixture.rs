@@ -35,6 +35,7 @@ pub(crate) struct Position {
 pub(super) struct WeightedSource {
     /// What messages call the source.
     pub label: String,
+    pub name: Option<String>,
     pub data: Arc<dyn DataSource>,
     /// Positive, and relative to the other sources' weights.
     pub weight: f64,
@@ -43,6 +44,7 @@ pub(super) struct WeightedSource {
 #[derive(Clone)]
 struct Component {
     label: String,
+    name: Option<String>,
     data: Arc<dyn DataSource>,
     fingerprint: String,
     /// The source's weight over the sum of all weights.
@@ -86,6 +88,7 @@ impl Mixture {
             cumulative_share += share;
             components.push(Component {
                 label: source.label,
+                name: source.name,
                 data: source.data,
                 fingerprint,
                 share,
@@ -97,6 +100,13 @@ impl Mixture {
 
     pub(crate) fn sources(&self) -> impl Iterator<Item = &dyn DataSource> {
         self.components.iter().map(|component| &*component.data)
+    }
+
+    /// The name of each of the [`Mixture::sources`], if it has one.
+    pub(crate) fn names(&self) -> impl Iterator<Item = Option<&str>> {
+        self.components
+            .iter()
+            .map(|component| component.name.as_deref())
     }
 
     /// The samples that were drawn up to `position`, over the number that all sources have together.

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// A file that is being written. Dropping it before [`PartialFile::commit`] removes it.
-pub(super) struct PartialFile {
+pub(crate) struct PartialFile {
     writer: BufWriter<File>,
     partial_path: PathBuf,
     path: PathBuf,
@@ -27,7 +27,7 @@ pub(super) struct PartialFile {
 
 impl PartialFile {
     /// Starts an empty file, after waiting for any other process that is writing the same one.
-    pub(super) fn create(path: PathBuf) -> Result<Self> {
+    pub(crate) fn create(path: PathBuf) -> Result<Self> {
         let name = path.file_name().unwrap_or_default();
         let partial_path = path.with_file_name(format!(".{}.partial", name.display()));
         let (file, partial_path) = open_exclusive(partial_path).map_err(|error| {
@@ -45,7 +45,7 @@ impl PartialFile {
         })
     }
 
-    pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer
             .write_all(bytes)
             .map_err(Error::io("write", &self.path))
@@ -67,7 +67,7 @@ impl PartialFile {
     }
 
     /// Gives the file its name. Call [`PartialFile::sync`] first if it must survive a power cut.
-    pub(super) fn commit(mut self) -> Result<()> {
+    pub(crate) fn commit(mut self) -> Result<()> {
         // Dropping the buffer would flush it too, but lose the error.
         self.flushed()?;
         fs::rename(&self.partial_path, &self.path).map_err(Error::io("write", &self.path))?;

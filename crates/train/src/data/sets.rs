@@ -158,6 +158,7 @@ impl Splits {
         let mut splits = Self::default();
         splits.train.push(WeightedSource {
             label: UNNAMED.to_owned(),
+            name: None,
             data: train,
             weight: 1.0,
         });
@@ -185,6 +186,7 @@ impl Splits {
 
             splits.train.push(WeightedSource {
                 label: label.clone(),
+                name: source.name.map(str::to_owned),
                 data: corpus.split(Split::Train { held_out }, &label)?,
                 weight: source.weight,
             });
@@ -201,15 +203,18 @@ impl Splits {
 }
 
 /// A training source as the configuration states it.
-struct SourceConfig<'a> {
-    name: Option<&'a str>,
-    paths: &'a [PathBuf],
-    options: ReadOptions,
+pub(super) struct SourceConfig<'a> {
+    pub name: Option<&'a str>,
+    pub paths: &'a [PathBuf],
+    pub options: ReadOptions,
     weight: f64,
 }
 
 /// Each `[[data.source]]` with a positive weight, or `data.paths` if there is no mixture.
-fn configured_sources<'a>(config: &'a RunConfig, options: &ReadOptions) -> Vec<SourceConfig<'a>> {
+pub(super) fn configured_sources<'a>(
+    config: &'a RunConfig,
+    options: &ReadOptions,
+) -> Vec<SourceConfig<'a>> {
     if config.data.source.is_empty() {
         return vec![SourceConfig {
             name: None,

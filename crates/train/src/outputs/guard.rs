@@ -178,6 +178,16 @@ fn has_contents(path: &Path) -> bool {
         .is_ok_and(|file| file.is_file() && file.len() > 0)
 }
 
+/// Whether `path` is a plain file whose first bytes are `start`.
+pub(crate) fn starts_with(path: &Path, start: &str) -> bool {
+    let mut found = vec![0; start.len()];
+    path.is_file()
+        && File::open(path)
+            .and_then(|mut file| file.read_exact(&mut found))
+            .is_ok()
+        && found == start.as_bytes()
+}
+
 /// Whether the file starts with the event that opens every trace of Ashloom's.
 pub(crate) fn is_trace(path: &Path) -> bool {
     let mut start = Vec::new();

@@ -10,6 +10,7 @@
 //! | an export | its index, which lists its files | `model_folder` |
 //! | a run folder | the first line of its `config.toml`, or its checkpoints | `run_folder` |
 //! | a trace | its first event | `guard` |
+//! | a report, or the scores of examples | its first bytes | `guard` |
 //! | token files | an index that fits the `.bin` | the caller, `data::prepare` |
 
 mod guard;
@@ -18,6 +19,6 @@ mod own;
 mod paths;
 pub(crate) mod run_folder;
 
-pub(crate) use guard::{Guard, is_trace};
+pub(crate) use guard::{Guard, is_trace, starts_with};
 pub(crate) use own::{model_files_in, run_files_in};
 pub(crate) use paths::real_path;

@@ -7,6 +7,10 @@ use std::time::SystemTime;
 
 use crate::{Error, Result};
 
+/// How the lines start by which a report knows where a run was resumed, and what was changed there.
+pub(crate) const RESUMING_FROM: &str = "resuming from ";
+pub(crate) const ACCEPTED_CHANGE: &str = "accepted a change: ";
+
 /// One rank's log. Each line starts with the time, in seconds since 1970.
 pub(crate) struct Log(File);
 

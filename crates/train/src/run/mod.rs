@@ -12,7 +12,7 @@ mod tensorboard;
 
 pub(crate) use best::Best;
 pub(crate) use folder::RunFolder;
-pub(crate) use log::Log;
+pub(crate) use log::{ACCEPTED_CHANGE, Log, RESUMING_FROM};
 pub(crate) use lookup::{checkpoint_at, checkpoint_url_of, newest_of, series_in};
 pub(crate) use metrics::{LoggedSample, MetricsFile, StepMetrics};
 pub use moved::follow_moved_run;

@@ -87,6 +87,35 @@ impl Tokenizer {
             .map_err(|error| Error::Input(format!("the tokenizer cannot decode: {error}")))
     }
 
+    /// Whether [`Tokenizer::decode`] gives the text back. Without a decoder it only lists the tokens.
+    pub(crate) fn has_decoder(&self) -> Result<bool> {
+        Ok(self.parsed()?.is_none_or(|tokenizer| tokenizer.get_decoder().is_some()))
+    }
+
+    /// How many bytes of text a token stands for. A special token stands for none.
+    pub(crate) fn byte_len(&self, id: u32) -> Result<usize> {
+        let Some(tokenizer) = self.parsed()? else {
+            return Ok(1);
+        };
+        let added_tokens = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        if added_tokens.get(&id).is_some_and(|token| token.special) {
+            return Ok(0);
+        }
+
+        let text = self.decode(&[id])?;
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            // The token has part of a character. It is spelled `<0xC3>`, or with one character for each byte.
+            let spelling = tokenizer.id_to_token(id).unwrap_or_default();
+            return Ok(if spelling.starts_with("<0x") {
+                1
+            } else {
+                spelling.chars().count()
+            });
+        }
+        // Some decoders drop the space at the start of a text, so the token is measured after itself.
+        Ok(self.decode(&[id, id])?.len().saturating_sub(text.len()))
+    }
+
     /// One more than the largest id, added tokens included.
     pub fn vocab_size(&self) -> Result<usize> {
         let Some(tokenizer) = self.parsed()? else {

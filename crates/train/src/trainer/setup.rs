@@ -16,7 +16,7 @@ use crate::data::DataSource;
 use crate::lora::Adapters;
 use crate::optim::LrSchedule;
 use crate::progress::describe_fast_paths;
-use crate::run::{Log, MetricsFile};
+use crate::run::{ACCEPTED_CHANGE, Log, MetricsFile, RESUMING_FROM};
 use crate::{Error, Result};
 
 /// What all ranks of one attempt are given.
@@ -154,10 +154,10 @@ impl Attempt<'_> {
         }
 
         if let Some(checkpoint) = &self.start.checkpoint {
-            say(&format!("resuming from {checkpoint}"));
+            say(&format!("{RESUMING_FROM}{checkpoint}"));
         }
         for change in &self.start.changes {
-            say(&format!("accepted a change: {change}"));
+            say(&format!("{ACCEPTED_CHANGE}{change}"));
         }
         if let Some(warning) = self.learning_rate_jump() {
             say(&warning);
