@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ashloom::models::Qwen3MoeConfig;
+use ashloom::parallel::EngineBuilder;
 use ashloom::parallel::{Error, LoadRules, Save, Weights};
 use ashloom::prelude::*;
 use ashloom::store::Budget;
@@ -59,9 +60,22 @@ fn training_peak(blocks: usize, layout: &Layout, batch: (usize, usize), seq_len:
     peak_of(|| train(llama.build().unwrap(), layout, batch, seq_len))
 }
 
-fn train(model: Model, layout: &Layout, (batch, micro_batch): (usize, usize), seq_len: usize) {
-    let builder = Engine::builder(model, layout.clone())
-        .training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
+fn train(model: Model, layout: &Layout, batch: (usize, usize), seq_len: usize) {
+    train_by(
+        Engine::builder(model, layout.clone()),
+        layout,
+        batch,
+        seq_len,
+    );
+}
+
+fn train_by(
+    builder: EngineBuilder,
+    layout: &Layout,
+    (batch, micro_batch): (usize, usize),
+    seq_len: usize,
+) {
+    let builder = builder.training(|_| Some(Training::new(Arc::new(AdamW::default()), 0.1)));
     let sample = Sample::next_token(&(0..=seq_len as u32).map(|at| at % 256).collect::<Vec<_>>());
     launch(layout.ranks(), Some(1), |world| {
         let mut engine = builder.build(world)?;
@@ -101,6 +115,25 @@ fn recomputation_cuts_activation_memory_at_least_four_times() {
         .map(|layout| training_peak(32, &layout, (16, 16), 128) - resident);
     println!("activations: {kept:.1} MiB kept, {recomputed:.1} MiB recomputed");
     assert!(kept >= 4.0 * recomputed);
+}
+
+#[test]
+fn an_exact_run_takes_4_more_bytes_for_each_parameter() {
+    let _alone = alone();
+    let mut llama = LlamaConfig::tiny();
+    llama.num_hidden_layers = 32;
+    let parameters = llama.build().unwrap().param_count() as f64;
+    // With recomputation, an exact run must let go of what it records in the first forward pass.
+    for recompute in [false, true] {
+        let mut layout = Layout::default();
+        layout.recompute = recompute;
+        let builder = Engine::builder(llama.build().unwrap(), layout.clone());
+        let [usual, exact] = [builder.clone(), builder.exact()]
+            .map(|builder| peak_of(|| train_by(builder, &layout, (2, 1), 128)));
+        let further_bytes = (exact - usual) * f64::from(1 << 20) / parameters;
+        println!("{layout}: {further_bytes:.2} more bytes for each parameter");
+        assert!(further_bytes < 4.1);
+    }
 }
 
 #[test]

@@ -22,13 +22,14 @@ enum Part {
     Mpi,
     Experts,
     Context,
+    Exact,
     Families,
     Generate,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "experts", "context", "families", "generate"])]
+    #[arg(default_values = ["f32", "bf16", "layouts", "mpi", "experts", "context", "exact", "families", "generate"])]
     parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', default_value = "tiny,small,wide", value_parser = ["tiny", "small", "wide"])]
     shapes: Vec<String>,
@@ -205,6 +206,14 @@ fn context(options: &Options, small: &Shape) -> Result<()> {
     })
 }
 
+/// With `--exact`, against the same run without.
+fn exact(options: &Options, shape: &Shape) -> Result<()> {
+    let train = |flags| shape.train(&program(), 1, flags, options.steps);
+    alternate(&format!("{} --exact", shape.name), options.rounds, || {
+        Ok([train("--exact")?, train("")?])
+    })
+}
+
 fn generate(options: &Options) -> Result<()> {
     let mut pytorch = PyTorch::new(&options.peers);
     alternate("generate", options.rounds, || {
@@ -232,6 +241,11 @@ fn main() -> Result<()> {
             Part::Mpi => mpi(options, &shape("small")?)?,
             Part::Experts => experts(options, &shape("sparse")?, &shape("small")?)?,
             Part::Context => context(options, &shape("small")?)?,
+            Part::Exact => {
+                for name in ["small", "wide"] {
+                    exact(options, &shape(name)?)?;
+                }
+            }
             Part::Families => {
                 let is_wanted = |name: &&str| {
                     options.families.is_empty()

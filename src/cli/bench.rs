@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, LoraFlag, override_with};
+use super::flags::{ABOUT_MODELS, CommonFlags, ExactFlag, LayoutFlags, LoraFlag, override_with};
 use super::output::{json_line, print_once};
 use crate::parallel::Job;
 use crate::train::bench::bench;
@@ -38,6 +38,8 @@ pub(super) struct Bench {
     #[command(flatten)]
     lora: LoraFlag,
     #[command(flatten)]
+    exact: ExactFlag,
+    #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
     common: CommonFlags,
@@ -61,6 +63,7 @@ impl Bench {
         }
         self.layout.apply(&mut config)?;
         self.lora.apply(&mut config);
+        self.exact.apply(&mut config);
         self.common.apply(&mut config)?;
         self.layout.check_against(Job::current()?, &config)?;
         let peak_flops = self.peak_tflops.map(|peak| 1e12 * peak);

@@ -1,13 +1,19 @@
 //! `ashloom checkpoint`, and its subcommands.
 
+use std::fmt::Display;
+
 use ashloom_store::parse_size;
 use clap::{Args, Subcommand, ValueEnum};
+use serde::Serialize;
 
 use super::flags::{ABOUT_MODELS, BaseFlag, CommonFlags, LayoutFlags, override_with};
 use super::output::{json_line, print};
 use crate::store::{Budget, Dtype, Location};
 use crate::train::convert::{self, Destination, Export};
 use crate::train::{Error, ModelSource, Registry, Result, RunConfig};
+
+/// 1 GiB in `f32`, which takes about a second.
+const MOST_WEIGHTS_READ_UNASKED: u64 = 1 << 28;
 
 #[derive(Subcommand)]
 #[command(after_help = format!("{ABOUT_MODELS}
@@ -16,8 +22,21 @@ Examples:
   ashloom checkpoint verify runs/first
   ashloom checkpoint export runs/first --to exported --dtype bf16"))]
 pub(super) enum Checkpoint {
-    /// List a model's tensors, reading none of them
-    Inspect(Examine),
+    /// List a model's tensors, with a digest of its weights
+    Inspect {
+        #[command(flatten)]
+        examine: Examine,
+        /// Give the digest also where that means reading over 1 GiB of weights
+        #[arg(long)]
+        digest: bool,
+    },
+    /// Name the tensors that differ between two models, and by how much
+    Diff {
+        #[command(flatten)]
+        examine: Examine,
+        /// The model to compare it with
+        other: String,
+    },
     /// Read every byte of a model, and check every checksum
     Verify(Examine),
     /// Write a model's weights, configuration and tokenizer as a checkpoint
@@ -171,16 +190,37 @@ impl Convert {
 }
 
 impl Examine {
-    fn inspect(&self, registry: &Registry) -> Result<()> {
+    fn inspect(&self, registry: &Registry, needs_digest: bool) -> Result<()> {
         let registry = &self.base.applied_to(registry);
-        let read = || convert::inspect(registry, &self.model, self.memory_budget);
-        let found = registry.rereading(&self.model, read)?;
-        let text = if self.json {
-            json_line(&found)
-        } else {
-            found.to_string()
+        let digest = || convert::digest(registry, &self.model, self.memory_budget);
+        let read = || {
+            let mut found = convert::inspect(registry, &self.model, self.memory_budget)?;
+            if needs_digest {
+                found.digest = Some(digest()?);
+            } else if found.kind != "config" && found.parameters <= MOST_WEIGHTS_READ_UNASKED {
+                // A damaged checkpoint is still worth describing.
+                found.digest = digest().ok();
+            }
+            Ok(found)
         };
-        print(&text)
+        self.print(&registry.rereading(&self.model, read)?)
+    }
+
+    fn diff(&self, registry: &Registry, other: &str) -> Result<()> {
+        let registry = &self.base.applied_to(registry);
+        self.print(&convert::diff(
+            registry,
+            &self.model,
+            other,
+            self.memory_budget,
+        )?)
+    }
+
+    fn print(&self, result: &(impl Serialize + Display)) -> Result<()> {
+        match self.json {
+            true => print(&json_line(result)),
+            false => print(&result.to_string()),
+        }
     }
 
     fn verify(&self, registry: &Registry) -> Result<()> {
@@ -216,7 +256,8 @@ impl Checkpoint {
     pub(super) fn run(self, registry: &Registry) -> Result<()> {
         let mut config = RunConfig::default();
         match self {
-            Self::Inspect(command) => command.inspect(registry),
+            Self::Inspect { examine, digest } => examine.inspect(registry, digest),
+            Self::Diff { examine, other } => examine.diff(registry, &other),
             Self::Verify(command) => command.verify(registry),
             Self::Import(command) => command.run(registry, config, convert::import),
             Self::Average {

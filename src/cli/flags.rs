@@ -314,3 +314,16 @@ pub(super) fn parse_count(text: &str) -> Result<u64, String> {
         _ => Err("give a whole number from 1 to 1e18, such as 2500000, 2.5M or 2.5e6".into()),
     }
 }
+
+#[derive(Args)]
+pub(super) struct ExactFlag {
+    /// The same bits under any dp, pp, ZeRO stage, schedule, micro-batch size and thread count
+    #[arg(long)]
+    exact: bool,
+}
+
+impl ExactFlag {
+    pub(super) fn apply(&self, config: &mut RunConfig) {
+        config.run.exact |= self.exact;
+    }
+}

@@ -3,7 +3,9 @@
 use ashloom_store::parse_size;
 use clap::Args;
 
-use super::flags::{ABOUT_MODELS, CommonFlags, LayoutFlags, LoraFlag, override_with, parse_count};
+use super::flags::{
+    ABOUT_MODELS, CommonFlags, ExactFlag, LayoutFlags, LoraFlag, override_with, parse_count,
+};
 use super::output::{json_line, note, print};
 use crate::train::planner::{self, Hardware, PlanOptions, USABLE_MEMORY, leanest_with, plan_with};
 use crate::train::{Registry, Result, RunConfig};
@@ -45,6 +47,8 @@ pub(super) struct Plan {
     json: bool,
     #[command(flatten)]
     lora: LoraFlag,
+    #[command(flatten)]
+    exact: ExactFlag,
     #[command(flatten)]
     hardware: HardwareFlags,
     #[command(flatten)]
@@ -199,6 +203,7 @@ impl Plan {
         }
         self.layout.apply(&mut config)?;
         self.lora.apply(&mut config);
+        self.exact.apply(&mut config);
         self.common.apply(&mut config)?;
         Ok(config)
     }
@@ -217,6 +222,9 @@ impl Plan {
             run.precision,
             best.flags
         );
+        if run.exact {
+            command += " --exact";
+        }
         if let Some(rank) = config.lora.rank {
             command += &format!(" --lora-rank {rank}");
         }

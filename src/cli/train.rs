@@ -8,8 +8,8 @@ use ashloom_train::follow_moved_run;
 use clap::Args;
 
 use super::flags::{
-    ABOUT_MODELS, CommonFlags, DataFlags, LayoutFlags, LoraFlag, ValidationDataFlag, override_with,
-    parse_count,
+    ABOUT_MODELS, CommonFlags, DataFlags, ExactFlag, LayoutFlags, LoraFlag, ValidationDataFlag,
+    override_with, parse_count,
 };
 use super::output::{note, print_once};
 use crate::parallel::Job;
@@ -47,6 +47,8 @@ pub(super) struct Train {
     lr: Option<f64>,
     #[command(flatten)]
     lora: LoraFlag,
+    #[command(flatten)]
+    exact: ExactFlag,
     /// Distill this model's distribution over the next token
     #[arg(long, value_name = "MODEL")]
     teacher: Option<String>,
@@ -157,6 +159,7 @@ impl Train {
             config.distill.teacher => self.teacher,
         }
         self.lora.apply(&mut config);
+        self.exact.apply(&mut config);
         config.run.graphs |= self.graphs;
         config.checkpoint.keep_best |= self.keep_best;
         self.validation.apply(&mut config);

@@ -412,6 +412,7 @@ fn every_command_is_in_the_book_and_the_completions_and_has_an_example() {
         "data show",
         "tokenizer train",
         "checkpoint average",
+        "checkpoint diff",
         "checkpoint export",
         "checkpoint reshard",
         "checkpoint inspect",

@@ -251,3 +251,17 @@ pub fn assert_as_one_rank(
     );
     steps
 }
+
+/// With masked targets and documents that differ from one micro-batch to the next.
+pub fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
+    let mut batches = random_batches(steps, 8);
+    for (index, sample) in batches.iter_mut().flatten().enumerate() {
+        sample.targets[..index % 7].fill(None);
+        sample.documents = Some(
+            (0..SEQ_LEN)
+                .map(|at| (at / (3 + index % 5)) as u32)
+                .collect(),
+        );
+    }
+    batches
+}

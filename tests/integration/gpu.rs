@@ -14,7 +14,7 @@ use ashloom_core::host::device_reads;
 use crate::command::{RUN, Workspace};
 use crate::common::*;
 use crate::language::weave;
-use crate::{linear_attention, objectives};
+use crate::{exact, linear_attention, objectives};
 
 fn gpu() -> String {
     std::env::var("ASHLOOM_TEST_DEVICE").unwrap_or(
@@ -35,20 +35,6 @@ fn with_dropout() -> Arc<Model> {
     built(&gpt(2, |config| {
         (config.resid_pdrop, config.attn_pdrop, config.embd_pdrop) = (0.2, 0.2, 0.2)
     }))
-}
-
-/// With masked targets and documents that differ from one micro-batch to the next.
-fn uneven_batches(steps: usize) -> Vec<Vec<Sample>> {
-    let mut batches = random_batches(steps, 8);
-    for (index, sample) in batches.iter_mut().flatten().enumerate() {
-        sample.targets[..index % 7].fill(None);
-        sample.documents = Some(
-            (0..SEQ_LEN)
-                .map(|at| (at / (3 + index % 5)) as u32)
-                .collect(),
-        );
-    }
-    batches
 }
 
 #[test]
@@ -81,6 +67,23 @@ fn post_training_on_a_gpu_gives_the_cpus_gradients() {
     workspace.expect(0, &format!("{train} --out halves --stop-after 3"));
     workspace.expect(0, &format!("{train} --out halves"));
     assert_eq!(workspace.metrics("whole"), workspace.metrics("halves"));
+}
+
+#[test]
+fn an_exact_run_on_a_gpu_has_the_same_bits_under_drawn_layouts() {
+    let batches = uneven_batches(20);
+    let sizes = Layout::default();
+    for model in [exact::gpt_with_dropout(), built(&llama(4, |_| ()))] {
+        let engine = |layout: &Layout| on_gpu(adamw_engine(&model, layout));
+        let first = exact::assert_same_bits(&engine, &sizes, &batches, 0..2);
+
+        let on_cpu = run_steps(&adamw_engine(&model, &sizes), 1, 8, &batches[..1]);
+        assert_match(
+            &first.first.gradients,
+            &on_cpu.first.gradients,
+            "against the CPU",
+        );
+    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod cuda;
 mod custom_model;
 mod embedding_ids;
 mod engine;
+mod exact;
 mod experts;
 mod fine_tuning;
 #[allow(dead_code)]

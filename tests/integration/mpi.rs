@@ -401,6 +401,30 @@ fn drawn_layouts_with_experts_and_split_sequences_give_the_same_bits_as_threads(
 }
 
 #[test]
+fn an_exact_run_has_one_digest_on_threads_and_on_processes() {
+    let workspace = Workspace::new();
+    for (case, run) in (0..).zip(crate::exact::runs(&workspace)) {
+        // Three tensor-parallel ranks could be summed in another order by each transport.
+        let tp = if case == 3 { 3 } else { 1 };
+        let run = format!("{run} --exact --tp {tp}");
+        workspace.expect(0, &format!("{run} --out threads-{case}"));
+
+        let (ranks, flags) = crate::exact::drawn_flags(100 + case, 4 / tp);
+        expect(
+            &workspace,
+            0,
+            ranks * tp,
+            &format!("{run} {flags} --out processes-{case}"),
+        );
+        crate::exact::assert_same_run(
+            &workspace,
+            &format!("processes-{case}"),
+            &format!("threads-{case}"),
+        );
+    }
+}
+
+#[test]
 fn ranks_that_disagree_or_do_not_fit_get_one_message() {
     let workspace = Workspace::new();
     workspace.write("other.txt", workspace.read("text.txt").to_uppercase());

@@ -92,7 +92,12 @@ fn the_flags_of_every_layout_train_and_its_checkpoint_has_the_stated_size() {
         "--model model.json --ranks 4 --memory 1GiB --seq-len 16",
     );
     let mut layouts = found["layouts"].as_array().unwrap().clone();
-    for fixed in ["--tp 4", "--tp 2 --pp 2", "--dp 4 --zero 2 --set parallel.shard_group=2", "--pp 2 --tp 1"] {
+    for fixed in [
+        "--tp 4",
+        "--tp 2 --pp 2",
+        "--dp 4 --zero 2 --set parallel.shard_group=2",
+        "--pp 2 --tp 1",
+    ] {
         let flags = format!("--model model.json --ranks 4 --memory 1GiB --seq-len 16 {fixed}");
         layouts.push(planned(&workspace, &flags)["layouts"][0].clone());
     }
@@ -124,10 +129,13 @@ fn megatrons_layouts_are_among_the_first_five_with_times_near_the_published_ones
     let workspace = Workspace::new();
     let larger = "--set model.n_embd=20480 --set model.n_layer=105 --set model.n_head=128";
     for (size, ranks, pp, published) in [("", 64, 8, 13.75), (larger, 280, 35, 37.83)] {
-        let flags = format!("--model gpt3-175b {size} --ranks {ranks} --batch {ranks} --hardware a100 {ON_80_GIB}");
+        let flags = format!(
+            "--model gpt3-175b {size} --ranks {ranks} --batch {ranks} --hardware a100 {ON_80_GIB}"
+        );
         let found = planned(&workspace, &flags);
         let mut first_five = found["layouts"].as_array().unwrap().iter().take(5);
-        let layout = first_five.find(|layout| layout["tp"] == 8 && layout["pp"] == pp && layout["cp"] == 1);
+        let layout =
+            first_five.find(|layout| layout["tp"] == 8 && layout["pp"] == pp && layout["cp"] == 1);
         assert_close(seconds(layout.unwrap()), published, 0.3, flags);
     }
 }
@@ -143,7 +151,12 @@ fn llama_3s_layout_has_a_time_near_the_published_one() {
              --tp 8 --pp 16 --cp 1"
         );
         let published = flops_per_step / (f64::from(ranks) * tflops * 1e12);
-        assert_close(seconds(&planned(&workspace, &flags)["layouts"][0]), published, 0.3, flags);
+        assert_close(
+            seconds(&planned(&workspace, &flags)["layouts"][0]),
+            published,
+            0.3,
+            flags,
+        );
     }
 }
 
@@ -156,23 +169,45 @@ fn a_plan_keeps_what_is_fixed_follows_the_hardware_and_lists_nothing_that_is_bea
     let layouts = found["layouts"].as_array().unwrap();
     let best = &layouts[0];
     assert!(best["zero"] != 0 && layouts.iter().any(|layout| layout["shard_group"].is_u64()));
-    assert!(found["command"].as_str().unwrap().ends_with(best["flags"].as_str().unwrap()));
+    assert!(
+        found["command"]
+            .as_str()
+            .unwrap()
+            .ends_with(best["flags"].as_str().unwrap())
+    );
     let days = 1e12 / (512.0 * 8192.0) * seconds(best) / 86_400.0;
     assert_close(best["days"].as_f64().unwrap(), days, 1e-4, "days");
 
     for (index, layout) in layouts.iter().enumerate() {
         for faster in &layouts[..index] {
-            let needs_less = |pointer| layout.pointer(pointer).unwrap().as_u64() < faster.pointer(pointer).unwrap().as_u64();
+            let needs_less = |pointer| {
+                layout.pointer(pointer).unwrap().as_u64()
+                    < faster.pointer(pointer).unwrap().as_u64()
+            };
             assert!(seconds(faster) <= 1.001 * seconds(layout));
-            assert!(needs_less("/memory/total") || needs_less("/communication_bytes"), "{layout}");
+            assert!(
+                needs_less("/memory/total") || needs_less("/communication_bytes"),
+                "{layout}"
+            );
         }
     }
 
     // A value is fixed even where it is the default.
-    let fixed = planned(&workspace, &format!("{usual} --tp 8 --set parallel.cp=1 --set parallel.recompute=true --zero 1"));
+    let fixed = planned(
+        &workspace,
+        &format!("{usual} --tp 8 --set parallel.cp=1 --set parallel.recompute=true --zero 1"),
+    );
     assert!(!fixed["layouts"].as_array().unwrap().is_empty());
     for layout in fixed["layouts"].as_array().unwrap() {
-        assert_eq!(json!([layout["tp"], layout["cp"], layout["recompute"], layout["zero"]]), json!([8, 1, true, 1]));
+        assert_eq!(
+            json!([
+                layout["tp"],
+                layout["cp"],
+                layout["recompute"],
+                layout["zero"]
+            ]),
+            json!([8, 1, true, 1])
+        );
     }
 
     // On a slow network, the best layout sends less.
@@ -181,7 +216,10 @@ fn a_plan_keeps_what_is_fixed_follows_the_hardware_and_lists_nothing_that_is_bea
 
     let (_, advice) = workspace.expect(0, &format!("plan {usual} --tp 7"));
     assert!(advice.contains("with the given tp"), "{advice}");
-    workspace.assert_refused(&format!("plan {usual} --efficiency 75"), "--efficiency is 75");
+    workspace.assert_refused(
+        &format!("plan {usual} --efficiency 75"),
+        "--efficiency is 75",
+    );
 }
 
 /// Adds up the values that rank 0 sends, as a ring of two would.
@@ -210,9 +248,16 @@ fn the_bytes_sent_are_those_that_hooks_count() {
     config.run.micro_batch = Some(2);
     let mut options = PlanOptions::default();
     options.fixed.extend(["dp", "tp", "pp"].map(String::from));
-    for sizes in [Layout::new(2, 1, 1), Layout::new(1, 2, 1), Layout::new(1, 1, 2)] {
+    for sizes in [
+        Layout::new(2, 1, 1),
+        Layout::new(1, 2, 1),
+        Layout::new(1, 1, 2),
+    ] {
         config.parallel = sizes;
-        let planned = plan_with(&source, &config, 2, 1 << 30, &options).unwrap().layouts.remove(0);
+        let planned = plan_with(&source, &config, 2, 1 << 30, &options)
+            .unwrap()
+            .layouts
+            .remove(0);
         let sent = Arc::<Sent>::default();
         let builder = sgd_engine(source.model(), &planned.layout);
         // The second step is free of the first one's probes, which the third is too.

@@ -212,6 +212,15 @@ fn logits_gradients_and_adamw_steps_match_under_every_layout() {
 }
 
 #[test]
+fn exact_runs_match_too() {
+    for reference in MODELS.map(Reference::of) {
+        for layout in [Layout::default(), layout(2, 2, 2, |layout| layout.zero = 2)] {
+            reference.assert_steps(reference.engine(&layout).exact(), &layout, "adamw");
+        }
+    }
+}
+
+#[test]
 fn the_portable_definitions_match_too() {
     for reference in MODELS.map(Reference::of) {
         for layout in [
@@ -227,7 +236,7 @@ fn sgd(_: &Param) -> Option<Training> {
     Some(Training::new(Arc::new(Sgd::new(0.9)), 0.0))
 }
 
-fn muon(param: &Param) -> Option<Training> {
+pub fn muon(param: &Param) -> Option<Training> {
     let is_in_block = [".layers.", ".h."]
         .iter()
         .any(|part| param.path().contains(part));

@@ -114,13 +114,18 @@ impl PartRunner {
                 Record::Nothing
             };
             let is_block = 0 < part && part < plan.head();
-            if plan.layout.recompute && is_block && record != Record::Nothing {
+            let is_recomputed = plan.layout.recompute && is_block && record != Record::Nothing;
+            if is_recomputed {
                 saved.extend(Saved::of_tape(tape_start..part, mem::take(&mut tape)));
                 saved.push(Saved {
                     parts: part..part + 1,
                     form: SavedForm::Input(x.clone()),
                 });
-                record = Record::Nothing;
+                // Some of Burn's operations, such as softmax, round otherwise when nothing is recorded. So an exact run
+                // records all the same, and then discards that.
+                if !plan.is_exact {
+                    record = Record::Nothing;
+                }
             }
             if tape.is_empty() {
                 tape_start = part;
@@ -138,6 +143,9 @@ impl PartRunner {
                 &mut tape,
             )?;
             around.after(part)?;
+            if is_recomputed {
+                mem::take(&mut tape).discard()?;
+            }
 
             terms.extend(result.terms);
             x = result.output;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use ashloom_core::engine::{GradientJob, GradientPlacement, GroupRank, Runtime, Share, TokenGroup};
-use ashloom_core::{Axis, Param};
+use ashloom_core::{Axis, Param, host};
 use burn::Tensor;
 use burn::tensor::Device;
 
@@ -24,6 +24,11 @@ pub(crate) struct RankRuntime {
 }
 
 impl RankRuntime {
+    /// A transport may add the tensor group's values in any order, which matters from three ranks on.
+    fn must_order_sums(&self) -> bool {
+        self.plan.is_exact && self.tensor_group.size() > 2
+    }
+
     fn group(&self, group: TokenGroup) -> &Group {
         match group {
             TokenGroup::Context => &self.context_group,
@@ -49,11 +54,22 @@ impl Runtime for RankRuntime {
     }
 
     fn all_reduce(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.all_reduce(x)?)
+        if !self.must_order_sums() {
+            return Ok(self.tensor_group.all_reduce(x)?);
+        }
+        let len = x.dims()[0];
+        Ok(self.tensor_group.all_gather(self.reduce_scatter(x)?, len)?)
     }
 
     fn reduce_scatter(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {
-        Ok(self.tensor_group.reduce_scatter(x)?)
+        if !self.must_order_sums() {
+            return Ok(self.tensor_group.reduce_scatter(x)?);
+        }
+        let dtype = x.dtype();
+        let sum = self
+            .tensor_group
+            .reduce_scatter_by(host::widen(x), 1, |sum, addend| Ok(sum + addend))?;
+        Ok(host::cast(sum, dtype))
     }
 
     fn all_gather(&self, x: Tensor<1>) -> ashloom_core::Result<Tensor<1>> {

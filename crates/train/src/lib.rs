@@ -10,6 +10,7 @@ mod compression;
 pub mod config;
 pub mod convert;
 pub mod data;
+mod digest;
 mod error;
 mod evaluate;
 mod generate;

@@ -88,6 +88,16 @@ impl Tape {
         Ok(relay.grad_outputs.into_iter().flatten().collect())
     }
 
+    /// Frees what was recorded, without a backward pass.
+    pub fn discard(self) -> Result<()> {
+        let Some(device) = self.roots.first().map(Tensor::device) else {
+            return Ok(());
+        };
+        drop(self);
+        // Burn frees the nodes that nothing holds only at the end of a backward pass, so this runs an empty one.
+        custom::backward(after([placeholder(&device).autodiff().require_grad()]))
+    }
+
     /// Starts to record part `index`, and replaces each of `inputs` by a tracked tensor.
     pub(super) fn begin_part(
         &mut self,

@@ -45,6 +45,8 @@ pub enum FastPath {
     Routing,
     /// The products of all of a layer's experts in one launch. Without it each expert has a product of its own.
     GroupedMatmul,
+    /// The integer sums of an exact run. Without it they are done on the host.
+    FixedPoint,
 }
 
 impl FastPath {
@@ -68,6 +70,7 @@ impl FastPath {
             Self::Nccl => "nccl",
             Self::Routing => "routing",
             Self::GroupedMatmul => "grouped_matmul",
+            Self::FixedPoint => "fixed_point",
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::fmt::Debug;
 
-use ashloom_kernels::ClampedSwiglu;
+use ashloom_kernels::{ClampedSwiglu, Quantization};
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
 use super::expert_spec::{RowGroups, RowSources};
+use super::fixed_point::{self, FixedSum};
 use super::portable;
 use super::recurrent_spec::{DeltaInputs, DeltaOutput, ShortConvGradients, ShortConvSpec};
 use super::spec::*;
@@ -315,6 +316,32 @@ pub trait Kernels: Debug + Send + Sync {
     /// The sum of the squares of each `f32` tensor, none of which is empty.
     fn sums_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<SumsOfSquares> {
         Ok(portable::sums_of_squares(tensors))
+    }
+
+    /// Rounds each `f32` value of `addend` to an integer, and adds it to `sum`.
+    fn add_quantized(
+        &self,
+        sum: FixedSum,
+        addend: Tensor<1>,
+        how: Quantization,
+    ) -> Result<FixedSum> {
+        Ok(fixed_point::add_quantized(sum, addend, how))
+    }
+
+    /// The sum of two tensors of [words](FixedSum::words).
+    fn add_integers(&self, words: Tensor<1>, addend: Tensor<1>) -> Result<Tensor<1>> {
+        Ok(fixed_point::add_integers(words, addend))
+    }
+
+    /// The integers in `words`, divided by `scale`, in `f32`.
+    fn dequantize(&self, words: Tensor<1>, scale: f32) -> Result<Tensor<1>> {
+        Ok(fixed_point::dequantize(words, scale))
+    }
+
+    /// The sum of the squares of all `f32` `tensors` in units of 2^-64, however the values are divided among them.
+    /// It is `None` unless all values are below 2^16.
+    fn integer_sum_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<Option<i128>> {
+        Ok(fixed_point::integer_sum_of_squares(tensors))
     }
 
     /// AdamW on several tensors.

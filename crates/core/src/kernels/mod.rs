@@ -12,6 +12,7 @@ mod cpu;
 pub mod cuda;
 mod expert_spec;
 mod fast_path;
+mod fixed_point;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 #[cfg(all(test, feature = "gpu"))]
@@ -24,10 +25,11 @@ mod select;
 mod self_test;
 mod spec;
 
-pub use ashloom_kernels::ClampedSwiglu;
+pub use ashloom_kernels::{ClampedSwiglu, Quantization};
 pub use cpu::CpuKernels;
 pub use expert_spec::{RowGroups, RowSources};
 pub use fast_path::FastPath;
+pub use fixed_point::FixedSum;
 pub use interface::{Kernels, PortableKernels};
 pub(crate) use recurrent_spec::DeltaShape;
 pub use recurrent_spec::{DeltaInputs, DeltaOutput, ShortConvGradients, ShortConvSpec};

@@ -5,12 +5,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ashloom_kernels::{AdamWStep, DropoutMask, Key};
+use ashloom_kernels::{AdamWStep, DropoutMask, Key, Quantization};
 use burn::Tensor;
 use burn::tensor::{DType, Device, Int, TensorData};
 
 use super::expert_spec::{RowGroups, RowSources};
 use super::fast_path::FastPath;
+use super::fixed_point::FixedSum;
 use super::interface::{Kernels, PortableKernels};
 use super::spec::*;
 use crate::{Result, host};
@@ -147,6 +148,7 @@ impl Trial<'_> {
             FastPath::Adamw => self.adamw(),
             FastPath::Routing => self.routing(narrow),
             FastPath::GroupedMatmul => self.grouped_matmul(narrow),
+            FastPath::FixedPoint => self.fixed_point(),
             FastPath::Nccl => Ok(()),
         }
     }
@@ -520,6 +522,47 @@ impl Trial<'_> {
         let read = host::read_all(sums.unread().into_iter().collect())?;
         for sum in sums.finish(&read) {
             self.keep("sum of squares", host::flat(vec![sum as f32]));
+        }
+        Ok(())
+    }
+
+    /// Large values cancel, so the small ones that remain show every carry between the words.
+    fn fixed_point(&mut self) -> Result<()> {
+        let how = Quantization {
+            scale: 2f32.powi(48),
+            limit: 2f32.powi(60),
+        };
+        let len = 2 * self.sizes.tokens();
+        let large = self.normal("large", [len], DType::F32);
+        let small = self.normal("small", [len], DType::F32) * 1e-8;
+        let sum_of = |addends: &[&Tensor<1>]| -> Result<FixedSum> {
+            let mut sum = FixedSum {
+                words: None,
+                overflow: host::zeros(1, self.device),
+            };
+            for &addend in addends {
+                sum = self.kernels.add_quantized(sum, addend.clone(), how)?;
+            }
+            Ok(sum)
+        };
+        let first = sum_of(&[&small, &large, &small])?;
+        let second = sum_of(&[&large.clone().neg(), &small])?;
+        let too_large = sum_of(&[&(large.clone() * 1e9)])?;
+
+        if let (Some(first), Some(second)) = (first.words, second.words) {
+            // Words are cut between ranks as floats are, and no bit may change on the way.
+            let [first, second] = [first, second].map(|words| host::window(&words, 2..2 * len));
+            self.keep("words", self.kernels.dequantize(first.clone(), how.scale)?);
+            let words = self.kernels.add_integers(first, second)?;
+            self.keep("sum", self.kernels.dequantize(words, how.scale)?);
+        }
+        self.keep("no overflow", first.overflow);
+        self.keep("overflow", too_large.overflow);
+        for values in [large, small] {
+            let squares = self
+                .kernels
+                .integer_sum_of_squares(vec![values.clone(), values])?;
+            self.keep("squares", host::flat(vec![squares.unwrap_or(-1) as f32]));
         }
         Ok(())
     }

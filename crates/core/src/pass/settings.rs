@@ -33,6 +33,8 @@ pub struct Pass<'a> {
     pub probing_batch: bool,
     /// Whether the whole backward pass comes next. Doing some of its work early then costs no memory.
     pub backward_follows: bool,
+    /// Whether no result may depend on `backward_follows`.
+    pub is_exact: bool,
     /// The keys and values of earlier tokens, during generation.
     pub cache: Option<&'a RefCell<KvCache>>,
     /// What a frozen model made of the same micro-batch, in a pass that reaches the head.
@@ -60,6 +62,7 @@ impl<'a> Pass<'a> {
             probing: false,
             probing_batch: false,
             backward_follows: false,
+            is_exact: false,
             cache: None,
             frozen_logits: None,
         }

@@ -88,7 +88,8 @@ pub(crate) fn once<R, F: FnOnce() -> R>(body: F) -> F {
     body
 }
 
-/// Compiles `$body` once per instruction set, with `$V` as its [`Vector`], and runs the one that `$cpu` names.
+/// Compiles `$body` once per instruction set, with `$V` as its [`Vector`], and runs the one that `$cpu` names. A body that
+/// leaves the vectorizing to the compiler calls it `_V`.
 ///
 /// Only this and `paired!` name a vector type, which is what makes their safe methods sound. Functions that `$body`
 /// calls with vectors must be `#[inline(always)]`, or they are compiled without the instruction set.

@@ -6,11 +6,12 @@
 //! 2. after the backward pass, the losses and the gradient norm together (`summary.rs`);
 //! 3. in the trainer, the votes on whether to save or stop (`Engine::any_rank`).
 //!
-//! The second is also a step's only read from a GPU.
+//! The second is also a step's only read from a GPU, except that an exact run reads its norm apart.
 
 mod counts;
 mod losses;
 mod norm;
+mod sum;
 mod summary;
 
 pub(crate) use counts::count_global_batch;

@@ -13,6 +13,7 @@ use ashloom_core::host;
 
 use super::losses::Losses;
 use super::norm::Squares;
+use super::sum::Sum;
 use crate::comm::Group;
 use crate::error::Result;
 use crate::lock::lock;
@@ -24,31 +25,31 @@ type TermTable = BTreeMap<String, Divisor>;
 #[derive(Clone)]
 struct Total {
     /// One sum, or one for each expert.
-    sums: Vec<f64>,
+    sums: Vec<Sum>,
     /// The sum of the contributions' own counts, for a term that is divided by those.
-    count: f64,
+    count: Sum,
     /// How many contributions there are. A term with none is not reported.
     contributions: f64,
 }
 
 impl Total {
-    fn zero(divisor: Divisor) -> Self {
+    fn zero(divisor: Divisor, is_exact: bool) -> Self {
         let len = match divisor {
             Divisor::ExpertLoad { experts, .. } => experts,
             _ => 1,
         };
         Self {
-            sums: vec![0.0; len],
-            count: 0.0,
+            sums: vec![Sum::zero(is_exact); len],
+            count: Sum::zero(is_exact),
             contributions: 0.0,
         }
     }
 }
 
 /// What one rank adds, or the sum over all ranks.
-#[derive(Default)]
 struct Totals {
-    squared_norm: f64,
+    is_exact: bool,
+    squared_norm: Sum,
     terms: BTreeMap<String, Total>,
 }
 
@@ -58,13 +59,20 @@ pub(crate) struct Summary {
     pub gradient_norm: f64,
 }
 
-#[derive(Default)]
 pub(crate) struct Summarizer {
+    is_exact: bool,
     /// The same on all ranks.
     table: Mutex<TermTable>,
 }
 
 impl Summarizer {
+    pub(crate) fn new(is_exact: bool) -> Self {
+        Self {
+            is_exact,
+            table: Mutex::default(),
+        }
+    }
+
     /// Reads this rank's `terms` and `squares` from its device, and sums them over `world`.
     pub(crate) fn summarize(
         &self,
@@ -85,8 +93,11 @@ impl Summarizer {
         let (mut term_values, partial_squares) = values.split_at(term_len);
 
         let mut own = Totals {
-            squared_norm: squares.total(partial_squares),
-            ..Totals::default()
+            is_exact: self.is_exact,
+            squared_norm: squares
+                .total(partial_squares)
+                .unwrap_or(Sum::zero(self.is_exact)),
+            terms: BTreeMap::new(),
         };
         let mut own_table = TermTable::new();
         for term in terms {
@@ -99,11 +110,11 @@ impl Summarizer {
             let total = own
                 .terms
                 .entry(term.name.clone())
-                .or_insert_with(|| Total::zero(divisor));
+                .or_insert_with(|| Total::zero(divisor, self.is_exact));
             for (sum, &value) in total.sums.iter_mut().zip(values) {
-                *sum += f64::from(value);
+                sum.add(value.into());
             }
-            total.count += count;
+            total.count.add(count);
             total.contributions += 1.0;
             own_table.entry(term.name).or_insert(divisor);
         }
@@ -140,37 +151,39 @@ impl Totals {
         table: &TermTable,
         is_table_enough: bool,
     ) -> Result<Option<Self>> {
-        let mut numbers = vec![f64::from(!is_table_enough), self.squared_norm];
+        let mut numbers = vec![f64::from(!is_table_enough)];
+        self.squared_norm.encode(&mut numbers);
         for (name, &divisor) in table {
-            let zero = Total::zero(divisor);
+            let zero = Total::zero(divisor, self.is_exact);
             // Every rank must give as many numbers, also one whose term is of another kind than the table's.
             let own = self
                 .terms
                 .get(name)
                 .filter(|total| total.sums.len() == zero.sums.len());
             let total = own.unwrap_or(&zero);
-            numbers.extend([total.count, total.contributions]);
-            numbers.extend(&total.sums);
+            numbers.push(total.contributions);
+            for sum in [&total.count].into_iter().chain(&total.sums) {
+                sum.encode(&mut numbers);
+            }
         }
 
-        let sums = world.all_reduce_numbers("the loss", &numbers)?;
-        let ranks_with_new_terms = sums[0];
+        let mut sums = world.all_reduce_numbers("the loss", &numbers)?.into_iter();
+        let ranks_with_new_terms = sums.next().unwrap_or(0.0);
         if ranks_with_new_terms > 0.0 {
             return Ok(None);
         }
 
         let mut global = Self {
-            squared_norm: sums[1],
-            ..Self::default()
+            is_exact: self.is_exact,
+            squared_norm: Sum::decode(self.is_exact, &mut sums),
+            terms: BTreeMap::new(),
         };
-        let mut rest = &sums[2..];
         for (name, &divisor) in table {
-            let mut total = Total::zero(divisor);
-            let of_term;
-            (of_term, rest) = rest.split_at(2 + total.sums.len());
-            total.count = of_term[0];
-            total.contributions = of_term[1];
-            total.sums.copy_from_slice(&of_term[2..]);
+            let mut total = Total::zero(divisor, self.is_exact);
+            total.contributions = sums.next().unwrap_or(0.0);
+            for sum in [&mut total.count].into_iter().chain(&mut total.sums) {
+                *sum = Sum::decode(self.is_exact, &mut sums);
+            }
             if total.contributions > 0.0 {
                 global.terms.insert(name.clone(), total);
             }
@@ -183,14 +196,14 @@ impl Totals {
         let mut means = BTreeMap::new();
         let mut expert_load: BTreeMap<usize, Vec<u64>> = BTreeMap::new();
         for (name, total) in self.terms {
-            let sum = total.sums[0];
+            let sum = total.sums[0].value();
             let mean = match table[&name] {
                 Divisor::Global(per) => sum * counts.reciprocal(per),
-                Divisor::Own(_) => sum / total.count,
+                Divisor::Own(_) => sum / total.count.value(),
                 Divisor::ExpertLoad { part, .. } => {
                     // The embedding is part 0.
                     let of_block = expert_load.entry(part.saturating_sub(1)).or_default();
-                    of_block.extend(total.sums.iter().map(|&tokens| tokens as u64));
+                    of_block.extend(total.sums.iter().map(|tokens| tokens.value() as u64));
                     continue;
                 }
                 Divisor::Check if sum == 0.0 => continue,
@@ -214,7 +227,7 @@ impl Totals {
         losses.add_load_metrics();
         Ok(Summary {
             losses,
-            gradient_norm: self.squared_norm.sqrt(),
+            gradient_norm: self.squared_norm.value().sqrt(),
         })
     }
 }

@@ -127,6 +127,32 @@ impl Group {
         self.run(Collective::ReduceScatter, tensor)
     }
 
+    /// [`Group::reduce_scatter`] in which `add` does the sums, in rank order, whatever the transport. The tensor is cut
+    /// between runs of `unit` values.
+    pub(crate) fn reduce_scatter_by(
+        &self,
+        tensor: Tensor<1>,
+        unit: usize,
+        add: impl Fn(Tensor<1>, Tensor<1>) -> Result<Tensor<1>>,
+    ) -> Result<Tensor<1>> {
+        if self.size() == 1 {
+            return Ok(tensor);
+        }
+        let share_of = |rank| {
+            let units = ashloom_store::balanced(tensor.dims()[0] / unit, self.size(), rank);
+            host::window(&tensor, unit * units.start..unit * units.end)
+        };
+        let pieces: Vec<Tensor<1>> = (0..self.size()).map(share_of).collect();
+        let lens = vec![pieces[self.rank()].dims()[0]; self.size()];
+
+        let mut versions = self.all_to_all(pieces, &lens)?;
+        let mut sum = versions.remove(0);
+        for version in versions {
+            sum = add(sum, version)?;
+        }
+        Ok(sum)
+    }
+
     /// Every rank's `share`, joined into one tensor of `whole_len` values.
     pub(crate) fn all_gather(&self, share: Tensor<1>, whole_len: usize) -> Result<Tensor<1>> {
         self.run(Collective::AllGather(vec![whole_len]), share)

@@ -2,7 +2,7 @@
 //!
 //! A rank always stores and updates one window of each parameter. Without sharding that window is
 //! all of it. The ZeRO stages differ only in how long all-gathered weights are kept (`gather.rs`),
-//! and in how often gradients are reduce-scattered (`reduce.rs`):
+//! and in how often gradients are reduce-scattered (`buckets.rs`, or `exact.rs` in an exact run):
 //!
 //! | ZeRO | Weights are all-gathered | Gradients are |
 //! |---|---|---|
@@ -14,8 +14,11 @@
 //! The ranks in question are the `dp * cp` that hold a parameter. Under expert parallelism only every
 //! `ep`-th of them holds the same experts, so experts travel in groups of their own.
 
+mod buckets;
+mod exact;
 mod gather;
 mod reduce;
 
+pub(crate) use buckets::BUCKET_VALUES;
 pub(crate) use gather::Gatherer;
-pub(crate) use reduce::{BUCKET_VALUES, Reducer};
+pub(crate) use reduce::Reducer;

@@ -2,10 +2,12 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use ashloom_core::kernels::{FastPath, KernelChoice, Precision};
 use ashloom_core::{Model, Objective, Param};
 
+use super::exact;
 use super::frozen::{FrozenModel, Trained, narrowed};
 use super::parts::{Compute, Engine};
 use crate::bookkeeping::Summarizer;
@@ -44,6 +46,7 @@ pub struct EngineBuilder {
     device: DeviceChoice,
     may_share_devices: bool,
     graphs: bool,
+    is_exact: bool,
 }
 
 impl Engine {
@@ -66,6 +69,7 @@ impl Engine {
             device: DeviceChoice::default(),
             may_share_devices: false,
             graphs: false,
+            is_exact: false,
         }
     }
 }
@@ -165,6 +169,23 @@ impl EngineBuilder {
         }
     }
 
+    /// Makes every loss, gradient and weight the same bits under any `dp`, `pp`, ZeRO stage, schedule, micro-batch size,
+    /// recomputation, thread count and transport.
+    ///
+    /// Each sequence then runs as a micro-batch of its own, and gradients are summed as 64-bit integers. The device, the
+    /// precision, `tp`, `cp` and sequence parallelism must stay the same.
+    #[doc(
+        alias = "deterministic",
+        alias = "reproducible",
+        alias = "batch_invariant"
+    )]
+    pub fn exact(self) -> Self {
+        Self {
+            is_exact: true,
+            ..self
+        }
+    }
+
     /// Uses the portable definitions of all operations in place of the fused kernels. Slow; for checking them.
     #[doc(hidden)]
     pub fn portable(mut self) -> Self {
@@ -224,6 +245,7 @@ impl EngineBuilder {
             plan.narrowed = narrowed(in_base, self.kernels.precision);
             plan.base = Some(base.clone());
         }
+        plan.is_exact = self.is_exact;
         let plan = Arc::new(plan);
 
         let (found, world) = self
@@ -275,7 +297,7 @@ impl EngineBuilder {
 
         Ok(Engine {
             executor: Executor::new(runner, frozen, hooks.clone(), graphs, self.schedule.clone()),
-            summarizer: Summarizer::default(),
+            summarizer: Summarizer::new(self.is_exact),
             saver: Saver::new(hooks.clone()),
             shards: plan.placements.keys().map(shard_of).collect(),
             plan,
@@ -284,6 +306,7 @@ impl EngineBuilder {
             hooks,
             compute,
             is_half_updated: false,
+            weights_set: AtomicU64::new(0),
             epoch: 0.0,
         })
     }
@@ -303,6 +326,9 @@ impl EngineBuilder {
                     "graphs cannot capture a frozen model; leave out --graphs".into(),
                 ));
             }
+        }
+        if self.is_exact {
+            exact::check(layout, self.graphs)?;
         }
         if self.graphs {
             graphs::check(&self.model, layout, self.schedule.as_ref(), self.device)?;
@@ -338,7 +364,15 @@ impl EngineBuilder {
                 .disabled
                 .extend([FastPath::Routing, FastPath::GroupedMatmul]);
         }
+        if !self.is_exact {
+            choice.disabled.insert(FastPath::FixedPoint);
+        }
         let selected = found.select_kernels(&choice, self.head_dim())?;
+        if let Some(warning) = selected.warnings.first().filter(|_| self.is_exact) {
+            return Err(Error::Device(format!(
+                "an exact run needs the same kernels on every rank, and {warning}"
+            )));
+        }
         // A program with its own loop has no log, and must not be slow without a word.
         for warning in &selected.warnings {
             let _ = writeln!(io::stderr(), "warning: on rank {}, {warning}", world.rank());

@@ -111,13 +111,16 @@ fn layout_of_other(layout: &Layout) -> Layout {
 
 fn frozen_plan(trained: &Trained, model: Arc<Model>, layout: Layout) -> Result<Plan> {
     let training = vec![None; model.params().len()];
-    Plan::new(
+    let of_trained = &trained.runner.runtime.plan;
+    let mut plan = Plan::new(
         model,
         layout,
-        trained.runner.runtime.plan.seed,
+        of_trained.seed,
         training,
         trained.mesh.world.rank(),
-    )
+    )?;
+    plan.is_exact = of_trained.is_exact;
+    Ok(plan)
 }
 
 fn load_other(

@@ -4,6 +4,7 @@
 //! knows of it. `builder.rs` makes the parts, and `steps.rs` has a training step.
 
 mod builder;
+mod exact;
 mod frozen;
 mod generation;
 mod parts;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use ashloom_core::kernels::{FastPath, Kernels};
 use ashloom_core::{Batch, Model, Sample};
@@ -39,6 +40,8 @@ pub struct Engine {
     pub(super) shards: Vec<Shard>,
     /// Whether an update has begun and not ended, because it failed or panicked.
     pub(super) is_half_updated: bool,
+    /// How often [`Engine::set_weight`] has been called.
+    pub(super) weights_set: AtomicU64,
     /// What models get from `Context::epoch`.
     pub(super) epoch: f64,
 }

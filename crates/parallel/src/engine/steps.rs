@@ -12,7 +12,8 @@ use super::parts::Engine;
 use crate::bookkeeping::{Losses, Squares, count_global_batch};
 use crate::error::{Error, Result};
 use crate::hooks::phase;
-use crate::pipeline::{Goal, Outcome, Request, Wanted};
+use crate::pipeline::{Goal, Outcome, Request, Run, Wanted};
+use crate::state::FixedPoint;
 use crate::update::{self, OptimizerStep};
 
 impl Engine {
@@ -27,21 +28,49 @@ impl Engine {
         self.check_intact()?;
         // Nothing of an earlier step may join this one, nor be applied if this one fails.
         self.stores.gradients.clear();
-        phase!(
-            self.hooks,
-            "forward_backward",
-            self.compute_gradients(step, micro_batches)
-        )
+        let micro_batches = self.as_run(micro_batches)?;
+        phase!(self.hooks, "forward_backward", {
+            if self.is_repetition_due() {
+                self.compute_gradients_twice(step, &micro_batches)
+            } else {
+                self.compute_gradients(step, &micro_batches, Run::Real)
+            }
+        })
     }
 
-    fn compute_gradients(&mut self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
+    pub(super) fn compute_gradients(
+        &mut self,
+        step: u64,
+        micro_batches: &[Batch],
+        run: Run,
+    ) -> Result<Losses> {
         let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
-        let outcome =
-            self.executor
-                .forward_backward(&self.mesh, step, self.epoch, micro_batches, counts)?;
+        let kernels = &self.compute.kernels;
+        if self.plan.is_exact {
+            let fixed_point = FixedPoint::new(
+                &self.plan,
+                kernels.clone(),
+                counts.sequences,
+                &self.device(),
+            );
+            self.stores.gradients.sum_in(fixed_point);
+        }
+        let outcome = self.executor.forward_backward(
+            &self.mesh,
+            step,
+            self.epoch,
+            micro_batches,
+            counts,
+            run,
+        )?;
 
         let summary = phase!(self.hooks, "loss_and_norm", {
-            let squares = Squares::of(&self.plan, &*self.compute.kernels, &outcome.gradients)?;
+            let squares = match self.stores.gradients.overflow() {
+                Some(overflow) => {
+                    Squares::exact(&self.plan, &**kernels, &outcome.gradients, overflow)?
+                }
+                None => Squares::of(&self.plan, &**kernels, &outcome.gradients)?,
+            };
             self.summarizer
                 .summarize(&self.mesh.world, outcome.terms, squares, counts)
         })?;
@@ -52,7 +81,7 @@ impl Engine {
     }
 
     /// The norm of the whole model's gradient, each value counted once. NaN if any rank has a value
-    /// that is not finite.
+    /// that is not finite, or that an [exact](crate::EngineBuilder::exact) run's integers cannot hold.
     #[doc(alias = "clip_grad_norm")]
     pub fn gradient_norm(&self) -> Result<f64> {
         Ok(self.stores.gradients.norm())
@@ -70,6 +99,11 @@ impl Engine {
                         .into(),
                 ));
             }
+        }
+        if self.plan.is_exact && self.stores.gradients.norm().is_nan() {
+            return Err(Error::Misuse(
+                "a gradient is beyond the range of an exact run, or not finite; skip the update when `gradient_norm` is NaN".into(),
+            ));
         }
         self.saver.make_room()?;
 
@@ -93,6 +127,7 @@ impl Engine {
     pub fn evaluate(&self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
         self.check_intact()?;
         phase!(self.hooks, "evaluate", {
+            let micro_batches = &*self.as_run(micro_batches)?;
             let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
             let request = Request {
                 goal: Goal::Loss,
@@ -105,7 +140,7 @@ impl Engine {
             let summary = self.summarizer.summarize(
                 &self.mesh.world,
                 outcome.terms,
-                Squares::none(),
+                Squares::None,
                 counts,
             )?;
             Ok(summary.losses)

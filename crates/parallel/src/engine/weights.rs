@@ -1,6 +1,7 @@
 //! Whole parameters, for programs that look at weights or change them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ashloom_core::Param;
 use ashloom_core::host::{self, Values};
@@ -59,6 +60,8 @@ impl Engine {
             )));
         }
 
+        self.weights_set.fetch_add(1, Relaxed);
+
         // Ranks with different values would train copies that never agree again.
         let values = Values::of(values);
         let checksum = values.iter().fold(0u64, |sum, value| {
@@ -85,6 +88,12 @@ impl Engine {
             );
         }
         Ok(())
+    }
+
+    /// How often [`Engine::set_weight`] has been called.
+    #[doc(hidden)]
+    pub fn weights_set(&self) -> u64 {
+        self.weights_set.load(Relaxed)
     }
 
     /// For each parameter by its path, the norm of what `part_of` gives for its shards, with each value

@@ -95,6 +95,10 @@ impl Stage<'_> {
             let bucket = (reduced / 4.0).min(BUCKET_VALUES as f64);
             trained + bucket
         };
+        if self.work.is_exact {
+            // Integers take two words, and each is made from a weight's gradient in floats.
+            return 2.0 * own + self.holdings.largest_trained;
+        }
         in_graphs + own
     }
 

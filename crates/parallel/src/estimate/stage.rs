@@ -24,6 +24,8 @@ pub(super) struct Holdings {
     pub held: f64,
     /// Those of them that are trained.
     pub trained: f64,
+    /// Those of the largest parameter that is trained.
+    pub largest_trained: f64,
     /// The values that the rank stores.
     pub stored: f64,
     /// Those of them that are trained.
@@ -58,6 +60,7 @@ impl Holdings {
             let state_values =
                 state.per_value * stored + state.other_values / sharding.stride as f64;
             self.trained += held;
+            self.largest_trained = self.largest_trained.max(held);
             self.trained_stored += stored;
             self.sent_to_replicas += 2.0 * stored * share_sent(sharding.replicas);
             self.state += state_values;

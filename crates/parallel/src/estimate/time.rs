@@ -59,6 +59,8 @@ impl StageTime {
 
         // The update reads the gradient, and reads and writes the weights and the optimizer's state.
         let updated_values = 3.0 * holdings.trained_stored + 2.0 * holdings.state;
+        // An exact run waits for its sums, as if the whole stage were one part.
+        let parts = if stage.work.is_exact { 1.0 } else { parts };
         let micro_batch = busy + exposed(each_micro_batch, busy, parts);
         Self {
             micro_batch,
@@ -89,9 +91,11 @@ fn memory_traffic(stage: &Stage) -> f64 {
     let activations = ACTIVATION_PASSES * value_bytes * saved * stage.tokens as f64;
 
     // Each pass reads the weights, and the backward pass adds to the gradients.
+    // An exact run writes and reads each gradient once more, and its sums are twice as large.
+    let gradient_passes = if stage.work.is_exact { 6.0 } else { 2.0 };
     activations
         + 2.0 * value_bytes * stage.holdings.held
-        + 2.0 * VALUE_BYTES * stage.holdings.trained
+        + gradient_passes * VALUE_BYTES * stage.holdings.trained
 }
 
 /// The time of a step's communication that nothing runs beside.

@@ -30,14 +30,20 @@ impl Traffic {
         } else {
             VALUE_BYTES
         };
+        // An exact run reduces integers of twice the size, and all-gathers floats.
+        let reduced_bytes = if stage.work.is_exact {
+            2.0 * VALUE_BYTES
+        } else {
+            VALUE_BYTES
+        };
         Self {
             tensor: VALUE_BYTES * tensor_parallel_values(stage),
             context: VALUE_BYTES * all_to_all_values(stage, layout.cp, |cost| cost.attended),
             experts: VALUE_BYTES * all_to_all_values(stage, layout.ep, |cost| cost.dispatched),
             pipeline: VALUE_BYTES * pipeline_values(stage),
-            reduce_scatter: VALUE_BYTES * (holdings.trained - holdings.trained_stored),
+            reduce_scatter: reduced_bytes * (holdings.trained - holdings.trained_stored),
             all_gather: weight_bytes * (holdings.held - holdings.stored),
-            replicas: VALUE_BYTES * holdings.sent_to_replicas,
+            replicas: (reduced_bytes + VALUE_BYTES) / 2.0 * holdings.sent_to_replicas,
         }
     }
 

@@ -23,6 +23,8 @@ pub struct Workload<'a> {
     pub is_on_cpu: bool,
     /// Whether it is captured in graphs.
     pub has_graphs: bool,
+    /// Whether gradients are summed as integers.
+    pub is_exact: bool,
     /// The memory budget of checkpoints, in bytes.
     pub budget: u64,
     /// What it runs on.

@@ -15,6 +15,14 @@ use crate::mesh::Mesh;
 use crate::runner::PartRunner;
 use crate::schedule::Schedule;
 
+/// Whether a training step counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Run {
+    Real,
+    /// It is run only for comparison, with no probes and no hooks around its passes.
+    Rehearsal,
+}
+
 pub(crate) struct Executor {
     runner: PartRunner,
     frozen: Option<FrozenRunner>,
@@ -43,6 +51,14 @@ impl Executor {
         }
     }
 
+    pub(crate) fn steps_begun(&self) -> u64 {
+        self.steps_begun
+    }
+
+    pub(crate) fn has_objective(&self) -> bool {
+        self.runner.objective.is_some()
+    }
+
     /// Runs the forward and backward passes of one training step.
     pub(crate) fn forward_backward(
         &mut self,
@@ -51,15 +67,22 @@ impl Executor {
         epoch: f64,
         micro_batches: &[Batch],
         counts: Counts,
+        run: Run,
     ) -> Result<Outcome> {
         let schedule = self.schedule(micro_batches.len())?;
-        self.steps_begun += 1;
+        let (hooks, steps_begun) = match run {
+            Run::Real => {
+                self.steps_begun += 1;
+                (self.hooks.clone(), self.steps_begun)
+            }
+            Run::Rehearsal => (Hooks::none(self.hooks.rank), 0),
+        };
         if let Some(graphs) = &mut self.graphs {
             graphs.begin_step();
         }
         let goal = Goal::Gradients {
             schedule: &schedule,
-            steps_begun: self.steps_begun,
+            steps_begun,
         };
         let request = Request {
             goal,
@@ -72,7 +95,7 @@ impl Executor {
             &self.runner,
             self.frozen.as_ref(),
             mesh,
-            &self.hooks,
+            &hooks,
             self.graphs.as_mut(),
             request,
         )?
@@ -98,8 +121,13 @@ impl Executor {
         };
         let planned = custom.micro_batches();
         if planned != micro_batches {
+            let reason = if self.runner.runtime.plan.is_exact {
+                ", since in an exact run each sequence is one"
+            } else {
+                ""
+            };
             return Err(Error::Layout(format!(
-                "the schedule is for {planned} micro-batches, but a step has {micro_batches}"
+                "the schedule is for {planned} micro-batches, but a step has {micro_batches}{reason}"
             )));
         }
         Ok(custom.clone())

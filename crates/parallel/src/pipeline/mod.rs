@@ -14,6 +14,6 @@ mod route;
 mod stage_run;
 mod wire;
 
-pub(crate) use executor::Executor;
+pub(crate) use executor::{Executor, Run};
 pub(crate) use frozen::FrozenRunner;
 pub(crate) use request::{Goal, Outcome, Request, Wanted};

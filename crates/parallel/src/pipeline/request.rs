@@ -15,7 +15,7 @@ use crate::schedule::{Action, Schedule, forward_actions};
 pub(crate) enum Goal<'a> {
     Gradients {
         schedule: &'a Schedule,
-        /// How many training steps this engine has begun, this one included.
+        /// How many training steps this engine has begun, this one included; 0 in a rehearsal.
         steps_begun: u64,
     },
     Loss,

@@ -68,13 +68,7 @@ impl<'a> StageRun<'a> {
         let runtime = &*runner.runtime;
         let plan = &runtime.plan;
         let gatherer = Gatherer::new(plan.clone(), mesh.clone(), runtime.weights.clone());
-        let micro_batches = request.micro_batches.len();
-        let reducer = Reducer::new(
-            plan.clone(),
-            mesh.clone(),
-            runtime.gradients.clone(),
-            micro_batches,
-        );
+        let reducer = Reducer::new(runtime, &runner.kernels, mesh, request.micro_batches.len());
         let has_loss = matches!(request.goal, Goal::Gradients { .. } | Goal::Loss);
         Ok(Self {
             plan,
@@ -201,6 +195,7 @@ impl<'a> StageRun<'a> {
         let input_cache = InputCache::default();
         let mut pass = self.pass(action.micro_batch, &input_cache);
         pass.backward_follows = backward_follows;
+        pass.is_exact = self.plan.is_exact;
         pass.frozen_logits = self.frozen_logits.take();
         // The model's claims are probed again and again, since a mistake behind a gate that starts
         // at zero shows only later.

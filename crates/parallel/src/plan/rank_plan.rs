@@ -32,6 +32,8 @@ pub(crate) struct Plan {
     pub base: Option<BaseLink>,
     /// The parameters that are stored in bf16 alone. They are frozen matrices that no checkpoint holds.
     pub narrowed: BTreeSet<usize>,
+    /// Whether all sums over sequences and ranks are independent of their order.
+    pub is_exact: bool,
 }
 
 impl Plan {
@@ -70,6 +72,7 @@ impl Plan {
             first_trainable_part,
             base: None,
             narrowed: BTreeSet::new(),
+            is_exact: false,
         })
     }
 

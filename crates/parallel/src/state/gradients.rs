@@ -1,8 +1,10 @@
-//! A rank's gradients, always in `f32`.
+//! A rank's gradients.
 //!
 //! The backward pass adds to *accumulators*, which are as large as the weights that it computes with.
 //! The reducer takes those out, and at the end of the step puts back the *reduced* gradients: this
 //! rank's window of the sum over all ranks. The optimizer's update takes those in turn.
+//!
+//! All are `f32`, except that an exact run's accumulators hold the words of integers.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -11,6 +13,7 @@ use std::sync::Mutex;
 use ashloom_core::engine::{GradientJob, GradientPlacement};
 use burn::Tensor;
 
+use super::fixed_point::FixedPoint;
 use crate::error::Result;
 use crate::lock::lock;
 
@@ -34,6 +37,8 @@ pub(crate) struct Contribution {
 #[derive(Default)]
 struct State {
     accumulators: BTreeMap<usize, Accumulator>,
+    /// `Some` during the passes of an exact run.
+    fixed_point: Option<FixedPoint>,
     /// `Some` while contributions are being put off.
     deferred: Option<Vec<Contribution>>,
     reduced: BTreeMap<usize, Tensor<1>>,
@@ -48,6 +53,23 @@ impl GradientStore {
     /// Forgets everything, also what a step that failed has left.
     pub(crate) fn clear(&self) {
         *lock(&self.0) = State::default();
+    }
+
+    /// Makes this step's accumulators integers.
+    pub(crate) fn sum_in(&self, fixed_point: FixedPoint) {
+        lock(&self.0).fixed_point = Some(fixed_point);
+    }
+
+    /// Notes that a part has added all its contributions for one micro-batch.
+    pub(crate) fn end_part(&self) {
+        if let Some(fixed_point) = &mut lock(&self.0).fixed_point {
+            fixed_point.end_part();
+        }
+    }
+
+    /// If the accumulators are integers, one value that is 1 if a contribution was out of their range.
+    pub(crate) fn overflow(&self) -> Option<Tensor<1>> {
+        lock(&self.0).fixed_point.as_ref()?.overflow()
     }
 
     /// Computes `contribution` now, or keeps it if contributions are being deferred.
@@ -77,7 +99,7 @@ impl GradientStore {
             placement,
             job,
         } = contribution;
-        let mut state = lock(&self.0);
+        let state = &mut *lock(&self.0);
         let accumulator = state.accumulators.entry(param).or_default();
         let sum = if placement == GradientPlacement::Partial {
             &mut accumulator.partial
@@ -85,7 +107,10 @@ impl GradientStore {
             &mut accumulator.complete
         };
         // The job gets the only handle to the sum, so it can add in place.
-        *sum = Some(job(sum.take())?);
+        *sum = match &mut state.fixed_point {
+            Some(fixed_point) => fixed_point.add(param, sum.take(), job(None)?)?,
+            None => Some(job(sum.take())?),
+        };
         Ok(())
     }
 

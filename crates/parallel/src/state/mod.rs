@@ -5,12 +5,14 @@
 //! communicate. Layers and [`Shard`]s reach them through shared references, so each has a lock, which
 //! only the rank's own thread takes for long.
 
+mod fixed_point;
 mod gradients;
 mod optimizer;
 mod shard;
 mod stores;
 mod weights;
 
+pub(crate) use fixed_point::FixedPoint;
 pub(crate) use gradients::{Contribution, GradientStore};
 pub use shard::Shard;
 pub(crate) use stores::{FirstWeights, Stores};

@@ -118,7 +118,15 @@ impl RunConfig {
         layout.check(model)?;
         let ranks_per_process = layout.ranks().div_ceil(Job::current()?.processes());
         threads_per_rank(ranks_per_process, run.threads)?;
-        Ok(layout.micro_batch_size(run.batch, seq_len, run.micro_batch)?)
+        self.micro_batch_size(seq_len)
+    }
+
+    /// The samples of this length in a micro-batch. An exact run has one.
+    pub(crate) fn micro_batch_size(&self, seq_len: usize) -> Result<usize> {
+        let size = self
+            .parallel
+            .micro_batch_size(self.run.batch, seq_len, self.run.micro_batch)?;
+        Ok(if self.run.exact { 1 } else { size })
     }
 
     pub(crate) fn check_lora(&self) -> Result<()> {

@@ -128,6 +128,9 @@ pub struct RunSection {
     pub share_devices: bool,
     /// Whether each chunk's work on a GPU is captured once and then replayed.
     pub graphs: bool,
+    /// Whether the run has [the same bits](ashloom_parallel::EngineBuilder::exact) on any number of data-parallel ranks and stages.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub exact: bool,
     /// Whether to refuse a run that is not expected to fit into memory.
     pub check_memory: bool,
     /// How long another rank may go without answering or making progress.
@@ -167,6 +170,7 @@ impl Default for RunSection {
             device: DeviceChoice::default(),
             share_devices: false,
             graphs: false,
+            exact: false,
             check_memory: true,
             deadline_seconds: Job::DEFAULT_DEADLINE.as_secs_f64(),
             precision: Precision::default(),

@@ -111,7 +111,7 @@ fn shares_of(models: &[(ModelSource, f64)]) -> Result<Vec<f32>> {
 }
 
 /// The readers of all models are open at once, so they divide the budget.
-fn share_of_budget(budget: Budget, models: usize) -> Result<Budget> {
+pub(super) fn share_of_budget(budget: Budget, models: usize) -> Result<Budget> {
     Budget::new(budget.bytes() / models as u64).map_err(|_| {
         Error::Input(format!(
             "a memory budget of {budget} is too small to read {models} models at once; give --memory-budget {}MiB",

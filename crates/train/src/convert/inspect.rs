@@ -39,6 +39,9 @@ pub struct Inspection {
     /// The model that has the weights which a checkpoint of adapters leaves out, or that a PEFT folder is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base: Option<String>,
+    /// The weights' [digest](super::digest), for a caller that has read them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
     /// The number of weights.
     pub parameters: u64,
     /// The bytes of all tensors, optimizer state included.
@@ -201,6 +204,9 @@ impl fmt::Display for Inspection {
         }
         if let Some(base) = &self.base {
             row("base", base)?;
+        }
+        if let Some(digest) = &self.digest {
+            row("digest", digest)?;
         }
         row("parameters", &self.parameters.to_string())?;
         row("size", &indicatif::BinaryBytes(self.bytes).to_string())?;

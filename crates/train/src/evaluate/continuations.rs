@@ -136,7 +136,8 @@ fn run_group(engine: &Engine, questions: &[&Question], group: &Group) -> Result<
         }
 
         let members: Vec<usize> = rows.iter().map(|row| row.member).collect();
-        let cache = (shared_len > 0).then(|| RefCell::new(shared.borrow().select(group.members.len(), &members)));
+        let cache = (shared_len > 0)
+            .then(|| RefCell::new(shared.borrow().select(group.members.len(), &members)));
         let Some(values) = engine.log_probs(&Batch::new(samples, 0)?, &guesses, cache.as_ref())?
         else {
             continue;

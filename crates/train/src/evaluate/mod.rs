@@ -194,7 +194,8 @@ fn evaluate_samples(
         .zip(data.train.names())
     {
         if let Some(tokenizer) = &tokenizer
-            && choice.objective.is_none() && tokenizer.has_decoder()?
+            && choice.objective.is_none()
+            && tokenizer.has_decoder()?
         {
             score.bytes = target_bytes(samples, tokenizer)?;
         }

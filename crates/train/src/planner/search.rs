@@ -122,6 +122,7 @@ impl<'a> Search<'a> {
             precision: run.precision,
             is_on_cpu: run.device.is_cpu(),
             has_graphs: run.graphs,
+            is_exact: run.exact,
             budget: config.checkpoint.memory_budget.bytes(),
             hardware: options.hardware_for(config),
         };
@@ -168,7 +169,10 @@ impl<'a> Search<'a> {
             values.retain(|&value| value > 0 && of.is_multiple_of(value));
             values
         };
-        let experts: Vec<usize> = divisors(model.experts().unwrap_or(1)).collect();
+        let experts: Vec<usize> = match model.experts() {
+            Some(count) if !self.config.run.exact => divisors(count).collect(),
+            _ => vec![1],
+        };
 
         let mut layouts = Vec::new();
         for tp in factors("tp", stated.tp, ranks, divisors(ranks).collect()) {
@@ -301,6 +305,9 @@ impl<'a> Search<'a> {
         let seq_len = self.config.seq_len(self.source.model());
         let size_for = |wanted| layout.micro_batch_size(run.batch, seq_len, wanted).ok();
 
+        if run.exact {
+            return Vec::from_iter(size_for(Some(1)));
+        }
         let mut sizes = Vec::from_iter(size_for(run.micro_batch));
         if run.micro_batch.is_none() {
             sizes.extend(size_for(Some(1)));

@@ -2,6 +2,7 @@
 
 mod best;
 mod curve;
+mod exactness;
 mod folder;
 mod log;
 mod lookup;
@@ -11,6 +12,7 @@ mod state;
 mod tensorboard;
 
 pub(crate) use best::Best;
+pub(crate) use exactness::Exactness;
 pub(crate) use folder::RunFolder;
 pub(crate) use log::{ACCEPTED_CHANGE, Log, RESUMING_FROM};
 pub(crate) use lookup::{checkpoint_at, checkpoint_url_of, newest_of, series_in};

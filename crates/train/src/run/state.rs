@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::best::Best;
+use super::exactness::Exactness;
 use crate::data::Position;
 use crate::model_files::RUN;
 use crate::reading::Reading;
@@ -44,6 +45,9 @@ pub(crate) struct RunState {
     /// The digest of the frozen model's weights, if that is another model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen_model: Option<String>,
+    /// Only in an exact run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exactness: Option<Exactness>,
     /// Each accepted change of settings, with the step that it followed.
     pub changes: Vec<(u64, String)>,
     /// The checkpoint that this run last branched or rolled back from.

@@ -10,20 +10,14 @@ use std::path::{self, PathBuf};
 use ashloom_core::Param;
 use ashloom_parallel::{BaseLink, Job, LoadRules, Training, WeightReader, Weights};
 use ashloom_store::{Base, Budget, Location, Region};
-use xxhash_rust::xxh3::Xxh3;
 
 use super::ModelSource;
 use super::base_source::{BaseSource, Expected};
+use crate::digest::{digest_of, tensor_hash};
 use crate::{Error, Result};
-
-const VALUES_PER_READ: usize = 64 << 10;
 
 /// A hash of each of some parameters' names and values, by their paths.
 type Hashes = BTreeMap<String, u64>;
-
-fn digest_of<'a>(hashes: impl Iterator<Item = &'a u64>) -> String {
-    format!("{:016x}", hashes.copied().fold(0, u64::wrapping_add))
-}
 
 /// Reads all of `params`. The processes of a `job` divide them.
 fn hashes_of<'a>(
@@ -33,19 +27,12 @@ fn hashes_of<'a>(
 ) -> Result<Hashes> {
     let (index, processes) = job.map_or((0, 1), |job| (job.index(), job.processes()));
     let mut hashes = Hashes::new();
-    let mut values = vec![0.0; VALUES_PER_READ];
-    let mut bytes = Vec::new();
     for param in params.skip(index).step_by(processes) {
-        let mut hasher = Xxh3::new();
-        hasher.update(param.path().as_bytes());
-        for window in Region::whole(&param.shape()).windows(VALUES_PER_READ) {
-            let values = &mut values[..window.len()];
-            reader.read(param, &window, values)?;
-            bytes.clear();
-            bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-            hasher.update(&bytes);
-        }
-        hashes.insert(param.path().to_owned(), hasher.digest());
+        let read = |window: &Region, values: &mut [f32]| Ok(reader.read(param, window, values)?);
+        hashes.insert(
+            param.path().to_owned(),
+            tensor_hash(param.path(), &param.shape(), read)?,
+        );
     }
 
     match job {

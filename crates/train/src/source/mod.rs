@@ -346,6 +346,9 @@ impl ModelSource {
         for &fast_path in &config.run.disabled_fast_paths {
             engine = engine.disable(fast_path);
         }
+        if config.run.exact {
+            engine = engine.exact();
+        }
         if config.run.share_devices {
             engine = engine.share_devices();
         }

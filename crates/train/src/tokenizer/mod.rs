@@ -89,7 +89,9 @@ impl Tokenizer {
 
     /// Whether [`Tokenizer::decode`] gives the text back. Without a decoder it only lists the tokens.
     pub(crate) fn has_decoder(&self) -> Result<bool> {
-        Ok(self.parsed()?.is_none_or(|tokenizer| tokenizer.get_decoder().is_some()))
+        Ok(self
+            .parsed()?
+            .is_none_or(|tokenizer| tokenizer.get_decoder().is_some()))
     }
 
     /// How many bytes of text a token stands for. A special token stands for none.

@@ -22,6 +22,12 @@ pub trait TrainHook: Send + Sync {
     /// The name in error messages, and under which its state is saved.
     fn name(&self) -> &str;
 
+    /// Whether the weights that the hook sets are the same bits under every layout. An exact run refuses a hook that sets
+    /// weights without saying so. [`Engine::weight`] and [`Moment::metric`] give such values; shards and their norms do not.
+    fn is_exact(&self) -> bool {
+        false
+    }
+
     /// After gradients are reduced over all ranks, before clipping.
     fn after_gradients(&self, _moment: &mut Moment) -> Result<(), HookError> {
         Ok(())

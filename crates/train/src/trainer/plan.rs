@@ -18,7 +18,7 @@ use crate::generate::Decoder;
 use crate::objective::Choice;
 use crate::outputs::Guard;
 use crate::reading::Reading;
-use crate::run::{self, RunFolder, RunState};
+use crate::run::{self, Exactness, RunFolder, RunState};
 use crate::{Error, ModelSource, Result, RunConfig, agreement, memory, optim};
 
 /// A run that has passed every check.
@@ -34,6 +34,8 @@ pub(super) struct Plan<'a> {
     pub sampler: Option<Decoder>,
     /// The digest of the frozen model's weights, if that is another model.
     pub frozen_digest: Option<String>,
+    /// What an exact run's bits depend on.
+    pub exactness: Option<Exactness>,
     /// How each parameter is trained, by its index; `None` for a frozen parameter.
     pub training: Vec<Option<Training>>,
     /// Sequences per forward pass.
@@ -76,11 +78,7 @@ impl<'a> Plan<'a> {
         let mut data = open_data(&source, &config, options, job, &series)?;
         let seq_len = config.seq_len(model);
         if data.holds_pairs {
-            let run = &config.run;
-            micro_batch =
-                config
-                    .parallel
-                    .micro_batch_size(run.batch, 2 * seq_len, run.micro_batch)?;
+            micro_batch = config.micro_batch_size(2 * seq_len)?;
         }
         length::derive_steps(&mut config, seq_len, &data, &RunState::default())?;
         data.notes.extend(check_best_is_measured(&config, &data)?);
@@ -112,7 +110,9 @@ impl<'a> Plan<'a> {
         }
         data.notes.extend(memory_note);
 
-        let other_settings = json!({"step to stop after": options.stop_after});
+        let exactness = Exactness::of(&config)?;
+        let other_settings =
+            json!({"step to stop after": options.stop_after, "conditions of --exact": exactness});
         agreement::check(job, &config, &source, &data, other_settings)?;
 
         let other_model = choice.other_model.as_ref();
@@ -131,6 +131,7 @@ impl<'a> Plan<'a> {
             choice,
             sampler,
             frozen_digest,
+            exactness,
             training,
             micro_batch,
             flops_per_token,

@@ -244,6 +244,8 @@ impl<'a> Rank<'a> {
         let is_finite = grad_norm.is_finite() && losses.loss.is_finite();
         let skipped = if losses.targets == 0 {
             Some("every target is masked")
+        } else if !is_finite && self.state.config.run.exact {
+            Some("a gradient is not finite, or too large for the integers of --exact")
         } else if !is_finite {
             Some("the gradient is not finite")
         } else {
@@ -497,8 +499,19 @@ impl<'a> Rank<'a> {
                 state: hook_state,
                 stop: &mut self.wants_stop,
             };
+            let weights_set = self.engine.weights_set();
             if let Err(error) = call(hook.as_ref(), &mut moment) {
                 return Err(ashloom_parallel::Error::hook(hook.name(), error).into());
+            }
+            if self.state.config.run.exact
+                && self.engine.weights_set() > weights_set
+                && !hook.is_exact()
+            {
+                return Err(Error::Input(format!(
+                    "the hook `{}` sets weights, so the run may not be exact; if the new values are the same under every \
+                     layout, return true from its `is_exact`, and otherwise leave out --exact",
+                    hook.name()
+                )));
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use ashloom_store::{Checkpoint, Location};
 
 use super::plan::{Plan, named_checkpoint};
 use super::{changes, length};
-use crate::run::{self, RunState};
+use crate::run::{self, Exactness, RunState};
 use crate::source::base::absolute_name;
 use crate::{Error, ModelSource, Result, RunConfig};
 
@@ -53,6 +53,7 @@ impl Start {
         start.source.end_tokens.extend(&plan.data.end_tokens);
         start.source.dpo = plan.choice.is_dpo.then(|| start.state.config.dpo.clone());
         start.state.frozen_model.clone_from(&plan.frozen_digest);
+        start.state.exactness.clone_from(&plan.exactness);
         Ok(start)
     }
 
@@ -126,6 +127,10 @@ impl Start {
         length::derive_steps(&mut config, new_seq_len, &plan.data, &state)?;
 
         changes.extend(changes::between(&state.config, &config));
+        changes.extend(Exactness::changes(
+            state.exactness.as_ref(),
+            plan.exactness.as_ref(),
+        ));
         let fingerprint = plan.data.train.fingerprint();
         if fingerprint != state.data {
             changes.push(format!(

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use ashloom_kernels::Quantization;
 use burn::Tensor;
 use burn::tensor::{DType, Int};
 
@@ -12,6 +13,7 @@ use super::buffer::Gpu;
 use crate::kernels::cuda::CublasLt;
 use crate::kernels::expert_spec::{RowGroups, RowSources};
 use crate::kernels::fast_path::FastPath;
+use crate::kernels::fixed_point::{self, FixedSum};
 use crate::kernels::interface::Kernels;
 use crate::kernels::portable;
 use crate::kernels::spec::*;
@@ -61,6 +63,7 @@ impl GpuKernels {
             Adamw,
             Routing,
             GroupedMatmul,
+            FixedPoint,
         ];
         all.into_iter().filter(is_possible).collect()
     }
@@ -384,6 +387,39 @@ impl Kernels for GpuKernels {
             return Ok(portable::sums_of_squares(tensors));
         }
         self.gpu.sums_of_squares(tensors)
+    }
+
+    fn add_quantized(
+        &self,
+        sum: FixedSum,
+        addend: Tensor<1>,
+        how: Quantization,
+    ) -> Result<FixedSum> {
+        if !self.uses(FastPath::FixedPoint) {
+            return Ok(fixed_point::add_quantized(sum, addend, how));
+        }
+        self.gpu.add_quantized(sum, addend, how)
+    }
+
+    fn add_integers(&self, words: Tensor<1>, addend: Tensor<1>) -> Result<Tensor<1>> {
+        if !self.uses(FastPath::FixedPoint) {
+            return Ok(fixed_point::add_integers(words, addend));
+        }
+        self.gpu.add_integers(words, addend)
+    }
+
+    fn dequantize(&self, words: Tensor<1>, scale: f32) -> Result<Tensor<1>> {
+        if !self.uses(FastPath::FixedPoint) {
+            return Ok(fixed_point::dequantize(words, scale));
+        }
+        self.gpu.dequantize(words, scale)
+    }
+
+    fn integer_sum_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<Option<i128>> {
+        if !self.uses(FastPath::FixedPoint) {
+            return Ok(fixed_point::integer_sum_of_squares(tensors));
+        }
+        self.gpu.integer_sum_of_squares(tensors)
     }
 
     fn adamw(&self, updates: Vec<AdamWUpdate>) -> Result<Vec<AdamWState>> {

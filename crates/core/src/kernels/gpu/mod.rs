@@ -22,6 +22,7 @@ mod core_tile;
 mod dispatch;
 mod dropout;
 mod embedding;
+mod fixed_point;
 mod grouped;
 mod loss;
 mod matmul;

@@ -58,8 +58,7 @@ pub(crate) fn loss_terms(
     // Under tensor parallelism the gradient also depends on the other ranks' logits.
     let is_single_rank = ctx.runtime().tp_group().size == 1;
     let is_recording = ctx.anchor.is_some();
-    let is_gradient_known =
-        is_whole_loss && is_single_rank && is_recording && ctx.pass.backward_follows;
+    let is_gradient_known = is_whole_loss && is_single_rank && is_recording;
 
     let share = ctx.runtime().share(vocab);
     let local_ids = share.values(vocab);
@@ -100,11 +99,14 @@ fn local_terms(
         vocab: local_vocab,
         width,
     };
-    let Some(blocks) = ctx.kernels().logits_blocks(size, is_gradient_known) else {
+    // The blocks fix the order of sums, so in an exact run they are the same under every schedule.
+    let works_ahead = is_gradient_known && ctx.pass.backward_follows;
+    let is_cut_for_it = works_ahead || (is_gradient_known && ctx.pass.is_exact);
+    let Some(blocks) = ctx.kernels().logits_blocks(size, is_cut_for_it) else {
         return terms_from_saved_logits(ctx, LazyLogits::Deferred(projection), targets);
     };
 
-    let known_grad_terms = is_gradient_known.then(|| cross_entropy_gradient(ctx));
+    let known_grad_terms = works_ahead.then(|| cross_entropy_gradient(ctx));
     blocked::loss_terms(ctx, *projection, targets, blocks, known_grad_terms)
 }
 
