@@ -3,12 +3,13 @@
 usage: choices.py ASHLOOM TEXT [--questions N] [--rounds N]
 
 It makes three local tasks from a text, and fails unless both programs give every choice the same log-probability and
-every task the same accuracies. Ashloom's time is that of its whole process. The harness's leaves out its imports and the
-loading of the model. It needs the packages lm_eval and accelerate.
+every task the same accuracies. Ashloom's time is that of its whole process. The harness's leaves out its imports and
+the loading of the model. It needs the packages lm_eval and accelerate.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -23,7 +24,7 @@ from lm_eval.tasks import TaskManager
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 HARNESS_BATCH = 16
-# For each task: the fewest and the most words of a context, and of a choice. Without the latter, the choices are A to D.
+# For each task: the fewest and the most words of a context, and of a choice. With none, the choices are A to D.
 TASKS = {"endings": ((25, 70), (6, 24)), "answers": ((8, 25), (1, 8)), "letters": ((40, 100), None)}
 TOLERANCE = 2e-5
 
@@ -70,8 +71,10 @@ def run_harness(model: Any, data: Path) -> tuple[float, dict[str, Any], list[lis
 def run_ashloom(ashloom: str, data: Path) -> tuple[float, dict[str, Any], list[list[float]]]:
     examples = data.with_suffix(".scores")
     command = [ashloom, "eval", MODEL, "--data", str(data), "--json", "--examples", str(examples)]
+    # The harness has downloaded the model already.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     started = time.perf_counter()
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout
     seconds = time.perf_counter() - started
     return seconds, json.loads(output), [json.loads(line)["log_probs"] for line in examples.read_text().splitlines()]
 
@@ -81,7 +84,7 @@ def main() -> None:
     parser.add_argument("ashloom")
     parser.add_argument("text", type=Path)
     parser.add_argument("--questions", type=int, default=60)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     words = arguments.text.read_text().split()
     model = HFLM(MODEL, device="cpu", dtype="float32", batch_size=HARNESS_BATCH)

@@ -174,7 +174,8 @@ impl Limits {
         while let Some(&(longest, ..)) = pending.peek() {
             let most_members = (self.tokens / longest.max(1)).clamp(1, self.rows);
             // What a member shares beyond the group's least is read again for each of its rows.
-            let is_alike = |(shared_len, ..): &(usize, _, _)| 2 * shared_len >= longest;
+            let is_alike =
+                |&(shared_len, ..): &(usize, _, _)| longest - shared_len <= 2 + longest / 5;
 
             let mut group = Group::default();
             let mut rows = Vec::new();
