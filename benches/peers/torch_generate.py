@@ -1,6 +1,6 @@
 """Greedy tokens per second of transformers in f32, after the first token, as one JSON line.
 
-usage: torch_generate.py MODEL PROMPT TOKENS
+usage: torch_generate.py MODEL PROMPT TOKENS BATCH
 """
 
 import json
@@ -24,8 +24,9 @@ class Clock:
         pass
 
 
-name, prompt, tokens = sys.argv[1:]
+name, prompt, tokens, batch = sys.argv[1:]
 model, clock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), Clock()
-inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+inputs = AutoTokenizer.from_pretrained(name)([prompt] * int(batch), return_tensors="pt")
 model.generate(**inputs, max_new_tokens=int(tokens), do_sample=False, streamer=clock)
-print(json.dumps({"tokens_per_second": (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])}))
+steps_per_second = (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
+print(json.dumps({"tokens_per_second": int(batch) * steps_per_second}))

@@ -47,6 +47,9 @@ struct Options {
     /// Compare with this `ashloom` program, such as an earlier release, in place of the usual yardsticks
     #[arg(long)]
     against: Option<PathBuf>,
+    /// Leave out `torch.compile`, which takes a minute or more to start
+    #[arg(long)]
+    eager_only: bool,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
@@ -103,7 +106,9 @@ fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> 
     let steps = options.steps * if shape.name == "tiny" { 20 } else { 1 };
 
     let mut pytorch = PyTorch::new(&options.peers);
+    let mut compiled = PyTorch::compiled(&options.peers);
     let mut shares_of_limit = Vec::new();
+    let mut ratios = Vec::new();
     alternate(&title, options.rounds, || {
         let own = shape.train(&program(), 1, &flags, steps)?;
         if let Some(other) = &options.against {
@@ -114,8 +119,20 @@ fn one_process(options: &Options, shape: &Shape, precision: &str) -> Result<()> 
             let gigaflops = own.tokens_per_second * shape.flops_per_token() / 1e9;
             shares_of_limit.push(gigaflops / processor_limit()?);
         }
-        Ok([own, pytorch.train(&shape.name, precision, None, steps)?])
+        let eager = pytorch.train(&shape.name, precision, None, steps)?;
+        if options.eager_only {
+            return Ok([own, eager]);
+        }
+        let compiled = compiled.train(&shape.name, precision, None, steps)?;
+        ratios.push([eager, compiled].map(|other| own.tokens_per_second / other.tokens_per_second));
+        let is_eager_faster = eager.tokens_per_second > compiled.tokens_per_second;
+        Ok([own, if is_eager_faster { eager } else { compiled }])
     })?;
+    if !ratios.is_empty() {
+        let [eager, compiled] =
+            [0, 1].map(|mode| median(ratios.iter().map(|of_round| of_round[mode])));
+        println!("{title}: {eager:.3}x eager PyTorch, {compiled:.3}x compiled");
+    }
     if !shares_of_limit.is_empty() {
         println!(
             "{title}: {:.0}% of the processor's limit",
@@ -214,16 +231,20 @@ fn exact(options: &Options, shape: &Shape) -> Result<()> {
     })
 }
 
-fn generate(options: &Options) -> Result<()> {
+fn generate(options: &Options, batch: usize) -> Result<()> {
     let mut pytorch = PyTorch::new(&options.peers);
-    alternate("generate", options.rounds, || {
-        let own = own::generate(&program())?;
-        let other = match &options.against {
-            Some(other) => own::generate(other)?,
-            None => pytorch.generate()?,
-        };
-        Ok([own, other])
-    })
+    alternate(
+        &format!("generate, {batch} at once"),
+        options.rounds,
+        || {
+            let own = own::generate(&program(), batch)?;
+            let other = match &options.against {
+                Some(other) => own::generate(other, batch)?,
+                None => pytorch.generate(batch)?,
+            };
+            Ok([own, other])
+        },
+    )
 }
 
 fn main() -> Result<()> {
@@ -258,7 +279,10 @@ fn main() -> Result<()> {
                     sparse_against_transformers(options, &shape(name)?)?;
                 }
             }
-            Part::Generate => generate(options)?,
+            Part::Generate => {
+                generate(options, 1)?;
+                generate(options, 16)?;
+            }
         }
     }
     Ok(())

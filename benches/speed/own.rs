@@ -124,8 +124,46 @@ impl Shape {
     }
 }
 
-/// Greedy tokens per second after the first, which reads the prompt. The command prints each as it comes.
-pub fn generate(program: &Path) -> Result<Measurement> {
+/// Greedy tokens per second after the first, which reads the prompt.
+pub fn generate(program: &Path, batch: usize) -> Result<Measurement> {
+    match batch {
+        1 => generate_one(program),
+        _ => generate_batch(program, batch),
+    }
+}
+
+/// A batch is printed when it is whole, so the time of a run for one token is taken off that of a run for all.
+fn generate_batch(program: &Path, batch: usize) -> Result<Measurement> {
+    let (model, prompt, tokens) = GENERATION;
+    let prompts = tempfile::NamedTempFile::new()?;
+    fs::write(&prompts, format!("{prompt}\n").repeat(batch))?;
+
+    let seconds_for = |tokens: usize| -> Result<f64> {
+        let mut command = Command::new(program);
+        let arguments = format!(
+            "generate {model} --temperature 0 --batch {batch} --max-tokens {tokens} --prompts"
+        );
+        // The time that the hub takes to answer varies. The round for one prompt has downloaded the model.
+        command
+            .args(arguments.split(' '))
+            .arg(prompts.path())
+            .env("HF_HUB_OFFLINE", "1");
+        let started = Instant::now();
+        let output = String::from_utf8(command.output()?.stdout)?;
+        match output.matches(&format!("\"tokens\":{tokens}}}")).count() == batch {
+            true => Ok(started.elapsed().as_secs_f64()),
+            false => Err("generation failed, or stopped early".into()),
+        }
+    };
+    let seconds = seconds_for(tokens)? - seconds_for(1)?;
+    Ok(Measurement {
+        tokens_per_second: (batch * (tokens - 1)) as f64 / seconds,
+        peak_rss_mib: 0.0,
+    })
+}
+
+/// The command prints each token as it comes.
+fn generate_one(program: &Path) -> Result<Measurement> {
     let (model, prompt, tokens) = GENERATION;
     let mut command = Command::new(program);
     command.args([

@@ -14,6 +14,8 @@ const CONTENDS: f64 = 0.85;
 pub struct PyTorch<'a> {
     scripts: &'a Path,
     builds: Vec<&'static str>,
+    /// Whether training goes through `torch.compile`.
+    is_compiled: bool,
 }
 
 impl<'a> PyTorch<'a> {
@@ -21,6 +23,14 @@ impl<'a> PyTorch<'a> {
         Self {
             scripts,
             builds: vec!["mkl", "openblas"],
+            is_compiled: false,
+        }
+    }
+
+    pub fn compiled(scripts: &'a Path) -> Self {
+        Self {
+            is_compiled: true,
+            ..Self::new(scripts)
         }
     }
 
@@ -51,6 +61,7 @@ impl<'a> PyTorch<'a> {
         steps: usize,
     ) -> Result<Measurement> {
         let script = self.scripts.join("torch_train.py");
+        let compile_flag = self.is_compiled.then_some("--compile");
         self.fastest(|command| {
             if layout.is_some() {
                 command.args(
@@ -63,6 +74,7 @@ impl<'a> PyTorch<'a> {
                 .arg(&script)
                 .args([shape, precision, "--steps", &steps.to_string()]);
             command.args(layout.iter().flat_map(|layout| ["--layout", layout]));
+            command.args(compile_flag);
         })
     }
 
@@ -82,7 +94,7 @@ impl<'a> PyTorch<'a> {
         })
     }
 
-    pub fn generate(&mut self) -> Result<Measurement> {
+    pub fn generate(&mut self, batch: usize) -> Result<Measurement> {
         let (model, prompt, tokens) = GENERATION;
         self.fastest(|command| {
             _ = command.args([
@@ -90,6 +102,7 @@ impl<'a> PyTorch<'a> {
                 model,
                 prompt,
                 &tokens.to_string(),
+                &batch.to_string(),
             ])
         })
     }

@@ -194,3 +194,38 @@ fn a_chat_remembers_its_system_prompt_and_its_earlier_turns() {
     );
     workspace.assert_refused("chat model.json", "no chat template");
 }
+
+#[test]
+fn weights_in_bf16_generate_what_the_same_values_in_f32_do() {
+    let workspace = Workspace::new();
+    let prompts = "a\nsome more\nthird\n".repeat(3) + &"a prompt of many tokens ".repeat(4);
+    let llama = "llama-tiny --set model.initializer_range=0.2 --set model.tie_word_embeddings=true";
+    for (name, model) in [
+        ("gpt", "model.json"),
+        ("llama", llama),
+        ("sparse", "moe-tiny"),
+    ] {
+        workspace.expect(
+            0,
+            &format!("checkpoint export {model} --to {name}-narrow --dtype bf16"),
+        );
+        workspace.expect(
+            0,
+            &format!("checkpoint export {name}-narrow --to {name}-wide --dtype f32"),
+        );
+        let generate = |flags: &str| {
+            workspace.pipe(
+                &prompts,
+                &format!("generate {name}-{flags} --prompts - --max-tokens 6"),
+            )
+        };
+        let expected = generate("wide --batch 1");
+        for flags in [
+            "narrow --batch 1",
+            "narrow",
+            "narrow --tp 2 --dp 2 --zero 3",
+        ] {
+            assert_eq!(generate(flags), expected, "{name}-{flags}");
+        }
+    }
+}

@@ -23,6 +23,8 @@ mod routing;
 mod rows;
 mod short_conv;
 mod simd;
+#[cfg(test)]
+mod tests;
 
 pub use activation::ClampedSwiglu;
 pub use adamw::AdamWStep;

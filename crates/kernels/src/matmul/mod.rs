@@ -3,6 +3,7 @@
 //! These are our own because attention needs packed operands that it can reuse, a weight gradient is added in place,
 //! and the order of each sum must not depend on the number of threads.
 
+mod bf16_weights;
 mod copy;
 mod form;
 mod grouped;

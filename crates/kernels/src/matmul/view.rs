@@ -117,6 +117,13 @@ impl<'a> Target<'a> {
         self.aliased_block(rows, cols)
     }
 
+    #[inline(always)]
+    pub(super) fn set(&mut self, row: usize, col: usize, value: f32) {
+        assert!(row < self.rows && col < self.cols);
+        // SAFETY: the place is within the block, which this target alone can reach.
+        unsafe { self.start.add(row * self.row_stride + col).write(value) };
+    }
+
     /// Cuts the target into blocks, row by row, each with its first row and column.
     pub(crate) fn into_grid(self, rows: usize, cols: usize) -> Vec<(usize, usize, Self)> {
         spans(self.rows, rows)

@@ -89,7 +89,10 @@ impl Gatherer {
     }
 
     fn is_freed(&self, param: usize) -> bool {
-        self.frees_weights() || (self.weights.widens_bf16() && self.plan.narrowed.contains(&param))
+        let is_widened = self.weights.widens_bf16()
+            && !self.plan.keeps_narrow
+            && self.plan.narrowed.contains(&param);
+        self.frees_weights() || is_widened
     }
 
     /// Below ZeRO 3 gathered weights stay until the next update, so each is gathered once a step.
@@ -106,9 +109,15 @@ impl Gatherer {
 
             let declared: Vec<_> = params.iter().map(|&param| self.plan.param(param)).collect();
             let is_gathered_again = self.frees_weights();
-            let windows = self
-                .weights
-                .windows_to_gather(&declared, is_gathered_again)?;
+            let windows = match self.plan.keeps_narrow {
+                true => params
+                    .iter()
+                    .map(|&param| self.weights.stored(param))
+                    .collect(),
+                false => self
+                    .weights
+                    .windows_to_gather(&declared, is_gathered_again)?,
+            };
 
             let whole_len = |param| self.plan.placements[param].held.len();
             let all_gather = Collective::AllGather(params.iter().map(whole_len).collect());

@@ -1,11 +1,13 @@
 //! The settings of an engine, and how each rank makes its parts from them.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use ashloom_core::kernels::{FastPath, KernelChoice, Precision};
 use ashloom_core::{Model, Objective, Param};
+use ashloom_store::Dtype;
 
 use super::exact;
 use super::frozen::{FrozenModel, Trained, narrowed};
@@ -47,6 +49,7 @@ pub struct EngineBuilder {
     may_share_devices: bool,
     graphs: bool,
     is_exact: bool,
+    is_for_generation: bool,
 }
 
 impl Engine {
@@ -70,6 +73,7 @@ impl Engine {
             may_share_devices: false,
             graphs: false,
             is_exact: false,
+            is_for_generation: false,
         }
     }
 }
@@ -186,6 +190,16 @@ impl EngineBuilder {
         }
     }
 
+    /// On the CPU, keeps frozen matrices that are stored in bf16 in that type. Generation waits for memory, so it then
+    /// runs up to twice as fast, with the same arithmetic.
+    #[doc(hidden)]
+    pub fn for_generation(self) -> Self {
+        Self {
+            is_for_generation: true,
+            ..self
+        }
+    }
+
     /// Uses the portable definitions of all operations in place of the fused kernels. Slow; for checking them.
     #[doc(hidden)]
     pub fn portable(mut self) -> Self {
@@ -244,6 +258,10 @@ impl EngineBuilder {
             let in_base = base.params.iter().map(|&param| &self.model.params()[param]);
             plan.narrowed = narrowed(in_base, self.kernels.precision);
             plan.base = Some(base.clone());
+        }
+        if self.is_for_generation && self.device.is_cpu() {
+            plan.narrowed = self.stored_in_bf16()?;
+            plan.keeps_narrow = true;
         }
         plan.is_exact = self.is_exact;
         let plan = Arc::new(plan);
@@ -309,6 +327,25 @@ impl EngineBuilder {
             weights_set: AtomicU64::new(0),
             epoch: 0.0,
         })
+    }
+
+    /// The frozen matrices that lose nothing in bf16, and whose kernels read that type.
+    fn stored_in_bf16(&self) -> Result<BTreeSet<usize>> {
+        let reader = WeightReader::open(&self.model, &self.weights, &self.rules, self.seed)?;
+        let mut found = BTreeSet::new();
+        for param in self.model.params() {
+            let is_frozen = self.training[param.index()].is_none();
+            let is_plain_matrix = param.is_multiplied() && param.experts().is_none();
+            // The rows that a grown vocabulary adds are not stored.
+            if is_frozen
+                && is_plain_matrix
+                && !self.rules.grow_vocabulary
+                && reader.dtype(param)? == Dtype::Bf16
+            {
+                found.insert(param.index());
+            }
+        }
+        Ok(found)
     }
 
     fn needed_frozen_model(&self) -> Option<&FrozenModel> {

@@ -32,6 +32,8 @@ pub(crate) struct Plan {
     pub base: Option<BaseLink>,
     /// The parameters that are stored in bf16 alone. They are frozen matrices that no checkpoint holds.
     pub narrowed: BTreeSet<usize>,
+    /// Whether the CPU's kernels get those parameters as they are. Otherwise they are widened for each use.
+    pub keeps_narrow: bool,
     /// Whether all sums over sequences and ranks are independent of their order.
     pub is_exact: bool,
 }
@@ -72,6 +74,7 @@ impl Plan {
             first_trainable_part,
             base: None,
             narrowed: BTreeSet::new(),
+            keeps_narrow: false,
             is_exact: false,
         })
     }

@@ -20,7 +20,7 @@ pub(super) fn on_each_rank<T: Send>(
                 .into(),
         ));
     }
-    let builder = source.engine(config);
+    let builder = source.engine(config).for_generation();
     source.check_base(config.checkpoint.memory_budget, None)?;
     builder.check()?;
     memory::check_weights(source.model(), config)?;

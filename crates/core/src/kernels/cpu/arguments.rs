@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use ashloom_kernels::{self as simd, Key};
 use burn::Tensor;
-use burn::tensor::Int;
+use burn::backend::Flex;
+use burn::tensor::{DType, Int, bf16};
 
 use crate::host::Values;
 use crate::kernels::recurrent_spec::{DeltaInputs, DeltaShape, ShortConvSpec};
@@ -12,6 +13,17 @@ use crate::kernels::spec::{AttentionShape, AttentionSpec, DropoutSpec, Matrix, Q
 
 pub(super) fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
     tensor.to_data().iter().collect()
+}
+
+/// Calls `kernel` with the bits of `tensor`, if that is contiguous bf16.
+pub(super) fn with_bf16<R>(tensor: &Tensor<1>, kernel: impl FnOnce(&[u16]) -> R) -> Option<R> {
+    if tensor.dtype() != DType::BF16 {
+        return None;
+    }
+    let flex = tensor.clone().try_into_primitive::<Flex>().ok()?;
+    let values = &flex.storage::<bf16>()[flex.layout().start_offset()..];
+    flex.is_contiguous()
+        .then(|| kernel(bytemuck::cast_slice(&values[..tensor.dims()[0]])))
 }
 
 pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {

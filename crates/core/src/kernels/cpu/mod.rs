@@ -3,7 +3,7 @@
 mod arguments;
 
 use arguments::{
-    ints, row_keys, row_starts, view, view_of_rows, with_attention, with_delta_rule,
+    ints, row_keys, row_starts, view, view_of_rows, with_attention, with_bf16, with_delta_rule,
     with_short_conv,
 };
 use ashloom_kernels::{self as simd, ClampedSwiglu, Cpu};
@@ -20,7 +20,7 @@ use crate::Result;
 use crate::host::{self, Values};
 
 /// The CPU's kernels. Their tensors are always `f32`: in bf16 they round the operands of a product as they pack them,
-/// and round the activations that are saved.
+/// and round the activations that are saved. Only a weight that is multiplied or looked up may come in bf16.
 #[derive(Debug)]
 pub struct CpuKernels {
     /// The instruction set.
@@ -30,6 +30,26 @@ pub struct CpuKernels {
 }
 
 impl CpuKernels {
+    /// The values of a weight in `f32`.
+    fn widened(&self, weight: Tensor<1>) -> Values {
+        let widened = with_bf16(&weight, |bits| host::flat(self.cpu.widen(bits)));
+        Values::of(widened.unwrap_or(weight))
+    }
+
+    /// `a · b` if `a` has only a few rows, and `b` is a weight in bf16 that is stored `[outputs, inputs]`.
+    fn few_rows_times_bf16(&self, a: &Matrix, b: &Matrix) -> Option<Vec<f32>> {
+        if a.transposed || !b.transposed || a.stored_shape()[0] > Cpu::FEW_ROWS {
+            return None;
+        }
+        with_bf16(&b.values, |weights| {
+            let mut x = Values::of(a.values.clone());
+            if self.precision == Precision::Bf16 {
+                x = Values::of(host::flat(self.cpu.widen(&self.cpu.narrow(&x))));
+            }
+            self.cpu.times_bf16_weights(&x, weights, a.row_len)
+        })
+    }
+
     /// The product of each pair, one after the other, within `len` values.
     fn matmul_each(
         &self,
@@ -73,8 +93,13 @@ impl Kernels for CpuKernels {
     }
 
     fn matmul(&self, a: Matrix, b: Matrix, destination: Destination) -> Result<Tensor<1>> {
+        if let Destination::New(_) = destination
+            && let Some(product) = self.few_rows_times_bf16(&a, &b)
+        {
+            return Ok(host::flat(product));
+        }
         let a_values = Values::of(a.values.clone());
-        let b_values = Values::of(b.values.clone());
+        let b_values = self.widened(b.values.clone());
         let products = self.cpu.products(self.precision == Precision::Bf16);
         Ok(match destination {
             Destination::New(_) => {
@@ -361,13 +386,22 @@ impl Kernels for CpuKernels {
         ids: Tensor<1, Int>,
     ) -> Result<Embedded> {
         let ids = ints(&ids);
-        let table = Values::of(table);
         let mut found = vec![0.0; ids.len() * rows.width];
-        for (start, row) in row_starts(rows, &ids).zip(found.chunks_exact_mut(rows.width)) {
-            if let Some(start) = start {
-                row.copy_from_slice(&table[start..start + rows.width]);
+        let mut fill = |read_row: &dyn Fn(usize, &mut [f32])| {
+            for (start, row) in row_starts(rows, &ids).zip(found.chunks_exact_mut(rows.width)) {
+                if let Some(start) = start {
+                    read_row(start, row);
+                }
             }
+        };
+        let from_bf16 = with_bf16(&table, |bits| {
+            fill(&|start, row| row.copy_from_slice(&self.cpu.widen(&bits[start..][..rows.width])));
+        });
+        if from_bf16.is_none() {
+            let table = Values::of(table);
+            fill(&|start, row| row.copy_from_slice(&table[start..][..rows.width]));
         }
+
         let out_of_range = ids
             .iter()
             .copied()

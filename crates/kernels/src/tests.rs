@@ -1,0 +1,131 @@
+//! Each instruction set against the portable vector, on drawn shapes.
+//!
+//! `ashloom-core` compares the kernels with their definitions in Burn. These tests need no Burn, so they also run for
+//! other processors, under emulation.
+
+use crate::simd::dispatch::Isa;
+use crate::*;
+
+struct Case(Key);
+
+impl Case {
+    fn size(&self, name: &str, most: usize) -> usize {
+        1 + (self.0.named(name).bits() % most as u64) as usize
+    }
+
+    fn normal(&self, name: &str, len: usize) -> Vec<f32> {
+        (0..len as u64)
+            .map(|at| self.0.named(name).at(at).normal())
+            .collect()
+    }
+}
+
+/// `results` gives each of some kernels' results under its name.
+fn assert_all_agree(results: impl Fn(&Case, Cpu) -> Vec<(&'static str, Vec<f32>)>) {
+    for number in 0..8 {
+        let case = Case(Key::new(number));
+        let expected = results(&case, Cpu(Isa::Portable));
+        for cpu in Cpu::available() {
+            for ((name, got), (_, expected)) in results(&case, cpu).iter().zip(&expected) {
+                let error: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+                let size: f32 = expected.iter().map(|x| x * x).sum();
+                assert!(
+                    got.len() == expected.len() && error <= 1e-10 * size,
+                    "{name} with {}, case {number}",
+                    cpu.name()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn kernels_on_rows_agree() {
+    assert_all_agree(|case, cpu| {
+        let width = 2 * (1 + case.size("width", 90));
+        let rows = case.size("rows", 40);
+        let [x, y, grad] = ["x", "y", "grad"].map(|name| case.normal(name, rows * width));
+        let norm = Norm {
+            weight: &y[..width],
+            eps: 1e-5,
+            centered: rows % 2 == 0,
+        };
+        let norm_gradients = cpu.norm_backward(norm, &x, &grad);
+        let rope = RopeLayout {
+            head_dim: width,
+            start: 0,
+            pairs: width / 2,
+            is_interleaved: rows % 3 == 0,
+        };
+
+        let [mut grad_gate, mut grad_up] = [x.clone(), y.clone()];
+        cpu.swiglu_backward(&mut grad_gate, &mut grad_up, &grad);
+        let log_sum_exp = cpu.log_sum_exp(&x, width);
+        let mut softmax = x.clone();
+        cpu.scaled_softmax(&mut softmax, &log_sum_exp, &y[..rows]);
+
+        let step = AdamWStep {
+            grad_scale: 0.5,
+            betas: [0.9, 0.95],
+            eps: 1e-8,
+            decay: 0.9,
+            step_size: 0.1,
+            root_correction: 2.0,
+        };
+        let [mut weight, mut first, mut second] = [x.clone(), y.clone(), vec![0.5; x.len()]];
+        cpu.adamw(step, &mut weight, &grad, &mut first, &mut second);
+        vec![
+            ("norm", cpu.norm(norm, &x)),
+            ("the norm's input gradient", norm_gradients.input),
+            ("the norm's weight gradient", norm_gradients.weight),
+            ("rope", cpu.rope(&x, &y, rope, false)),
+            ("swiglu", cpu.swiglu(&x, &y)),
+            ("the gate's gradient", grad_gate),
+            ("the gated values' gradient", grad_up),
+            ("gelu", cpu.gelu(&x)),
+            ("gelu's gradient", cpu.gelu_backward(&x, &grad)),
+            ("exact gelu", cpu.exact_gelu(&x)),
+            ("log-sum-exp", log_sum_exp),
+            ("softmax", softmax),
+            ("the sum of rows", cpu.sum_rows(&x, width)),
+            ("the sum of squares", vec![cpu.sum_of_squares(&x) as f32]),
+            ("AdamW", [weight, first, second].concat()),
+        ]
+    });
+}
+
+#[test]
+fn attention_agrees() {
+    assert_all_agree(|case, cpu| {
+        let seq = 1 + case.size("seq", 110);
+        let kv_heads = case.size("kv_heads", 2);
+        let heads = kv_heads * case.size("group", 3);
+        let head_dim = case.size("head_dim", 70);
+        let call = Attention {
+            batch: 1,
+            queries: seq,
+            keys: seq,
+            heads,
+            kv_heads,
+            head_dim,
+            scale: 0.2,
+            first_key: None,
+            last_key: None,
+            soft_cap: (seq % 2 == 0).then_some(5.0),
+            bias: None,
+            sinks: None,
+            dropout: None,
+        };
+        let [q, grad] = ["q", "grad"].map(|name| case.normal(name, seq * heads * head_dim));
+        let [k, v] = ["k", "v"].map(|name| case.normal(name, seq * kv_heads * head_dim));
+        vec![
+            ("attention", cpu.attention(call, [&q, &k, &v])),
+            (
+                "its gradients",
+                cpu.attention_backward(call, [&q, &k, &v], &grad)
+                    .qkv
+                    .concat(),
+            ),
+        ]
+    });
+}
