@@ -8,6 +8,7 @@ use ashloom::nn::{Attention, Embedding, Linear, LinearConfig, RmsNorm, Rotary, g
 use ashloom::prelude::*;
 use ashloom::serde::{Deserialize, Serialize};
 
+/// The model's settings: what its `config.json` holds.
 #[derive(Serialize, Deserialize)]
 #[serde(crate = "ashloom::serde")]
 struct Mini {
@@ -22,7 +23,7 @@ const HEAD_DIM: usize = 16;
 const INIT: Init = Init::Normal(0.02);
 // ANCHOR_END: config
 
-// ANCHOR: block
+// ANCHOR: declare
 /// Attention and an MLP side by side, on one norm.
 struct Layer {
     norm: RmsNorm,
@@ -50,14 +51,16 @@ impl Layer {
         }
     }
 }
+// ANCHOR_END: declare
 
+// ANCHOR: forward
 impl Block for Layer {
     fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let normed = self.norm.forward(x.clone(), ctx)?; // [batch, seq, embed]
         let projections = [&self.q, &self.k, &self.v, &self.up];
         let [q, k, v, up] = Linear::expand_all(projections, normed, ctx)?;
 
-        let q = self.rotary.forward(q, ctx)?; // [batch, seq, heads]
+        let q = self.rotary.forward(q, ctx)?; // [batch, seq, heads × head_dim]
         let k = self.rotary.forward(k, ctx)?;
         let attended = Attention::new().forward(q, k, v, ctx)?;
         let from_attention = self.out.contract(attended, ctx)?; // [batch, seq, embed]
@@ -71,9 +74,10 @@ impl Block for Layer {
         true
     }
 }
-// ANCHOR_END: block
+// ANCHOR_END: forward
 
-// ANCHOR: model
+// ANCHOR: head
+/// The last norm, and an output layer that is tied to the embedding.
 struct Output {
     norm: RmsNorm,
     table: Embedding,
@@ -84,8 +88,14 @@ impl Head for Output {
         let normed = self.norm.forward(x, ctx)?;
         self.table.logits(normed, ctx)
     }
-}
 
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
+}
+// ANCHOR_END: head
+
+// ANCHOR: model
 impl Architecture for Mini {
     const MODEL_TYPE: &'static str = "mini";
 
