@@ -126,23 +126,37 @@ impl Cpu {
         });
     }
 
-    /// The integers in `words`, divided by `scale`.
-    pub fn dequantize(self, words: &[f32], scale: f32) -> Vec<f32> {
-        let integers: &[Integer] = bytemuck::cast_slice(words);
+    /// Divides the integers in `words` by `scale`, and puts the results in the first half of `words`.
+    pub fn dequantize(self, words: &mut [f32], scale: f32) {
         let unit = f64::from(scale).recip();
-        let task = |range: std::ops::Range<usize>, values: &mut [Unwritten]| {
-            vectorized!(self, |_V| for (value, &integer) in
-                values.iter_mut().zip(&integers[range.clone()])
-            {
-                // Few instruction sets convert 64-bit integers, so the halves go apart.
-                let integer = i64::from_le_bytes(integer);
-                let whole =
-                    f64::from((integer >> 32) as i32) * TWO_TO_32 + f64::from(integer as u32);
-                value.write((whole * unit) as f32);
-            })
+        let convert = |values: &mut [f32], words: &[f32]| {
+            let integers: &[Integer] = bytemuck::cast_slice(words);
+            vectorized!(
+                self,
+                |_V| for (value, &integer) in values.iter_mut().zip(integers) {
+                    // Few instruction sets convert 64-bit integers, so the halves go apart.
+                    let integer = i64::from_le_bytes(integer);
+                    let whole =
+                        f64::from((integer >> 32) as i32) * TWO_TO_32 + f64::from(integer as u32);
+                    *value = (whole * unit) as f32;
+                }
+            )
         };
-        // SAFETY: each task writes all its values.
-        unsafe { new_rows(integers.len(), 1, task).0 }
+
+        let len = words.len() / 2;
+        let mut done = len.min(RUN_VALUES);
+        let first_words = words[..2 * done].to_vec();
+        convert(&mut words[..done], &first_words);
+        // The next `done` results go where the words of earlier ones were.
+        while done < len {
+            let count = done.min(len - done);
+            let (values, rest) = words[done..].split_at_mut(done);
+            let tasks = values[..count]
+                .par_chunks_mut(TASK_VALUES)
+                .zip(rest.par_chunks(2 * TASK_VALUES));
+            tasks.for_each(|(values, words)| convert(values, words));
+            done += count;
+        }
     }
 
     /// The sum of the squares in units of 2^-64, each square rounded on its own. It is `None` unless all values are below 2^16.
@@ -215,7 +229,8 @@ mod tests {
                 .map(i64::from_le_bytes);
             assert!(integers.eq(expected.iter().copied()), "{}", cpu.name());
             let floats = expected.iter().map(|&sum| sum as f64 as f32 / HOW.scale);
-            assert!(floats.eq(cpu.dequantize(&words, HOW.scale)));
+            cpu.dequantize(&mut words, HOW.scale);
+            assert!(floats.eq(words[..a.len()].iter().copied()));
             assert_eq!(cpu.integer_sum_of_squares(&a), Some(squares.clone().sum()));
         }
     }

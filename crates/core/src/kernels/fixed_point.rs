@@ -47,8 +47,10 @@ pub(super) fn add_integers(words: Tensor<1>, addend: Tensor<1>) -> Tensor<1> {
 
 pub(super) fn dequantize(words: Tensor<1>, scale: f32) -> Tensor<1> {
     let device = words.device();
-    let values = Cpu::best().dequantize(&Values::of(words), scale);
-    host::send_to(host::flat(values), device)
+    let mut words = Values::of(words);
+    let len = words.len() / 2;
+    Cpu::best().dequantize(words.make_mut(), scale);
+    host::send_to(host::window(&words.into_tensor(), 0..len), device)
 }
 
 pub(super) fn integer_sum_of_squares(tensors: Vec<Tensor<1>>) -> Option<i128> {
