@@ -105,6 +105,7 @@ fn attention_agrees() {
             batch: 1,
             queries: seq,
             keys: seq,
+            key_capacity: seq,
             heads,
             kv_heads,
             head_dim,
@@ -128,4 +129,68 @@ fn attention_agrees() {
             ),
         ]
     });
+}
+
+#[test]
+fn one_query_in_a_cache_with_spare_room_attends_like_the_last_of_all() {
+    for number in 0..12 {
+        let case = Case(Key::new(number));
+        let batch = case.size("batch", 3);
+        let seq = 1 + case.size("seq", 70);
+        let kv_heads = case.size("kv_heads", 2);
+        let heads = kv_heads * case.size("group", 3);
+        let head_dim = case.size("head_dim", 70);
+        let width = heads * head_dim;
+        let kv_width = kv_heads * head_dim;
+        let q = case.normal("q", batch * seq * width);
+        let [k, v] = ["k", "v"].map(|name| case.normal(name, batch * seq * kv_width));
+        let window = case.size("window", 2 * seq);
+        let first_keys: Vec<u32> = (0..batch * seq)
+            .map(|token| (token % seq + 1).saturating_sub(window) as u32)
+            .collect();
+        let sinks = case.normal("sinks", heads);
+        let all = Attention {
+            batch,
+            queries: seq,
+            keys: seq,
+            key_capacity: seq,
+            heads,
+            kv_heads,
+            head_dim,
+            scale: 0.2,
+            first_key: Some(&first_keys),
+            last_key: None,
+            soft_cap: (number % 2 == 0).then_some(5.0),
+            bias: None,
+            sinks: (number % 3 == 0).then_some(&sinks),
+            dropout: None,
+        };
+
+        let last_tokens = |x: &[f32]| -> Vec<f32> {
+            let sequences = x.chunks(seq * width);
+            sequences
+                .flat_map(|x| &x[(seq - 1) * width..])
+                .copied()
+                .collect()
+        };
+        let spare_room = vec![f32::NAN; 5 * kv_width];
+        let [cached_k, cached_v] =
+            [&k, &v].map(|x| Vec::from_iter(x.chunks(seq * kv_width)).join(&spare_room[..]));
+        let one = Attention {
+            queries: 1,
+            key_capacity: seq + 5,
+            first_key: Some(&vec![first_keys[seq - 1]; batch]),
+            ..all
+        };
+        for cpu in Cpu::available() {
+            let expected = last_tokens(&cpu.attention(all, [&q, &k, &v]));
+            let got = cpu.attention(one, [&last_tokens(&q), &cached_k, &cached_v]);
+            let is_close = |(got, expected): (&f32, &f32)| (got - expected).abs() < 1e-5;
+            assert!(
+                got.iter().zip(&expected).all(is_close),
+                "case {number} with {}",
+                cpu.name()
+            );
+        }
+    }
 }

@@ -12,8 +12,8 @@ use crate::host;
 #[derive(Debug, Default)]
 pub struct KvCache {
     len: usize,
-    /// The keys and the values of each attention call, `[batch, len, kv_heads * head_dim]`.
-    entries: HashMap<Site, [Tensor<3>; 2]>,
+    /// The keys and the values of each attention call.
+    entries: HashMap<Site, [Growing; 2]>,
     /// The state of each call of a convolution or of the delta rule, whose size is fixed.
     states: HashMap<Site, Tensor<3>>,
 }
@@ -42,10 +42,11 @@ impl KvCache {
             let by_row = x.clone().reshape([batch, outer / batch * middle, inner]);
             host::select(by_row, 0, rows).reshape([outer / batch * rows.len(), middle, inner])
         };
+        let select_tokens = |x: &Growing| Growing::new(host::select(x.tokens(), 0, rows));
         let entries = self
             .entries
             .iter()
-            .map(|(&site, pair)| (site, pair.each_ref().map(select)));
+            .map(|(&site, pair)| (site, pair.each_ref().map(select_tokens)));
         let states = self
             .states
             .iter()
@@ -66,12 +67,58 @@ impl KvCache {
     }
 
     /// Appends new keys and values, and returns those of all tokens so far.
-    pub(crate) fn extend(&mut self, site: Site, [mut k, mut v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
-        if let Some([past_k, past_v]) = self.entries.remove(&site) {
-            k = Tensor::cat(vec![past_k, k], 1);
-            v = Tensor::cat(vec![past_v, v], 1);
+    pub(crate) fn extend(&mut self, site: Site, [k, v]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
+        let entry = match self.entries.remove(&site) {
+            Some([past_k, past_v]) => [past_k.append(k), past_v.append(v)],
+            None => [k, v].map(Growing::new),
+        };
+        let all = entry.each_ref().map(Growing::tokens);
+        self.entries.insert(site, entry);
+        all
+    }
+}
+
+/// Sequences with room for further tokens, so that most steps append in place.
+#[derive(Debug)]
+struct Growing {
+    /// `[batch, capacity, kv_heads * head_dim]`.
+    buffer: Tensor<3>,
+    len: usize,
+}
+
+impl Growing {
+    /// The room that is left for later tokens when the buffer is copied.
+    const SPARE_TOKENS: usize = 32;
+
+    fn new(tokens: Tensor<3>) -> Self {
+        Self {
+            len: tokens.dims()[1],
+            buffer: tokens,
         }
-        self.entries.insert(site, [k.clone(), v.clone()]);
-        [k, v]
+    }
+
+    fn tokens(&self) -> Tensor<3> {
+        self.buffer.clone().narrow(1, 0, self.len)
+    }
+
+    fn append(self, tokens: Tensor<3>) -> Self {
+        let [batch, count, width] = tokens.dims();
+        let len = self.len + count;
+        if len <= self.buffer.dims()[1] {
+            let place = [0..batch, self.len..len, 0..width];
+            let buffer = self.buffer.slice_assign(place, tokens);
+            return Self { buffer, len };
+        }
+
+        let mut pieces = vec![self.tokens(), tokens.clone()];
+        // Only the CPU's attention reads the tokens where they lie, and only single steps come in numbers.
+        if count == 1 && host::is_cpu(&tokens.device()) {
+            let shape = [batch, Self::SPARE_TOKENS, width];
+            pieces.push(Tensor::zeros(shape, (&tokens.device(), tokens.dtype())));
+        }
+        Self {
+            buffer: Tensor::cat(pieces, 1),
+            len,
+        }
     }
 }

@@ -3,6 +3,8 @@
 //! Only one strip of scores exists per thread, and the backward pass recomputes it, so memory is linear in the
 //! sequence length. Tensors are `[batch, token, head, head_dim]`, as a linear layer leaves them.
 
+mod one_query;
+
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -26,6 +28,8 @@ pub struct Attention<'a> {
     pub queries: usize,
     /// Keys per sequence.
     pub keys: usize,
+    /// The tokens that each sequence has room for in the slices of keys and of values. In a KV cache this exceeds `keys`.
+    pub key_capacity: usize,
     /// Query heads, a multiple of `kv_heads`.
     pub heads: usize,
     /// Key and value heads.
@@ -100,12 +104,14 @@ impl Head<'_> {
     fn key_matrix<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
         let Attention {
             keys,
+            key_capacity,
             heads,
             kv_heads,
             head_dim,
             ..
         } = self.call;
-        let start = (self.sequence * keys * kv_heads + self.head / (heads / kv_heads)) * head_dim;
+        let kv_head = self.head / (heads / kv_heads);
+        let start = (self.sequence * key_capacity * kv_heads + kv_head) * head_dim;
         Matrix::strided(&values[start..], keys, head_dim, kv_heads * head_dim)
     }
 
@@ -433,10 +439,8 @@ impl Attention<'_> {
         let width = self.heads * self.head_dim;
         assert!(self.queries <= self.keys && self.heads.is_multiple_of(self.kv_heads));
         assert!(q.len() == tokens * width && k.len() == v.len());
-        assert_eq!(
-            k.len(),
-            self.batch * self.keys * self.kv_heads * self.head_dim
-        );
+        let key_rows = (self.batch - 1) * self.key_capacity + self.keys;
+        assert_eq!(k.len(), key_rows * self.kv_heads * self.head_dim);
         let write = |out: &mut [Unwritten]| {
             let heads =
                 Target::unwritten(out, tokens, width).into_grid(self.queries, self.head_dim);
@@ -460,11 +464,12 @@ impl Attention<'_> {
 impl Cpu {
     /// Attention of `[q, k, v]`, shaped like `q`.
     pub fn attention(self, call: Attention, qkv: [&[f32]; 3]) -> Vec<f32> {
-        // SAFETY: the strips of `forward` cover its target.
-        unsafe {
-            call.for_heads(qkv, |head, out| head.forward(self, qkv, out))
-                .0
-        }
+        let forward = |head: Head, out: Target| match call.queries {
+            1 => head.forward_one_query(self, qkv, out),
+            _ => head.forward(self, qkv, out),
+        };
+        // SAFETY: both ways write every value of the head's target.
+        unsafe { call.for_heads(qkv, forward).0 }
     }
 
     /// The gradients of [`Cpu::attention`], given that of its result.
@@ -481,7 +486,7 @@ impl Cpu {
         let width = call.kv_heads * call.head_dim;
         // The query heads of a group add to one KV head, in their order.
         let [grad_k, grad_v] = [0, 1].map(|which| {
-            let mut sum = vec![0.0; qkv[1].len()];
+            let mut sum = vec![0.0; call.batch * call.keys * width];
             for_rows(&mut sum, width, |tokens, sum| {
                 vectorized!(self, |V| for (token, sum) in
                     tokens.clone().zip(sum.chunks_exact_mut(width))

@@ -1,12 +1,15 @@
 //! A few rows times weights that are stored in bf16, as in generation.
 //!
-//! Such a product waits for memory, so the weights are read once, at half their size, and never packed. They are widened in
-//! registers, and all arithmetic is in `f32`. A row's result does not depend on the other rows.
+//! Such a product waits for memory, so the weights are read once, at half their size, and never packed. They are widened as
+//! they are needed, and all arithmetic is in `f32`.
 
 use rayon::prelude::*;
 
-use super::view::Target;
+use super::packed::Packed;
+use super::tile;
+use super::view::{Matrix, Target};
 use crate::Cpu;
+use crate::rows::spans;
 use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
 
 /// Weights below which a second thread does not pay.
@@ -36,6 +39,9 @@ impl Cpu {
                 inputs,
                 out,
             };
+            if self.puts_rows_in_lanes(rows) {
+                return block.compute_with_rows_in_lanes(self);
+            }
             // A tile's sums and one vector of each of its weights' rows must fit the registers.
             vectorized!(self, |V| match V::TILE_VECTORS {
                 _ if rows == 1 => block.compute::<V, 1, 4>(),
@@ -44,6 +50,13 @@ impl Cpu {
             });
         });
         product
+    }
+
+    /// With few registers, a tile of dot products has to widen each weight again for every two rows. A lane for each row
+    /// is then faster, if three quarters of the lanes are in use.
+    fn puts_rows_in_lanes(self, rows: usize) -> bool {
+        let has_few_registers = vectorized!(self, |V| V::TILE_VECTORS == 1);
+        has_few_registers && 4 * rows >= 3 * rows.next_multiple_of(LANES)
     }
 }
 
@@ -56,6 +69,30 @@ struct Block<'a> {
 }
 
 impl Block<'_> {
+    /// Computes the transposed product, `weights · xᵀ`, with the general tile, from a strip of widened weights at a time.
+    fn compute_with_rows_in_lanes(&mut self, cpu: Cpu) {
+        let inputs = self.inputs;
+        let rows = self.out.rows;
+        let x_transposed = Packed::of(cpu, Matrix::new(self.x, rows, inputs).transposed());
+        let mut strip = vec![0.0; tile::ROWS * inputs];
+        let mut sums = vec![0.0; tile::ROWS * rows];
+
+        for outputs in spans(self.out.cols, tile::ROWS) {
+            let bits = &self.weights[outputs.start * inputs..outputs.end * inputs];
+            let strip = &mut strip[..bits.len()];
+            vectorized!(cpu, |V| widen_strip::<V>(bits, strip));
+
+            let strip = Matrix::new(strip, outputs.len(), inputs);
+            let target = Target::new(&mut sums, outputs.len(), rows, rows);
+            x_transposed.multiply(strip, 0..inputs, 0..rows, target, false);
+            for (output, sums) in outputs.zip(sums.chunks_exact(rows)) {
+                for (row, &sum) in sums.iter().enumerate() {
+                    self.out.set(row, output, sum);
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn compute<V: Vector, const ROWS: usize, const OUTPUTS: usize>(&mut self) {
         for output in (0..self.out.cols).step_by(OUTPUTS) {
@@ -146,6 +183,20 @@ fn sum_each<V: Vector>(vectors: &[V]) -> [f32; LANES] {
     lanes[0].to_array()
 }
 
+/// Also asks for the next strip, which then arrives while this one is multiplied.
+#[inline(always)]
+fn widen_strip<V: Vector>(bits: &[u16], strip: &mut [f32]) {
+    let (vectors, rest) = bits.as_chunks();
+    let (whole, tail) = strip.split_at_mut(bits.len() - rest.len());
+    for (to, from) in whole.chunks_exact_mut(LANES).zip(vectors) {
+        prefetch(from.as_ptr().wrapping_add(bits.len()).cast());
+        widen::<V>(*from).store(to);
+    }
+    for (to, &from) in tail.iter_mut().zip(rest) {
+        *to = f32::from_bits(u32::from(from) << 16);
+    }
+}
+
 #[inline(always)]
 fn widen<V: Vector>(bits: [u16; LANES]) -> V {
     let mut lanes = [0.0; LANES];
@@ -156,8 +207,8 @@ fn widen<V: Vector>(bits: [u16; LANES]) -> V {
 }
 
 #[test]
-fn each_row_gets_the_bits_of_its_own_product_with_the_widened_weights() {
-    use crate::{Key, Matrix};
+fn the_result_has_the_bits_of_the_product_with_the_widened_weights() {
+    use crate::Key;
 
     for case in 0..30 {
         let key = Key::new(case);
@@ -168,7 +219,7 @@ fn each_row_gets_the_bits_of_its_own_product_with_the_widened_weights() {
                 .collect()
         };
         let rows = size("rows", if case % 4 == 0 { 1 } else { 30 });
-        let inputs = size("inputs", 300);
+        let inputs = size("inputs", tile::DEPTH as u64);
         let outputs = size("outputs", 400);
         let x = random("x", rows * inputs);
         let weights = Cpu::best().narrow(&random("weights", outputs * inputs));
@@ -181,7 +232,12 @@ fn each_row_gets_the_bits_of_its_own_product_with_the_widened_weights() {
                 cpu.products(false)
                     .matmul(Matrix::new(row, 1, inputs), widened)
             };
-            let expected: Vec<f32> = x.chunks(inputs).flat_map(of_row).collect();
+            let expected = match cpu.puts_rows_in_lanes(rows) {
+                true => cpu
+                    .products(false)
+                    .matmul(Matrix::new(&x, rows, inputs), widened),
+                false => x.chunks(inputs).flat_map(of_row).collect(),
+            };
             assert_eq!(
                 cpu.times_bf16_weights(&x, &weights, inputs),
                 expected,

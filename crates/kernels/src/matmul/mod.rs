@@ -17,16 +17,20 @@ use rayon::prelude::*;
 use copy::Source;
 use form::Form;
 pub(crate) use packed::Packed;
+pub(crate) use vector::add_row_product;
 pub use view::Matrix;
 pub(crate) use view::Target;
 
 use crate::Cpu;
 use crate::rows::{spans, written_by};
+use crate::simd::LANES;
 
 /// Words in a packed block of the right operand, which should stay in the L2 cache.
 const BLOCK_WORDS: usize = 144 * 1024;
 /// Rows of a transposed left operand that are straightened at a time.
 const STRIP: usize = 48;
+/// A transposed left operand whose columns are fewer values apart than this may be read without a copy.
+const NEAR_STRIDE: usize = 400;
 /// Multiply-adds below which a second thread does not pay.
 const TASK_WORK: usize = 1 << 20;
 /// Tasks and blocks are cut at multiples of the widest tile.
@@ -122,7 +126,9 @@ impl Products {
     fn block_product(self, a: Matrix, b: Matrix, depth: usize, mut out: Target, accumulate: bool) {
         let mut packed = Packed::in_form(self.cpu, self.form);
         let mut strip = Vec::new();
-        let is_copied = !a.is_row_major() || self.form != Form::Exact;
+        // A narrow tile reads a transposed operand where it lies, if the columns are close enough not to collide in the cache.
+        let is_close = a.col_stride < NEAR_STRIDE && packed.panel_width() == LANES;
+        let is_copied = !(a.is_row_major() || is_close) || self.form != Form::Exact;
         for inner in spans(a.cols, depth) {
             packed.fill(b.block(inner.clone(), 0..b.cols));
             for rows in spans(a.rows, if is_copied { STRIP } else { a.rows }) {

@@ -21,12 +21,22 @@ pub(super) fn add_product<const ROUNDS: bool>(cpu: Cpu, row: &[f32], b: Matrix, 
         .enumerate()
         .for_each(|(task, sum)| {
             let b = b.block(0..b.rows, task * width..task * width + sum.len());
-            vectorized!(cpu, |V| if b.is_row_major() {
-                by_rows::<V, ROUNDS>(row, b, sum)
-            } else {
-                by_columns::<V, ROUNDS>(row, b, sum)
-            });
+            add_row_product::<ROUNDS>(cpu, row, b, sum);
         });
+}
+
+/// [`add_product`] on this thread alone.
+pub(crate) fn add_row_product<const ROUNDS: bool>(
+    cpu: Cpu,
+    row: &[f32],
+    b: Matrix,
+    sum: &mut [f32],
+) {
+    vectorized!(cpu, |V| if b.is_row_major() {
+        by_rows::<V, ROUNDS>(row, b, sum)
+    } else {
+        by_columns::<V, ROUNDS>(row, b, sum)
+    });
 }
 
 #[inline(always)]

@@ -118,7 +118,7 @@ impl<'a> Target<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn set(&mut self, row: usize, col: usize, value: f32) {
+    pub(crate) fn set(&mut self, row: usize, col: usize, value: f32) {
         assert!(row < self.rows && col < self.cols);
         // SAFETY: the place is within the block, which this target alone can reach.
         unsafe { self.start.add(row * self.row_stride + col).write(value) };

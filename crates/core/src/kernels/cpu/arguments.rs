@@ -5,9 +5,10 @@ use std::ops::Range;
 use ashloom_kernels::{self as simd, Key};
 use burn::Tensor;
 use burn::backend::Flex;
+use burn::backend::flex::{FlexTensor, Layout};
 use burn::tensor::{DType, Int, bf16};
 
-use crate::host::Values;
+use crate::host::{self, Values};
 use crate::kernels::recurrent_spec::{DeltaInputs, DeltaShape, ShortConvSpec};
 use crate::kernels::spec::{AttentionShape, AttentionSpec, DropoutSpec, Matrix, Qkv, TableRows};
 
@@ -84,7 +85,12 @@ pub(super) fn with_attention<R>(
         .dropout
         .as_ref()
         .map(|dropout| (dropout.mask, row_keys(dropout)));
+    let (key_capacity, [k, v]) = match [&qkv.k, &qkv.v].map(in_cache) {
+        [Some((capacity, k)), Some((other, v))] if capacity == other => (capacity, [k, v]),
+        _ => (keys, [qkv.k, qkv.v].map(Values::of)),
+    };
     let call = simd::Attention {
+        key_capacity,
         batch,
         queries,
         keys,
@@ -101,8 +107,30 @@ pub(super) fn with_attention<R>(
             .as_ref()
             .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
     };
-    let Qkv { q, k, v } = qkv.map(Values::of);
-    kernel(call, [&q, &k, &v])
+    kernel(call, [&Values::of(qkv.q), &k, &v])
+}
+
+/// If `x`, `[batch, seq, width]`, is the start of each sequence in a longer buffer, the tokens that a sequence has room for,
+/// and the buffer from the first value of `x` to its last. So a step of generation does not copy the KV cache.
+fn in_cache(x: &Tensor<3>) -> Option<(usize, Values)> {
+    let [batch, seq, width] = x.dims();
+    let flex = x.clone().try_into_primitive::<Flex>().ok()?;
+    let layout = flex.layout();
+    let capacity = usize::try_from(layout.strides()[0]).ok()? / width;
+    let strides = [capacity * width, width, 1].map(usize::cast_signed);
+    if x.dtype() != DType::F32 || capacity <= seq || layout.strides()[..] != strides {
+        return None;
+    }
+
+    let start = layout.start_offset();
+    let end = start + ((batch - 1) * capacity + seq) * width;
+    let buffer = FlexTensor::from_arc(
+        flex.data_arc(),
+        Layout::contiguous([end].into()),
+        DType::F32,
+    );
+    let buffer = Tensor::<1>::from_primitive::<Flex>(buffer);
+    Some((capacity, Values::of(host::window(&buffer, start..end))))
 }
 
 /// Calls `kernel` with the description of a convolution and with the values of its input.
