@@ -249,6 +249,7 @@ fn a_bad_question_is_refused_by_its_line() {
     for (key, value, expected) in [
         ("label", json!(2), "from 0 to 1"),
         ("label", json!("B"), "give the index"),
+        ("label", json!(0.5), "give the index"),
         ("label", json!(null), "has null as `label`"),
         ("choices", json!("b, c"), "not a list"),
         ("choices", json!([]), "not a list"),
@@ -266,7 +267,9 @@ fn a_bad_question_is_refused_by_its_line() {
             "{error}"
         );
     }
-    workspace.write("good.jsonl", lines(&[good]));
+    let from_pandas = json!({"context": "a", "choices": ["b", "c"], "label": 1.0});
+    workspace.write("good.jsonl", lines(&[good, from_pandas]));
+    workspace.expect(0, "eval model.json --data good.jsonl");
     workspace.assert_refused(
         "eval model.json --data good.jsonl text.txt",
         "text.txt does not",

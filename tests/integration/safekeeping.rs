@@ -149,6 +149,45 @@ fn a_context_is_extended_with_a_new_rope_theta() {
 }
 
 #[test]
+fn a_rotary_override_counts_in_either_spelling() {
+    let workspace = Workspace::new();
+    let eval = |model: &str, setting: &str| {
+        let model = fixture(model);
+        let command =
+            "--data text.txt --tokenizer bytes --set model.vocab_size=256 --seq-len 32 --json";
+        format!("eval {} {command} {setting}", model.display())
+    };
+    // All these fixtures have `rope_parameters`, and the last setting of each case spells the change out there.
+    for (model, older, newer) in [
+        ("llama", "rope_theta=50", "rope_parameters={rope_theta=50}"),
+        (
+            "llama-scaled",
+            "rope_scaling={rope_type='linear',factor=2}",
+            "rope_parameters={rope_type='linear',factor=2,rope_theta=30}",
+        ),
+        (
+            "gemma3",
+            "rope_local_base_freq=3",
+            "rope_parameters={full_attention={rope_type='linear',factor=2,rope_theta=100},sliding_attention={rope_theta=3}}",
+        ),
+    ] {
+        let loss = |setting: &str| workspace.expect(0, &eval(model, setting)).0;
+        let overridden = loss(&format!("--set model.{older}"));
+        assert_ne!(overridden, loss(""), "{model}");
+        assert_eq!(overridden, loss(&format!("--set model.{newer}")), "{model}");
+    }
+
+    workspace.write(
+        "scaled.json",
+        r#"{"model_type": "llama", "rope_scaling": {"rope_type": "linear", "factor": 2}}"#,
+    );
+    workspace.assert_refused(
+        "plan --model scaled.json --ranks 8 --memory 80GiB --set model.rope_parameters.rope_theta=50",
+        "would have no effect",
+    );
+}
+
+#[test]
 fn eval_does_not_pass_off_a_meaningless_loss() {
     let workspace = publish("llama", |_, tensors| {
         // These bytes are a NaN.

@@ -169,6 +169,25 @@ impl Registry {
         self.resolve(model)
     }
 
+    /// [`Registry::resolve_architecture`], with the model's tokenizer.
+    #[doc(hidden)]
+    pub fn resolve_for_data(&self, model: &str) -> Result<ModelSource> {
+        if !self.presets.contains_key(model)
+            && let Some(name) = HubName::unless_local(model)
+        {
+            match hub::fetch(&name, Wanted::AllButWeights) {
+                Ok(snapshot) => {
+                    let source = self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model)?;
+                    return source.with_files_of(&snapshot.folder.into());
+                }
+                // An adapter's repository has no `config.json`.
+                Err(Error::Input(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.resolve(model)
+    }
+
     /// The checkpoint that `model` names, itself or as a run's newest; `None` if `model` names
     /// anything else.
     #[doc(hidden)]

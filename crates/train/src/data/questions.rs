@@ -238,10 +238,11 @@ fn choices_of(record: &Record) -> Result<Vec<String>> {
     }
 }
 
-/// HellaSwag and others write the index as a string.
+/// HellaSwag and others write the index as a string, and pandas may write it as a float.
 fn label_of(record: &Record, choices: usize) -> Result<usize> {
     let label = record.require("label", REMEDY)?;
-    match label.to_string().parse() {
+    let text = label.to_string();
+    match text.strip_suffix(".0").unwrap_or(&text).parse() {
         Ok(index) if index < choices => Ok(index),
         _ => Err(record.error(format!(
             "has {label:?} as `label`; give the index of the right choice, from 0 to {}",

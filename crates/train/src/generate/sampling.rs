@@ -90,12 +90,14 @@ fn likeliest(logits: &[f32], count: usize) -> Vec<Candidate> {
         logit: logit.into(),
     };
     let candidates = (0..).zip(logits).map(candidate);
+    if count == 1 {
+        let likelier =
+            |best: Candidate, next: Candidate| if next.logit > best.logit { next } else { best };
+        return Vec::from_iter(candidates.reduce(likelier));
+    }
+
     let order =
         |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
-
-    if count == 1 {
-        return Vec::from_iter(candidates.min_by(order));
-    }
     let mut candidates: Vec<_> = candidates.collect();
     let count = count.min(candidates.len());
     candidates.select_nth_unstable_by(count - 1, order);

@@ -22,7 +22,7 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
     // The first file fixes the commit, so that the others match it even if the branch moves on.
     // The cache keeps a commit's files in a folder that is named after the commit.
     let first_path = repository.require_first(match wanted {
-        Wanted::Config | Wanted::Model => CONFIG_FILE,
+        Wanted::Config | Wanted::AllButWeights | Wanted::Model => CONFIG_FILE,
         Wanted::Tokenizer => TOKENIZER_FILE,
         Wanted::Adapter => ADAPTER_CONFIG_FILE,
     })?;
@@ -35,8 +35,10 @@ pub(crate) fn fetch(name: &HubName, wanted: Wanted) -> Result<Snapshot> {
             repository.find(file)?;
         }
     }
-    if wanted == Wanted::Model {
+    if matches!(wanted, Wanted::AllButWeights | Wanted::Model) {
         repository.find(GENERATION_FILE)?;
+    }
+    if wanted == Wanted::Model {
         fetch_weights(&mut repository)?;
     }
     if wanted == Wanted::Adapter {

@@ -11,6 +11,8 @@ pub(crate) enum Wanted {
     Config,
     /// Only the tokenizer's files.
     Tokenizer,
+    /// A model's files without its weights.
+    AllButWeights,
     /// The configuration, the tokenizer, the generation settings and the weights.
     Model,
     /// A PEFT adapter's configuration and weights, and any tokenizer.

@@ -11,6 +11,7 @@
 pub(crate) mod architecture;
 pub(crate) mod base;
 pub(crate) mod base_source;
+mod overrides;
 mod peft;
 mod stored;
 
@@ -210,10 +211,10 @@ impl ModelSource {
     /// The same source with the model settings, the adapters and the tokenizer that `config` asks for.
     pub fn configured(&self, config: &RunConfig) -> Result<Self> {
         let mut source = self.clone();
-        for (key, value) in &config.model {
+        for key in config.model.keys() {
             self.check_is_setting(key)?;
-            source.config[key] = value.clone();
         }
+        overrides::apply(&mut source.config, &config.model)?;
 
         let tokenizer = config
             .data
@@ -243,9 +244,7 @@ impl ModelSource {
         if let Some(tokenizer) = tokenizer {
             source = source.with_tokenizer(tokenizer)?;
             // A new tokenizer clears the special tokens' ids, but not those that the user states.
-            for (key, value) in &config.model {
-                source.config[key] = value.clone();
-            }
+            overrides::apply(&mut source.config, &config.model)?;
         }
         Ok(source)
     }

@@ -41,13 +41,18 @@ struct ModelRecord {
 impl ModelSource {
     /// This model with the weights and the companion files of a Hugging Face folder.
     pub(crate) fn published_in(mut self, folder: Location) -> Result<Self> {
-        let companions = TOKENIZER_FILES.into_iter().chain([GENERATION_FILE]);
-        self.files = read_files(&folder, companions)?;
-        self.tokenizer = Tokenizer::from_model_files(&self.files, &folder);
-
+        self = self.with_files_of(&folder)?;
         let published = Published::open(folder.clone(), Budget::default())?;
         self.published_dtype = dtype_of_largest_weight(&published, &self.model);
         self.weights = Weights::Published(folder);
+        Ok(self)
+    }
+
+    /// Takes the tokenizer and the generation settings from a Hugging Face folder.
+    pub(crate) fn with_files_of(mut self, folder: &Location) -> Result<Self> {
+        let companions = TOKENIZER_FILES.into_iter().chain([GENERATION_FILE]);
+        self.files = read_files(folder, companions)?;
+        self.tokenizer = Tokenizer::from_model_files(&self.files, folder);
         Ok(self)
     }
 

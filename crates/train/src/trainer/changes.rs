@@ -22,7 +22,14 @@ const POSITION_SETTINGS: [&str; 5] = [
 
 /// The differences, in words, between the settings that decide the numbers of two runs.
 pub(super) fn between(old: &RunConfig, new: &RunConfig) -> Vec<String> {
-    describe_changes(&decisive_settings(old), &decisive_settings(new))
+    let mut settings = [old, new].map(decisive_settings);
+    // Unless it is stated, the last learning rate follows the peak, whose change is named already.
+    if old.optim.min_lr.is_none() && new.optim.min_lr.is_none() {
+        for settings in &mut settings {
+            settings.remove("optim.min_lr");
+        }
+    }
+    describe_changes(&settings[0], &settings[1])
 }
 
 /// The settings that decide a run's numbers. The layout, the micro-batch size, paths and the
