@@ -126,6 +126,17 @@ impl Batch {
     }
 
     /// One sequence of `tokens` with no targets, to look at what a model makes of it.
+    ///
+    /// # Errors
+    /// [`Error::Data`] if `tokens` is empty.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_core::Batch;
+    /// let batch = Batch::of_tokens(&[5, 6, 7])?;
+    /// assert_eq!(batch.samples().len(), 1);
+    /// # Ok::<_, ashloom_core::Error>(())
+    /// ```
     pub fn of_tokens(tokens: &[u32]) -> Result<Self> {
         Self::new(
             vec![Sample::new(tokens.to_vec(), vec![None; tokens.len()])],

@@ -156,6 +156,10 @@ impl Context<'_> {
 
     /// The logits that the run's frozen model gives for this micro-batch, with no dropout and no gradient. Only an
     /// [`Objective`](crate::Objective) can ask for them.
+    ///
+    /// # Errors
+    /// [`Error::Model`] outside an objective whose
+    /// [`needs_frozen_model`](crate::Objective::needs_frozen_model) returns true.
     #[doc(alias = "ref_model", alias = "teacher")]
     pub fn frozen_logits(&self) -> Result<Logits> {
         match &self.pass.frozen_logits {

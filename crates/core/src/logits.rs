@@ -64,6 +64,10 @@ impl Logits {
     /// ```text
     /// Σ softmax(teacher / T) · (log_softmax(teacher / T) − log_softmax(self / T))
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) unless both logits cover every token and the same
+    /// number of classes, cut in the same way by the layout.
     #[doc(alias = "kl_div", alias = "distillation")]
     pub fn kl_divergence(
         self,

@@ -130,6 +130,27 @@ impl Model {
     ///
     /// A parameter that the new head declares under an old path, such as the final norm, still gets its
     /// stored values. The old head's other tensors are skipped in files.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_core::{Axis, Context, Head, Init, Logits, Model, Result, nn};
+    /// # use burn::Tensor;
+    /// struct Classifier(nn::Linear);
+    ///
+    /// impl Head for Classifier {
+    ///     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+    ///         Ok(self.0.expand(x, ctx)?.into())
+    ///     }
+    /// }
+    ///
+    /// # fn example(model: Model, embed: Axis) -> Result<()> {
+    /// let labels = Axis::new("labels", 3);
+    /// let linear = nn::LinearConfig::new(Init::Constant(0.0));
+    /// let classifier = model
+    ///     .without_head()
+    ///     .head(|scope| Classifier(linear.init(&scope.at("score"), embed, labels)))?;
+    /// # Ok(()) }
+    /// ```
     pub fn without_head(self) -> ModelBuilder {
         let (mut builder, _) = self.take_head();
         let in_body = builder.model.parts.iter().flat_map(|part| &part.params);
@@ -156,6 +177,37 @@ impl Model {
 
     /// The same model with a head of your own around its head, such as one that adds a loss. `wrap` is
     /// given the old head, and may declare further parameters.
+    ///
+    /// # Errors
+    /// The first mistake in the declarations of `wrap`, as [`ModelBuilder::head`] reports it.
+    ///
+    /// # Example
+    /// A z-loss on any model:
+    ///
+    /// ```
+    /// # use ashloom_core::{Context, Head, Logits, Model, Result};
+    /// # use burn::Tensor;
+    /// struct WithZLoss(Box<dyn Head>);
+    ///
+    /// impl Head for WithZLoss {
+    ///     fn logits(&self, x: Tensor<3>, ctx: &Context) -> Result<Logits> {
+    ///         self.0.logits(x, ctx)
+    ///     }
+    ///
+    ///     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
+    ///         let terms = logits.cross_entropy(ctx)?;
+    ///         Ok(terms.loss + terms.log_sum_exp.square() * 1e-4)
+    ///     }
+    ///
+    ///     fn is_tokenwise(&self) -> bool {
+    ///         self.0.is_tokenwise()
+    ///     }
+    /// }
+    ///
+    /// # fn example(model: Model) -> Result<()> {
+    /// let model = model.wrap_head(|_, head| WithZLoss(head))?;
+    /// # Ok(()) }
+    /// ```
     pub fn wrap_head<H: Head>(
         self,
         wrap: impl FnOnce(&Scope, Box<dyn Head>) -> H,

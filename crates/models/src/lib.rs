@@ -29,4 +29,6 @@ pub use llama::{
     Qwen3MoeConfig, QwenWindows,
 };
 pub use olmo2::Olmo2Config;
-pub use qwen3_5::{Qwen3_5Config, Qwen3_5Dense, Qwen3_5MoeConfig, Qwen3_5Sparse};
+pub use qwen3_5::{
+    Qwen3_5Config, Qwen3_5Dense, Qwen3_5FamilyConfig, Qwen3_5MoeConfig, Qwen3_5Sparse,
+};

@@ -62,6 +62,14 @@ impl Registry {
 
     /// Takes the base of a PEFT folder, or of a checkpoint of adapters, from `base`: a path, a URL or a name on
     /// the hub. By default it is where the adapters say.
+    ///
+    /// # Example
+    /// ```no_run
+    /// # use ashloom_train::Registry;
+    /// # fn example(registry: Registry) -> ashloom_train::Result<()> {
+    /// let source = registry.with_base("models/base").resolve("adapters/tuned")?;
+    /// # Ok(()) }
+    /// ```
     pub fn with_base(self, base: impl Into<String>) -> Self {
         Self {
             base: Some(base.into()),
@@ -177,7 +185,8 @@ impl Registry {
         {
             match hub::fetch(&name, Wanted::AllButWeights) {
                 Ok(snapshot) => {
-                    let source = self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model)?;
+                    let source =
+                        self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model)?;
                     return source.with_files_of(&snapshot.folder.into());
                 }
                 // An adapter's repository has no `config.json`.

@@ -68,6 +68,23 @@ pub fn gelu(x: Split, ctx: &Context) -> Result<Split> {
 /// ```text
 /// y = x / 2 * (1 + erf(x / sqrt(2)))
 /// ```
+///
+/// # Example
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # ashloom_core::doctest::run(|scope| {
+/// let embed = Axis::new("embed", 16);
+/// let mlp = Axis::new("mlp", 64);
+/// let up_proj = nn::LinearConfig::new(Init::Normal(0.02)).init(&scope.at("up_proj"), embed, mlp);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let hidden = nn::exact_gelu(up_proj.expand(x, ctx)?, ctx)?;
+/// assert_eq!(hidden.axis(), mlp);
+/// # Ok(()) }}).unwrap();
+/// ```
 pub fn exact_gelu(x: Split, ctx: &Context) -> Result<Split> {
     x.apply(|x| ops::activation::exact_gelu(ctx, x))
 }
@@ -90,6 +107,10 @@ pub fn silu(x: Split, ctx: &Context) -> Result<Split> {
 ///
 /// # Shapes
 /// Each entry of `gate_up` has two values, `gate` and `up`, and each entry of the result has one.
+///
+/// # Errors
+/// [`Error::Model`](crate::Error::Model) if the entries of `gate_up` do not have two values, or if
+/// `limit` is not positive.
 ///
 /// # Example
 /// ```

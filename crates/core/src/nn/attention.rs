@@ -143,6 +143,13 @@ impl Attention {
     }
 
     /// [`Attention::forward`] with a bias on the scores, or with sinks.
+    ///
+    /// [`ScoreTerms`] has an example.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if the axes of `q`, `k` and `v` do not fit each other,
+    /// if one of the `terms` has the wrong shape, if the scale, the soft cap or the window is not
+    /// positive, or if bidirectional attention meets a generation cache.
     pub fn forward_with(
         &self,
         q: Split,

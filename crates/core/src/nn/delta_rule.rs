@@ -106,6 +106,10 @@ impl DeltaRule {
     }
 
     /// Writes the values `v` under the keys `k`, and reads with the queries `q`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if the inputs do not have the shapes that
+    /// [`DeltaRule`] lists, or if they are the rows of an expert, which have no positions.
     pub fn forward(
         &self,
         q: Split,

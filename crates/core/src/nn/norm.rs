@@ -84,6 +84,10 @@ impl RmsNorm {
     ///
     /// # Shapes
     /// All are `[batch, seq, axis]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` and `branch` differ in shape or do not have the
+    /// norm's width, or if the layout cuts the norm's axis.
     #[doc(alias = "fused_add_rms_norm")]
     pub fn forward_residual(
         &self,
@@ -115,6 +119,9 @@ impl RmsNorm {
 
     /// Normalizes over all entries of `x` together, such as all heads of the queries. `x` must lie
     /// along the norm's own axis, which a layout may then cut.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` lies along another axis.
     pub fn forward_across(&self, x: Split, ctx: &Context) -> Result<Split> {
         let axis = self.weight.axes()[0];
         x.check_axis(axis, ctx)?;
@@ -228,6 +235,10 @@ impl LayerNorm {
     ///
     /// # Shapes
     /// All are `[batch, seq, axis]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` and `branch` differ in shape or do not have the
+    /// norm's width, or if the layout cuts the norm's axis.
     #[doc(alias = "fused_add_layer_norm")]
     pub fn forward_residual(
         &self,

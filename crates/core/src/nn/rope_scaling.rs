@@ -79,18 +79,28 @@ impl RopeParameters {
     }
 
     /// The share of a head that is rotated: `partial_rotary_factor`, or else `default`.
+    ///
+    /// # Errors
+    /// [`Error::Config`] if the stated share is not a positive number.
     pub fn rotated_share(&self, default: f64) -> Result<f64> {
         self.positive_or("partial_rotary_factor", default)
     }
 
     /// A rotation of `width` values, with the [attention factor](Self::attention_factor) applied to them.
     /// `theta` and `max_positions` count where the parameters state no base or original length.
+    ///
+    /// # Errors
+    /// Those of [`RopeParameters::frequencies`] and [`RopeParameters::attention_factor`].
     pub fn rotary(&self, width: usize, theta: f64, max_positions: usize) -> Result<Rotary> {
         let frequencies = self.frequencies(width, theta, max_positions)?;
         Ok(Rotary::new(frequencies).with_amplitude(self.attention_factor()?))
     }
 
     /// The scaled frequencies of [`RopeParameters::rotary`].
+    ///
+    /// # Errors
+    /// [`Error::Config`] if `width` is not an even number from 2 to 65,536, if the `rope_type` is
+    /// not implemented, or if a number that the scaling needs is missing or out of range.
     pub fn frequencies(&self, width: usize, theta: f64, max_positions: usize) -> Result<Vec<f32>> {
         if !width.is_multiple_of(2) || !(2..=65_536).contains(&width) {
             return Err(Error::Config(format!(
@@ -122,6 +132,9 @@ impl RopeParameters {
     }
 
     /// What the rotated values of queries and keys are multiplied by: 1, unless YaRN sharpens attention.
+    ///
+    /// # Errors
+    /// [`Error::Config`] if a number that YaRN needs is missing or out of range.
     pub fn attention_factor(&self) -> Result<f64> {
         if self.rope_type() == "yarn" {
             yarn_attention_factor(self)

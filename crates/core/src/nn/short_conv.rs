@@ -124,6 +124,10 @@ pub struct ShortConv {
 
 impl ShortConv {
     /// Convolves `x`, which must lie along the layer's channels.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` lies along another axis, or holds the rows of
+    /// an expert, which have no positions.
     pub fn forward(&self, x: Split, ctx: &Context) -> Result<Split> {
         x.check_axis(self.weight.axes()[0], ctx)?;
         x.check_positions("a convolution", ctx)?;

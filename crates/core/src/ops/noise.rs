@@ -12,6 +12,22 @@ impl Context<'_> {
     ///
     /// Each depends on the run's seed, the step, the call, and the token's place in the global batch.
     /// Burn's own generator gives no such promise, so a part that draws from it is refused.
+    ///
+    /// # Example
+    /// Noise on the embeddings during training, as in NEFTune:
+    ///
+    /// ```
+    /// # use ashloom_core::{Context, Result};
+    /// # use burn::Tensor;
+    /// # fn example(x: Tensor<3>, ctx: &Context) -> Result<()> {
+    /// let width = x.dims()[2];
+    /// let noisy = if ctx.is_training() {
+    ///     x + (ctx.uniform(width) - 0.5) * 0.01
+    /// } else {
+    ///     x
+    /// };
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "rand")]
     pub fn uniform(&self, width: usize) -> Tensor<3> {
         self.noise(self.text_positions(), width, |key| key.uniform() as f32)

@@ -17,6 +17,22 @@ impl Context<'_> {
     ///
     /// # Shapes
     /// `[batch, seq, any]` to `[batch, any]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` does not have the axes `batch` and `seq`.
+    ///
+    /// # Example
+    /// A penalty on the sum of each sequence's hidden states:
+    ///
+    /// ```
+    /// # use ashloom_core::{Context, Result};
+    /// # use burn::Tensor;
+    /// # fn example(x: Tensor<3>, ctx: &Context) -> Result<()> {
+    /// let sums = ctx.sum_over_sequence(x)?; // [batch, embed]
+    /// let penalties = sums.square().sum_dim(1).flatten(0, 1); // [batch]
+    /// ctx.add_sequence_loss("drift", penalties, 1e-4);
+    /// # Ok(()) }
+    /// ```
     pub fn sum_over_sequence(&self, x: Tensor<3>) -> Result<Tensor<2>> {
         if x.dims()[..2] != self.token_shape() {
             return Err(self.model_error(format!(

@@ -10,8 +10,29 @@ use crate::check::{
 };
 
 /// Gemma 2.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Gemma2Config;
+/// let mut config = Gemma2Config::default();
+/// config.num_hidden_layers = 4;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 pub type Gemma2Config = GemmaConfig<Gemma2>;
+
 /// Gemma 3, for text alone.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Gemma3Config;
+/// let mut config = Gemma3Config::default();
+/// config.num_hidden_layers = 4;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 pub type Gemma3Config = GemmaConfig<Gemma3>;
 
 /// A version of Gemma. The trait is not exported, so it can change.
@@ -22,6 +43,7 @@ pub trait Version: Default {
 
 /// Marks a configuration as Gemma 2's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Gemma2;
 
 impl Version for Gemma2 {
@@ -30,6 +52,7 @@ impl Version for Gemma2 {
 
 /// Marks a configuration as Gemma 3's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Gemma3;
 
 impl Version for Gemma3 {

@@ -8,6 +8,17 @@ use serde_json::{Map, Value};
 use crate::check::{require_divides, require_positive, require_whole_heads, sliding_flags};
 
 /// gpt-oss, with transformers' names and defaults.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::GptOssConfig;
+/// let mut config = GptOssConfig::default();
+/// config.num_hidden_layers = 4;
+/// config.num_local_experts = 32;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

@@ -9,10 +9,44 @@ use super::variants::sliding_window;
 use crate::check::require_positive;
 
 /// Mixtral: Mistral with a few large experts.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::MixtralConfig;
+/// let mut config = MixtralConfig::mixtral_8x7b();
+/// config.num_hidden_layers = 4;
+/// config.variant.experts.num_local_experts = Some(4);
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 pub type MixtralConfig = FamilyConfig<Mixtral>;
+
 /// Qwen3-MoE: Qwen3 with many small experts, in all blocks or in some.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Qwen3MoeConfig;
+/// let mut config = Qwen3MoeConfig::moe_tiny();
+/// config.variant.experts.num_experts = Some(16);
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 pub type Qwen3MoeConfig = FamilyConfig<Qwen3Moe>;
+
 /// OLMoE: Llama with many small experts, and with norms over all heads' queries and keys.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::OlmoeConfig;
+/// let mut config = OlmoeConfig::default();
+/// config.num_hidden_layers = 4;
+/// config.variant.experts.num_experts = Some(16);
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 pub type OlmoeConfig = FamilyConfig<Olmoe>;
 
 /// The settings of the experts and their router. Each that is left out has its family's default.

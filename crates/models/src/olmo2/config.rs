@@ -8,6 +8,16 @@ use serde_json::{Map, Value};
 use crate::check::{require_activation, require_divides, require_positive, require_whole_heads};
 
 /// OLMo 2, with transformers' names and defaults.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Olmo2Config;
+/// let mut config = Olmo2Config::default();
+/// config.num_hidden_layers = 4;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

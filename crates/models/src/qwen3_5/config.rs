@@ -11,8 +11,32 @@ use crate::check::{require_activation, require_divides, require_positive};
 const LINEAR_ATTENTION: &str = "linear_attention";
 const FULL_ATTENTION: &str = "full_attention";
 
+/// Qwen3.5 with dense MLPs, for text alone.
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Qwen3_5Config;
+/// let mut config = Qwen3_5Config::default();
+/// config.num_hidden_layers = 4;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
+pub type Qwen3_5Config = Qwen3_5FamilyConfig<Qwen3_5Dense>;
+
 /// Qwen3.5 with experts, for text alone.
-pub type Qwen3_5MoeConfig = Qwen3_5Config<Qwen3_5Sparse>;
+///
+/// # Example
+/// ```
+/// # use ashloom_core::Architecture;
+/// # use ashloom_models::Qwen3_5MoeConfig;
+/// let mut config = Qwen3_5MoeConfig::default();
+/// config.num_hidden_layers = 4;
+/// config.mlp.num_experts = 32;
+/// assert_eq!(config.build()?.block_count(), 4);
+/// # Ok::<_, ashloom_core::Error>(())
+/// ```
+pub type Qwen3_5MoeConfig = Qwen3_5FamilyConfig<Qwen3_5Sparse>;
 
 /// The settings of a kind of MLP. The trait is not exported, so it can change.
 pub trait MlpSettings: Default + Serialize + DeserializeOwned {
@@ -77,11 +101,11 @@ impl MlpSettings for Qwen3_5Sparse {
     const DEFAULT_SIZES: [usize; 3] = [2048, 40, 2];
 }
 
-/// Qwen3.5 for text alone, with transformers' names and defaults.
+/// Qwen3.5 for text alone, with transformers' names and defaults. `M` is the kind of MLP.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, bound = "M: MlpSettings")]
 #[non_exhaustive]
-pub struct Qwen3_5Config<M = Qwen3_5Dense> {
+pub struct Qwen3_5FamilyConfig<M> {
     /// The number of token ids.
     pub vocab_size: usize,
     /// The width of the hidden state.
@@ -135,7 +159,7 @@ pub struct Qwen3_5Config<M = Qwen3_5Dense> {
     pub mlp: M,
 }
 
-impl<M: MlpSettings> Default for Qwen3_5Config<M> {
+impl<M: MlpSettings> Default for Qwen3_5FamilyConfig<M> {
     fn default() -> Self {
         let [hidden_size, num_hidden_layers, num_key_value_heads] = M::DEFAULT_SIZES;
         Self {
@@ -168,7 +192,7 @@ impl<M: MlpSettings> Default for Qwen3_5Config<M> {
     }
 }
 
-impl<M> Qwen3_5Config<M> {
+impl<M> Qwen3_5FamilyConfig<M> {
     pub(super) fn check(&self) -> Result<()> {
         let heads = ("num_attention_heads", self.num_attention_heads);
         let kv_heads = ("num_key_value_heads", self.num_key_value_heads);

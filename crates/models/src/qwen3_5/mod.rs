@@ -28,7 +28,9 @@ use ashloom_core::nn::{
 use ashloom_core::{Architecture, Axis, Block, Context, Init, Key, Model, Param, Result, Scope};
 use burn::Tensor;
 use burn::tensor::activation::{log_sigmoid, sigmoid};
-pub use config::{Qwen3_5Config, Qwen3_5Dense, Qwen3_5MoeConfig, Qwen3_5Sparse};
+pub use config::{
+    Qwen3_5Config, Qwen3_5Dense, Qwen3_5FamilyConfig, Qwen3_5MoeConfig, Qwen3_5Sparse,
+};
 
 use crate::check::require_positive;
 use crate::parts::{SwigluMlp, TokenTables};
@@ -71,7 +73,7 @@ impl Architecture for Qwen3_5MoeConfig {
     }
 }
 
-fn build<M>(config: &Qwen3_5Config<M>, mlp: impl Fn(&Scope) -> FeedForward) -> Result<Model> {
+fn build<M>(config: &Qwen3_5FamilyConfig<M>, mlp: impl Fn(&Scope) -> FeedForward) -> Result<Model> {
     config.check()?;
     let rotary = config.rotary()?;
     let norm =
@@ -184,7 +186,7 @@ impl GatedDeltaNet {
     }
     // ANCHOR_END: delta_net
 
-    fn new<M>(scope: &Scope, config: &Qwen3_5Config<M>) -> Self {
+    fn new<M>(scope: &Scope, config: &Qwen3_5FamilyConfig<M>) -> Self {
         let embed = config.embed();
         let heads = Axis::new("heads", config.linear_num_value_heads);
         let values = heads.of_width(config.linear_value_head_dim);
@@ -254,7 +256,7 @@ impl GatedAttention {
         self.o_proj.contract(gated, ctx)
     }
 
-    fn new<M>(scope: &Scope, config: &Qwen3_5Config<M>, rotary: &Rotary) -> Self {
+    fn new<M>(scope: &Scope, config: &Qwen3_5FamilyConfig<M>, rotary: &Rotary) -> Self {
         let embed = config.embed();
         let heads = Axis::new("heads", config.num_attention_heads).of_width(config.head_dim);
         let with_gates = heads.of_width(config.head_dim.saturating_mul(2));

@@ -101,6 +101,10 @@ pub trait Communicator: Send + Sync {
     /// that an empty tensor is always on the CPU.
     ///
     /// The default sends one message to each rank, with the tag `1 << 62`.
+    ///
+    /// # Errors
+    /// [`Error::Misuse`] unless there is an `f32` piece and a length for each rank.
+    /// [`Error::Communication`] if a piece arrives with another length than expected.
     #[doc(alias = "all_to_all_single", alias = "alltoallv")]
     fn all_to_all(
         &self,

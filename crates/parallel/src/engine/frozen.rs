@@ -16,6 +16,19 @@ use crate::runtime::RankRuntime;
 use crate::state::{FirstWeights, Stores, WeightStore};
 
 /// The model whose logits an [`Objective`](ashloom_core::Objective) reads. It is sharded as the trained model is.
+///
+/// # Example
+/// ```
+/// # use std::sync::Arc;
+/// # use ashloom_core::{Model, Objective};
+/// # use ashloom_parallel::{EngineBuilder, FrozenModel, Weights};
+/// # fn example(builder: EngineBuilder, distillation: Arc<dyn Objective>, teacher: Arc<Model>) {
+/// let weights = Weights::Published("models/teacher".into());
+/// let builder = builder
+///     .objective(distillation)
+///     .frozen_model(FrozenModel::Other(teacher, weights));
+/// # }
+/// ```
 #[derive(Clone, Default)]
 #[non_exhaustive]
 #[doc(alias = "ref_model", alias = "teacher")]
@@ -25,6 +38,7 @@ pub enum FrozenModel {
     #[default]
     FirstWeights,
     /// [`FrozenModel::FirstWeights`] of the run whose checkpoint the engine loads, even without resuming that run.
+    #[doc(hidden)]
     FirstWeightsOfCheckpoint,
     /// Another model with the same vocabulary, and its weights. Checkpoints hold nothing of it.
     Other(Arc<Model>, Weights),

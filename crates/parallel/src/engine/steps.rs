@@ -178,6 +178,22 @@ impl Engine {
     /// The hidden states of this rank's `batch`, each `[batch, seq, embed]`. State 0 is the embedding's
     /// output, and state `n` is what `n` blocks have made of it, before any final norm. A rank of a
     /// pipeline gets those of its own stage.
+    ///
+    /// # Errors
+    /// [`Error::Model`] if `batch` has a token or a position that the model lacks, or if the model
+    /// fails. [`Error::Misuse`] if an earlier update failed halfway.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_core::Batch;
+    /// # use ashloom_parallel::Engine;
+    /// # fn example(engine: &Engine) -> ashloom_parallel::Result<()> {
+    /// let batch = Batch::of_tokens(&[5, 6, 7])?;
+    /// for (blocks, state) in engine.hidden_states(&batch)? {
+    ///     println!("after {blocks} blocks: {state}");
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "output_hidden_states", alias = "activations")]
     pub fn hidden_states(&self, batch: &Batch) -> Result<BTreeMap<usize, Tensor<3>>> {
         Ok(self.look(Goal::HiddenStates, batch)?.hidden_states)

@@ -13,6 +13,19 @@ use crate::state::Shard;
 
 impl Engine {
     /// All of the parameter at `path`, which has `D` dimensions, on every rank. Collective.
+    ///
+    /// # Errors
+    /// [`Error::Misuse`] if the model has no such parameter, if the parameter does not have `D`
+    /// dimensions, or if an earlier update failed halfway.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_parallel::Engine;
+    /// # fn example(engine: &Engine) -> ashloom_parallel::Result<()> {
+    /// let table = engine.weight::<2>("model.embed_tokens.weight")?;
+    /// let [vocab, embed] = table.dims();
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "get_parameter", alias = "full_tensor")]
     pub fn weight<const D: usize>(&self, path: &str) -> Result<Tensor<D>> {
         self.check_intact()?;
@@ -43,6 +56,20 @@ impl Engine {
 
     /// Replaces the parameter at `path`, and leaves its optimizer state as it is. Every rank must call
     /// this between the same two passes, with the same `values`.
+    ///
+    /// # Errors
+    /// [`Error::Misuse`] if the model has no such parameter, if `values` has another shape or
+    /// differs between ranks, if the parameter belongs to the base of adapters, or if an earlier
+    /// update failed halfway.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_parallel::Engine;
+    /// # fn example(engine: &Engine) -> ashloom_parallel::Result<()> {
+    /// let scale = engine.weight::<1>("model.norm.weight")?;
+    /// engine.set_weight("model.norm.weight", scale * 0.5)?;
+    /// # Ok(()) }
+    /// ```
     pub fn set_weight<const D: usize>(&self, path: &str, values: Tensor<D>) -> Result<()> {
         self.check_intact()?;
         let param = self.param_at(path)?;
@@ -98,6 +125,19 @@ impl Engine {
 
     /// For each parameter by its path, the norm of what `part_of` gives for its shards, with each value
     /// counted once. `Shard::gradient` gives the gradients' norms. Collective.
+    ///
+    /// # Errors
+    /// If the device or another rank fails.
+    ///
+    /// # Example
+    /// ```
+    /// # use ashloom_parallel::{Engine, Shard};
+    /// # fn example(engine: &Engine) -> ashloom_parallel::Result<()> {
+    /// for (path, norm) in engine.norms(Shard::gradient)? {
+    ///     println!("{path}: {norm}");
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn norms(
         &self,
         part_of: impl Fn(&Shard) -> Option<Tensor<1>>,

@@ -15,6 +15,25 @@ use crate::{Error, ModelSource, Result, RunConfig};
 /// Writes the mean of the `models` as a checkpoint in f32, with the configuration and the tokenizer of the first.
 ///
 /// Each model comes with its weight in the mean, which is relative to the others'. All must have the same tensors.
+///
+/// # Errors
+/// [`Error::Input`] if a weight in the mean is negative or their sum is zero, if a model is an
+/// architecture without weights or has adapters, if the models differ in shape or tokenizer, or if
+/// the memory budget is too small. It also fails if a model cannot be read or `to` cannot be
+/// written.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_train::convert::{Destination, average};
+/// # use ashloom_train::{Registry, RunConfig};
+/// # fn example(registry: &Registry) -> ashloom_train::Result<()> {
+/// let models = [
+///     (registry.resolve("runs/first")?, 3.0),
+///     (registry.resolve("runs/second")?, 1.0),
+/// ];
+/// average(&models, &Destination::from("soup"), &RunConfig::default())?;
+/// # Ok(()) }
+/// ```
 #[doc(alias = "model_soup", alias = "merge")]
 pub fn average(models: &[(ModelSource, f64)], to: &Destination, config: &RunConfig) -> Result<()> {
     let shares = shares_of(models)?;

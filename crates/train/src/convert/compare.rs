@@ -44,6 +44,18 @@ pub struct TensorDifference {
 
 /// The digest of a model's weights, which is the same under every layout, and as a checkpoint or an `f32` export.
 /// For a checkpoint of adapters it leaves out the base.
+///
+/// # Errors
+/// If `model` cannot be found, or its tensors cannot be read.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_store::Budget;
+/// # use ashloom_train::{Registry, convert::digest};
+/// # fn example(registry: &Registry) -> ashloom_train::Result<()> {
+/// println!("{}", digest(registry, "runs/first", Budget::default())?);
+/// # Ok(()) }
+/// ```
 pub fn digest(registry: &Registry, model: &str, budget: Budget) -> Result<String> {
     let mut tensors = StoredTensors::open(registry, model, budget)?;
     tensors.drop_optimizer_state();
@@ -61,6 +73,22 @@ pub fn digest(registry: &Registry, model: &str, budget: Budget) -> Result<String
 }
 
 /// Compares all tensors of two models, as [`Registry::resolve`] finds them, within the memory `budget`.
+///
+/// # Errors
+/// If either model cannot be found or read, or if `budget` is too small to read both at once.
+/// Models that differ are no error.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_store::Budget;
+/// # use ashloom_train::{Registry, convert::diff};
+/// # fn example(registry: &Registry) -> ashloom_train::Result<()> {
+/// let comparison = diff(registry, "runs/first", "runs/second", Budget::default())?;
+/// for tensor in &comparison.differences {
+///     println!("{} differs by up to {}", tensor.name, tensor.max_abs);
+/// }
+/// # Ok(()) }
+/// ```
 pub fn diff(registry: &Registry, first: &str, second: &str, budget: Budget) -> Result<Comparison> {
     let budget = share_of_budget(budget, 2)?;
     let mut first = StoredTensors::open(registry, first, budget)?;

@@ -42,6 +42,24 @@ pub fn evaluate(source: &ModelSource, config: &RunConfig) -> Result<Evaluation> 
 }
 
 /// [`evaluate`] with a frozen model, if one is given: the reference for pairs of answers, and otherwise a teacher.
+///
+/// # Errors
+/// [`Error::Input`] if a setting or the data is wrong. [`Error::Engine`] if the layout does not
+/// suit a model, or if weights cannot be read. The failure of one of several ranks comes inside
+/// [`Error::Rank`].
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_train::{ModelSource, RunConfig, evaluate_against};
+/// # fn example(tuned: &ModelSource, reference: &ModelSource) -> ashloom_train::Result<()> {
+/// let mut config = RunConfig::default();
+/// config.data.paths = vec!["pairs.jsonl".into()];
+/// let evaluation = evaluate_against(tuned, Some(reference), &config)?;
+/// if let Some(preferences) = evaluation.preferences {
+///     println!("accuracy: {}", preferences.accuracy);
+/// }
+/// # Ok(()) }
+/// ```
 pub fn evaluate_against(
     source: &ModelSource,
     frozen: Option<&ModelSource>,

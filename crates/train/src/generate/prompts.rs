@@ -20,6 +20,24 @@ const BATCHES_SORTED_TOGETHER: usize = 16;
 ///
 /// `on_completion` gets each prompt's index and its completion, in order, and may break off. Of several processes, only
 /// the first gets any. Each prompt has random draws of its own, which do not depend on the batch size.
+///
+/// # Errors
+/// [`Error::Input`] if `config.run.batch` is 0, or if `sampling` or a prompt is refused.
+/// [`Error::Engine`] if the layout does not suit the model, or if its weights cannot be read. The
+/// failure of one of several ranks comes inside [`Error::Rank`].
+///
+/// # Example
+/// ```no_run
+/// # use std::ops::ControlFlow;
+/// # use ashloom_train::{ModelSource, RunConfig, Sampling, generate_each};
+/// # fn example(source: &ModelSource, config: &RunConfig) -> ashloom_train::Result<()> {
+/// let prompts = ["Once upon a time", "The capital of France is"];
+/// generate_each(source, config, &prompts, &Sampling::default(), |index, completion| {
+///     println!("{}{}", prompts[index], completion.text);
+///     ControlFlow::Continue(())
+/// })?;
+/// # Ok(()) }
+/// ```
 pub fn generate_each(
     source: &ModelSource,
     config: &RunConfig,

@@ -10,6 +10,17 @@ use ashloom_core::{Context, Logits, Loss, Objective, Per, Result};
 ///
 /// The factor `T²` keeps the gradient's size from depending on the temperature. The two parts are logged as
 /// `distill/kl` and `distill/hard_loss`, without their factors.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_train::{ModelSource, RunConfig, Trainer, objective::Distillation};
+/// # fn example(student: ModelSource, teacher: ModelSource, config: RunConfig) -> ashloom_train::Result<()> {
+/// Trainer::new(student, config)
+///     .objective(Distillation::new(2.0, 0.1))
+///     .frozen_model(teacher)
+///     .run()?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Distillation {
     temperature: f32,

@@ -15,6 +15,29 @@ pub(crate) mod metric {
 }
 
 /// What a model makes of the two answers of each [pair](crate::data::preference_pair). Each tensor is `[batch]`.
+///
+/// # Example
+/// SimPO, which compares the mean log-probabilities and needs no frozen model:
+///
+/// ```
+/// # use ashloom_core::{Context, Logits, Loss, Objective, Result};
+/// # use ashloom_train::objective::Answers;
+/// # use burn::tensor::activation::log_sigmoid;
+/// struct SimPo {
+///     beta: f32,
+///     gamma: f32,
+/// }
+///
+/// impl Objective for SimPo {
+///     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Loss> {
+///         let answers = Answers::of(logits, ctx)?;
+///         let chosen = answers.chosen / answers.chosen_len;
+///         let rejected = answers.rejected / answers.rejected_len;
+///         let margin = (chosen - rejected) * self.beta - self.gamma;
+///         Ok(Loss::PerSequence(log_sigmoid(margin).neg()))
+///     }
+/// }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Answers {
@@ -30,6 +53,9 @@ pub struct Answers {
 
 impl Answers {
     /// Scores the micro-batch's pairs by `logits`.
+    ///
+    /// # Errors
+    /// [`Error::Data`] if the samples are not pairs of answers.
     pub fn of(logits: Logits, ctx: &Context) -> Result<Self> {
         let Some(is_rejected) = ctx.field(IS_REJECTED) else {
             return Err(Error::Data(
@@ -62,6 +88,15 @@ impl Answers {
 /// ```
 ///
 /// As in TRL, dropout is off.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_train::{ModelSource, RunConfig, Trainer, objective::Dpo};
+/// # fn example(source: ModelSource, mut config: RunConfig) -> ashloom_train::Result<()> {
+/// config.data.paths = vec!["pairs.jsonl".into()];
+/// Trainer::new(source, config).objective(Dpo::new(0.1)).run()?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[doc(alias = "DPOTrainer")]
 pub struct Dpo {

@@ -10,6 +10,17 @@ use ashloom_parallel::AVERAGE;
 /// At step `t` the average gives the weights of step `s` a share in proportion to `decay^(t - s)`, so
 /// it owes nothing to the initial weights. [`LoadRules::ema`](ashloom_parallel::LoadRules::ema)
 /// reads it from a checkpoint in place of the weights.
+///
+/// # Example
+/// For a training loop of your own. A run sets `optim.ema_decay` instead.
+///
+/// ```
+/// # use std::sync::Arc;
+/// # use ashloom_parallel::Training;
+/// # use ashloom_train::optim::{AdamW, Ema};
+/// let optimizer = Ema::new(Arc::new(AdamW::default()), 0.999);
+/// let training = Training::new(Arc::new(optimizer), 0.0);
+/// ```
 #[derive(Clone)]
 #[doc(alias = "AveragedModel", alias = "Polyak")]
 pub struct Ema {

@@ -17,6 +17,7 @@ use crate::{Error, ModelSource, Result, RunConfig, optim};
 
 /// The share of each rank's memory that a plan may fill. The rest is for what no estimate foresees, such as the buffers of
 /// libraries.
+#[doc(hidden)]
 pub const USABLE_MEMORY: f64 = 0.9;
 
 /// Without a budget of tokens, days are estimated for this many tokens for each parameter, as in Chinchilla.
@@ -33,6 +34,12 @@ pub fn plan(source: &ModelSource, config: &RunConfig, ranks: usize, memory: u64)
 
 /// [`plan`] for machines of your own, or with part of the layout fixed.
 ///
+/// # Errors
+/// [`Error::Input`] if `ranks` or the batch size is out of range, or if `options` fixes a key that
+/// `[parallel]` does not have. [`Error::Engine`] if a figure of the hardware is out of range. If no
+/// layout fits, the plan has no layouts, which is no error.
+///
+/// # Example
 /// ```no_run
 /// # use ashloom_train::{ModelSource, RunConfig, planner::{Hardware, PlanOptions, plan_with}};
 /// # fn example(source: &ModelSource, mut config: RunConfig) -> ashloom_train::Result<()> {

@@ -18,6 +18,7 @@ pub struct PlanOptions {
 
 impl PlanOptions {
     /// The figures that a plan for `config` uses.
+    #[doc(hidden)]
     pub fn hardware_for(&self, config: &RunConfig) -> Hardware {
         match self.hardware {
             Some(hardware) => hardware,

@@ -144,6 +144,7 @@ impl ModelSource {
 
     /// The name or path of the reference that these weights were tuned against, if their run stated one with
     /// `dpo.reference`.
+    #[doc(hidden)]
     pub fn stated_reference(&self) -> Option<&str> {
         self.dpo.as_ref()?.reference.as_deref()
     }
@@ -328,6 +329,21 @@ impl ModelSource {
 
     /// Loads the model on one rank on the CPU, to look at its logits and hidden states. For any other
     /// layout or device, build an [`Engine`] with [`ModelSource::weights`].
+    ///
+    /// # Errors
+    /// If the weights cannot be read or do not belong to the model, or if the base of its adapters
+    /// has changed.
+    ///
+    /// # Example
+    /// ```no_run
+    /// # use ashloom_core::Batch;
+    /// # use ashloom_train::Registry;
+    /// # fn example(registry: &Registry) -> ashloom_train::Result<()> {
+    /// let engine = registry.resolve("runs/first")?.load()?;
+    /// let batch = Batch::of_tokens(&[5, 6, 7])?;
+    /// let logits = engine.logits(&batch)?;
+    /// # Ok(()) }
+    /// ```
     pub fn load(&self) -> Result<Engine> {
         self.check_base(Budget::default(), None)?;
         let builder = self.engine(&RunConfig::default());

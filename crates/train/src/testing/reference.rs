@@ -30,6 +30,20 @@ const HIDDEN_STATES: &str = "hidden_states.";
 /// ```
 ///
 /// The hidden states are optional. Dropout and any auxiliary loss must be off on both sides.
+///
+/// # Errors
+/// [`Error::Mismatch`] if a value differs from the recorded one. It also fails if the record or the
+/// weights cannot be read, or if a layout does not suit the model.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_parallel::Layout;
+/// # use ashloom_train::{Registry, testing::check_reference};
+/// # fn example(registry: &Registry) -> ashloom_train::Result<()> {
+/// let source = registry.resolve("fixtures/model")?;
+/// check_reference(&source, "fixtures/reference", &[Layout::new(1, 2, 1)])?;
+/// # Ok(()) }
+/// ```
 pub fn check_reference(
     source: &ModelSource,
     folder: impl Into<Location>,

@@ -74,6 +74,9 @@ impl Trainer {
     }
 
     /// Trains, and validates, by this loss in place of the model's own or of DPO.
+    ///
+    /// [`Objective`] shows how to write one, and [`Distillation`](crate::objective::Distillation)
+    /// how to train by one.
     pub fn objective(mut self, objective: impl Objective) -> Self {
         self.options.objective = Some(Arc::new(objective));
         self

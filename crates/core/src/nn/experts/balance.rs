@@ -27,6 +27,9 @@ impl Routing {
     ///
     /// # Shapes
     /// `probabilities` is `[batch, seq, experts]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `probabilities` has another shape.
     #[doc(alias = "aux_loss", alias = "load_balancing_loss")]
     pub fn add_balance_loss(
         &self,
@@ -71,6 +74,9 @@ impl Routing {
     ///
     /// # Shapes
     /// `logits` is `[batch, seq, experts]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `logits` has another shape.
     pub fn add_z_loss(&self, logits: Tensor<3>, weight: f32, ctx: &Context) -> Result<()> {
         check_shape(
             ctx,
@@ -134,6 +140,32 @@ fn add_averaged(ctx: &Context, name: &str, per_token: Tensor<3>, weight: f32) {
 /// The load is counted over the global batch, and the bias moves once in each step. It is a
 /// parameter, so it is saved and can be frozen, but it takes no optimizer and is no part of the
 /// gradient norm.
+///
+/// # Example
+/// In a router of your own.
+/// [`RouterConfig::with_balancing_bias`](super::RouterConfig::with_balancing_bias) does the same
+/// for the usual router.
+///
+/// ```
+/// # use ashloom_core::{Axis, Context, Init, Result, nn};
+/// # use burn::Tensor;
+/// # use burn::tensor::activation::sigmoid;
+/// # ashloom_core::doctest::run(|scope| {
+/// let embed = Axis::new("embed", 16);
+/// let experts = nn::Experts::new(scope, 8, 2);
+/// let gate = nn::LinearConfig::new(Init::Normal(0.02)).init(&scope.at("gate"), embed, experts.axis());
+/// let bias = nn::BalancingBias::new(&scope.at("gate"), "e_score_correction_bias", experts, 0.001);
+///
+/// // In the forward pass:
+/// # move |ctx: &Context| -> Result<()> {
+/// let x = Tensor::ones([2, 4, 16], &ctx.device());
+/// let scores = sigmoid(gate.forward(x, ctx)?); // [batch, seq, experts]
+/// let chosen = experts.top_k(scores.clone().inner() + bias.value(ctx)?, ctx)?;
+/// let weights = scores.gather(2, chosen.clone());
+/// let routing = bias.observe(nn::Routing::new(experts, chosen, weights, ctx)?, ctx);
+/// assert_eq!(routing.weights().dims(), [2, 4, 2]);
+/// # Ok(()) }}).unwrap();
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "e_score_correction_bias", alias = "expert_bias")]
 pub struct BalancingBias {

@@ -58,6 +58,9 @@ impl Routing {
     ///
     /// # Shapes
     /// `x` is `[batch, seq, any]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` does not have the axes `batch` and `seq`.
     #[doc(alias = "permute", alias = "all_to_all")]
     pub fn dispatch(&self, x: Tensor<3>, ctx: &Context) -> Result<Dispatched> {
         let width = x.dims()[2];
@@ -86,6 +89,10 @@ impl Routing {
 
 impl Dispatched {
     /// Applies each of `layers` to the tokens, each token with its own expert's weights.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if a layer was declared for other [`Experts`], or if
+    /// its input axis does not have the tokens' width or is cut by the layout.
     #[doc(alias = "grouped_gemm")]
     pub fn expand_all<const N: usize>(
         &self,
@@ -110,6 +117,11 @@ impl Dispatched {
     ///
     /// # Shapes
     /// A value along the layer's input to `[batch, seq, output]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `hidden` is not a value of these tokens along the
+    /// layer's input, if the layer was declared for other [`Experts`], or if the layout cuts its
+    /// output axis.
     #[doc(alias = "combine", alias = "unpermute")]
     pub fn contract(
         &self,

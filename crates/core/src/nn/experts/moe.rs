@@ -113,6 +113,9 @@ struct SharedExperts {
 
 impl Moe {
     /// Routes each token of `x`, applies its experts, and adds the router's losses.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` is not `[batch, seq, embed]`.
     // ANCHOR: forward
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Tensor<3>> {
         let routing = self.router.forward(x.clone(), ctx)?;

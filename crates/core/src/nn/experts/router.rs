@@ -169,6 +169,9 @@ pub struct Router {
 
 impl Router {
     /// Routes each token of `x`, which is `[batch, seq, embed]`, and adds the router's losses.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `x` has another shape.
     pub fn forward(&self, x: Tensor<3>, ctx: &Context) -> Result<Routing> {
         let config = &self.config;
         let logits = self.gate.forward(x, ctx)?; // [batch, seq, experts]

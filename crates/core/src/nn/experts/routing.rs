@@ -53,6 +53,9 @@ impl Experts {
     ///
     /// # Shapes
     /// `[batch, seq, experts]` to `[batch, seq, per_token]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if `scores` has another shape.
     pub fn top_k(self, scores: Tensor<3>, ctx: &Context) -> Result<Tensor<3, Int>> {
         check_shape(ctx, "a router's scores", scores.dims(), self.count())?;
         let [batch, seq, _] = scores.dims();
@@ -67,6 +70,10 @@ impl Routing {
     ///
     /// # Shapes
     /// Both are `[batch, seq, per_token]`.
+    ///
+    /// # Errors
+    /// [`Error::Model`](crate::Error::Model) if either has another shape, or if a chosen expert
+    /// does not exist.
     pub fn new(
         experts: Experts,
         chosen: Tensor<3, Int>,
