@@ -20,6 +20,7 @@ mod engine;
 mod exact;
 mod experts;
 mod fine_tuning;
+mod fuzzed;
 #[allow(dead_code)]
 #[path = "../../examples/gated_llama.rs"]
 mod gated_llama;

@@ -9,7 +9,7 @@ use safetensors::tensor::TensorView;
 use crate::writer::write_files;
 use crate::*;
 
-#[path = "../../../../fuzz/harness.rs"]
+#[path = "../../../../fuzz/checkpoint.rs"]
 mod harness;
 mod many_files;
 
@@ -232,6 +232,17 @@ fn budgets_parse_and_print() {
     }
     for bad in ["64", "MiB", "-1GiB", "1KiB", "64 parsecs"] {
         assert!(bad.parse::<Budget>().is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn of_the_fuzzers_inputs_only_the_good_ones_verify() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/inputs/checkpoint");
+    for entry in fs::read_dir(folder).unwrap() {
+        let entry = entry.unwrap();
+        let is_good = entry.file_name().to_string_lossy().starts_with("good-");
+        let is_verified = harness::exercise_joined(&fs::read(entry.path()).unwrap());
+        assert_eq!(is_verified, is_good, "{entry:?}");
     }
 }
 

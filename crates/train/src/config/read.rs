@@ -24,6 +24,9 @@ const PLAIN_WORDS: [(&str, &str); 6] = [
 /// The keys of `[run]` that give its length. Only one of them holds.
 const LENGTH_KEYS: [&str; 3] = ["steps", "epochs", "tokens"];
 
+/// Each part of a dotted key is a level of nesting, and so of recursion.
+const MAX_KEY_PARTS: usize = 16;
+
 /// TOML's values as JSON's, which have neither dates nor infinities.
 fn to_json(value: toml::Value) -> Value {
     match value {
@@ -102,6 +105,12 @@ impl RunConfig {
         if !key.contains('.') || key.split('.').any(str::is_empty) {
             return Err(Error::Input(format!(
                 "cannot set `{setting}`; write section.key=value, such as optim.clip=0.5"
+            )));
+        }
+        if key.split('.').count() > MAX_KEY_PARTS {
+            return Err(Error::Input(format!(
+                "the key `{}` has more than {MAX_KEY_PARTS} parts; check it",
+                text::shortened(key, 80)
             )));
         }
 

@@ -12,6 +12,8 @@ use super::megatron::TokenWidth;
 use crate::{Error, Result};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+/// NumPy's own limit, beyond which `numpy.load` refuses a file too.
+const MAX_LITERAL_BYTES: u32 = 10_000;
 
 pub(super) struct IntegerArray {
     pub header_bytes: u64,
@@ -44,6 +46,9 @@ fn parse(contents: &[u8]) -> Option<IntegerArray> {
         [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
         _ => return None,
     };
+    if literal_len > MAX_LITERAL_BYTES {
+        return None;
+    }
     let (literal, values) = rest.split_at_checked(literal_len as usize)?;
 
     // With these few changes the literal is JSON.

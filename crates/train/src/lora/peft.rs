@@ -10,7 +10,7 @@ use ashloom_core::{Model, Param};
 use ashloom_parallel::unwrapped;
 use ashloom_store::published_names::ADAPTER_CONFIG_FILE;
 use ashloom_store::{Location, Published};
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -34,6 +34,9 @@ const HARMLESS: [&str; 3] = ["eva_config", "runtime_config", "use_rslora"];
 const PLAIN_INITIALIZERS: [&str; 3] = ["eva", "gaussian", "orthogonal"];
 /// Each pattern is compiled, and tried on each layer.
 const MOST_PATTERNS: usize = 4096;
+/// The memory for one compiled pattern, and for all of a file's. A short pattern such as `(a{1000}){1000}` needs more.
+const MOST_BYTES_PER_PATTERN: usize = 1 << 20;
+const MOST_BYTES_OF_PATTERNS: usize = 128 << 20;
 
 const MERGE_IN_PEFT: &str = "merge the adapter in PEFT with merge_and_unload, and give the folder that save_pretrained writes";
 
@@ -361,17 +364,29 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Patterns<T> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         use serde::de::Error;
 
-        while let Some((pattern, value)) = entries.next_entry::<String, T>()? {
-            if self.0.len() == MOST_PATTERNS {
+        let mut patterns = Vec::new();
+        while let Some(entry) = entries.next_entry::<String, T>()? {
+            if patterns.len() == MOST_PATTERNS {
                 return Err(A::Error::custom(format!(
                     "it has more than {MOST_PATTERNS} patterns"
                 )));
             }
-            let Ok(expression) = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$")) else {
-                return Err(A::Error::custom(format!(
-                    "`{pattern}` is no regular expression without look-around"
-                )));
-            };
+            patterns.push(entry);
+        }
+
+        let bytes = MOST_BYTES_PER_PATTERN.min(MOST_BYTES_OF_PATTERNS / patterns.len().max(1));
+        for (pattern, value) in patterns {
+            let compiled = RegexBuilder::new(&format!(r"^(?:.*\.)?(?:{pattern})$"))
+                .size_limit(bytes)
+                .dfa_size_limit(bytes)
+                .build();
+            let expression = compiled.map_err(|error| {
+                let problem = match error {
+                    regex::Error::CompiledTooBig(_) => "too large a regular expression",
+                    _ => "no regular expression without look-around",
+                };
+                A::Error::custom(format!("`{}` is {problem}", text::shortened(&pattern, 80)))
+            })?;
             self.0.push((expression, value));
         }
         Ok(self)

@@ -6,6 +6,9 @@
 use ashloom_core::{Architecture, Model};
 use serde_json::{Map, Value, json};
 
+/// A checkpoint's manifest holds the configuration a few levels down, and JSON is read to a depth of 128.
+const MAX_NESTING: usize = 100;
+
 pub(crate) struct BuiltModel {
     pub model: Model,
     /// Every setting that the model's type reads, defaults included.
@@ -19,6 +22,11 @@ pub(crate) type Build = fn(&Value) -> Result<BuiltModel, String>;
 
 /// The [`Build`] function of the type `A`.
 pub(crate) fn build<A: Architecture>(config: &Value) -> Result<BuiltModel, String> {
+    if nesting(config) > MAX_NESTING {
+        return Err(format!(
+            "it is nested more than {MAX_NESTING} levels deep; remove the key that is"
+        ));
+    }
     let architecture: A = serde_path_to_error::deserialize(config)
         .map_err(|error| format!("`{}` is wrong: {}", error.path(), error.inner()))?;
     let Some(settings) = settings_of(&architecture) else {
@@ -30,6 +38,15 @@ pub(crate) fn build<A: Architecture>(config: &Value) -> Result<BuiltModel, Strin
         settings,
         export_settings: architecture.export_settings(),
     })
+}
+
+/// The levels of arrays and objects in `value`.
+fn nesting(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(nesting).max().unwrap_or(0),
+        Value::Object(entries) => 1 + entries.values().map(nesting).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 /// The `config.json` of a model that did not come from one.
