@@ -8,6 +8,8 @@
 //! | Writing to a file system | A chunk of values, and four chunks on their way to the disk |
 //! | Writing to an object store | A chunk of values, and parts of up to 5/8 of the budget |
 //! | Copies of tensors, for a background save | 1/4 of the budget |
+//!
+//! Resharding reads and writes at once, and gives half of the budget to each.
 
 use std::fmt;
 use std::str::FromStr;
@@ -74,6 +76,13 @@ impl Budget {
     #[doc(hidden)]
     pub fn for_copies(self) -> u64 {
         self.0 / 4
+    }
+
+    /// The budget of each side of a copy to `destination`, which reads and writes at once: half, as far as that is enough.
+    #[doc(hidden)]
+    pub fn for_each_side(self, destination: &Location) -> Self {
+        let least = Self::least_for(destination).0.min(self.0);
+        Self((self.0 / 2).max(least))
     }
 
     /// The bytes that a reader may fill with the parsed headers of a checkpoint's files.

@@ -52,7 +52,8 @@ fn write_checkpoint(
         source.dpo = None;
     }
     let model = source.model();
-    let load_rules = config.load_rules();
+    let mut load_rules = config.load_rules();
+    load_rules.budget = load_rules.budget.for_each_side(&to.folder);
     source.check_base(load_rules.budget, None)?;
     let split_rules = layout.split_rules(model)?;
     let mut reader = WeightReader::open(model, source.weights(), &load_rules, config.run.seed)?;
