@@ -58,7 +58,11 @@ impl Data {
                 "there is no model; name one with --model, such as llama-tiny".into(),
             ));
         };
-        let source = show.common.base.applied_to(registry).resolve_for_data(model)?;
+        let source = show
+            .common
+            .base
+            .applied_to(registry)
+            .resolve_for_data(model)?;
         print(&preview(&source, &config, show.samples)?)
     }
 }

@@ -145,7 +145,7 @@ fn every_kind_of_model_and_training_has_the_same_bits_under_drawn_layouts() {
     assert_same_bits(&lora, &one, &batches, cases.next().unwrap());
     for model in [&tied, &adapted] {
         let dpo = |layout: &Layout| {
-            objectives::engine_of(model, layout).objective(Arc::new(Dpo::new(0.3)))
+            objectives::engine_of(model, layout).objective(Arc::new(Dpo::new(0.3).unwrap()))
         };
         assert_same_bits(
             &dpo,

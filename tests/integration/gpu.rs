@@ -45,9 +45,9 @@ fn post_training_on_a_gpu_gives_the_cpus_gradients() {
     let teacher = FrozenModel::Other(built(&llama(3, |_| ())), Weights::Fresh);
     let distillation = lora
         .clone()
-        .objective(Arc::new(Distillation::new(2.0, 0.3)))
+        .objective(Arc::new(Distillation::new(2.0, 0.3).unwrap()))
         .frozen_model(teacher);
-    let dpo = lora.clone().objective(Arc::new(Dpo::new(0.5)));
+    let dpo = lora.clone().objective(Arc::new(Dpo::new(0.5).unwrap()));
     for (name, engine, batches) in [
         ("LoRA", lora, random_batches(2, 4)),
         ("distillation", distillation, random_batches(2, 4)),

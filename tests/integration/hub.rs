@@ -159,6 +159,17 @@ fn a_name_gives_the_published_model_downloaded_once_and_then_offline() {
 }
 
 #[test]
+fn showing_data_downloads_no_weights() {
+    let (workspace, hub) = with_hub();
+    let (shown, _) = workspace.expect(0, "data show --model lab/model --data ids.bin --seq-len 8");
+    assert!(shown.contains("sample 1: 8 targets"), "{shown}");
+    assert_eq!(
+        hub.lock().unwrap().downloads,
+        ["config.json", "generation_config.json"]
+    );
+}
+
+#[test]
 fn a_run_records_its_commit_and_resumes_after_the_branch_has_moved() {
     let (workspace, hub) = with_hub();
     let run = "train --model lab/model --data ids.bin --seq-len 8 --steps 4";

@@ -128,9 +128,9 @@ fn drawn_layouts_match_one_rank() {
         };
         let engine = |layout: &Layout| match objective {
             0 => engine_of(&model, layout),
-            1 => engine_of(&model, layout).objective(Arc::new(Dpo::new(0.5))),
+            1 => engine_of(&model, layout).objective(Arc::new(Dpo::new(0.5).unwrap())),
             _ => engine_of(&model, layout)
-                .objective(Arc::new(Distillation::new(2.0, 0.3)))
+                .objective(Arc::new(Distillation::new(2.0, 0.3).unwrap()))
                 .frozen_model(FrozenModel::Other(teacher.clone(), Weights::Fresh)),
         };
 
@@ -221,7 +221,7 @@ fn dpo_has_the_papers_value() {
     let reference = FrozenModel::Other(model(-11.0, -11.0), Weights::Fresh);
     let engine = sgd_engine(&model(-10.0, -12.0), &Layout::default()).frozen_model(reference);
     let losses = &run_steps(
-        &engine.clone().objective(Arc::new(Dpo::new(0.1))),
+        &engine.clone().objective(Arc::new(Dpo::new(0.1).unwrap())),
         1,
         1,
         &batches,
@@ -233,7 +233,7 @@ fn dpo_has_the_papers_value() {
 
     // These logits exist already, which is another path than an output layer's.
     let losses = &run_steps(
-        &engine.objective(Arc::new(Distillation::new(10.0, 0.0))),
+        &engine.objective(Arc::new(Distillation::new(10.0, 0.0).unwrap())),
         1,
         1,
         &batches,
@@ -495,4 +495,14 @@ fn bad_pairs_and_settings_are_refused() {
         workspace.assert_refused(&train, &format!("pairs.jsonl, {expected}"));
     }
     assert!(!workspace.path("run").exists());
+}
+
+#[test]
+fn settings_outside_their_ranges_are_refused() {
+    use ashloom::train::optim::{AdamW, Ema};
+
+    assert!(Dpo::new(0.0).is_err());
+    assert!(Distillation::new(f32::NAN, 0.5).is_err());
+    assert!(Distillation::new(1.0, 1.5).is_err());
+    assert!(Ema::new(Arc::new(AdamW::default()), 1.0).is_err());
 }

@@ -65,6 +65,7 @@ pub struct Base {
 
 impl Base {
     /// Describes a base.
+    #[doc(hidden)]
     pub fn new(name: String, digest: String) -> Self {
         Self { name, digest }
     }

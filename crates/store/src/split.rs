@@ -104,6 +104,7 @@ impl SplitRule {
 
     /// Also cuts the first dimension into `count` slabs, for writers `stride` apart. Call it after
     /// [`SplitRule::in_parts`], which must then name another dimension.
+    #[doc(hidden)]
     #[must_use]
     pub fn in_slabs(self, count: usize, stride: usize) -> Self {
         if count == 1 {

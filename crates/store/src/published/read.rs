@@ -55,6 +55,7 @@ impl Published {
     }
 
     /// Reads the header of the weights of the PEFT adapter in `folder`.
+    #[doc(hidden)]
     pub fn open_adapter(folder: impl Into<Location>, budget: Budget) -> Result<Self> {
         let folder = folder.into();
         for name in ADAPTER_FILES {
@@ -123,6 +124,7 @@ impl Published {
     }
 
     /// Whether the tensor `name` is in fp8 or MXFP4.
+    #[doc(hidden)]
     pub fn is_quantized(&self, name: &str) -> bool {
         matches!(
             self.tensors.get(name),

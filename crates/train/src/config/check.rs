@@ -32,20 +32,27 @@ fn not_negative(key: &str, value: impl Into<Option<f64>>) -> Result<()> {
     }
 }
 
-fn positive(key: &str, value: f64) -> Result<()> {
+pub(crate) fn positive(key: &str, value: f64) -> Result<()> {
     if value > 0.0 && (value as f32).is_normal() {
         return Ok(());
     }
     refuse(key, value, "a positive number")
 }
 
-fn below_one(key: &str, value: impl Into<Option<f64>>) -> Result<()> {
+pub(crate) fn below_one(key: &str, value: impl Into<Option<f64>>) -> Result<()> {
     match value.into() {
         Some(value) if !(0.0..1.0).contains(&value) => {
             refuse(key, value, "a number of at least 0 and below 1")
         }
         _ => Ok(()),
     }
+}
+
+pub(crate) fn at_most_one(key: &str, value: f64) -> Result<()> {
+    if (0.0..=1.0).contains(&value) {
+        return Ok(());
+    }
+    refuse(key, value, "a number from 0 to 1")
 }
 
 impl RunConfig {
@@ -148,10 +155,7 @@ impl RunConfig {
     fn check_objectives(&self) -> Result<()> {
         positive("dpo.beta", self.dpo.beta)?;
         positive("distill.temperature", self.distill.temperature)?;
-        let hard_weight = self.distill.hard_weight;
-        if !(0.0..=1.0).contains(&hard_weight) {
-            return refuse("distill.hard_weight", hard_weight, "a number from 0 to 1");
-        }
+        at_most_one("distill.hard_weight", self.distill.hard_weight)?;
         Ok(())
     }
 

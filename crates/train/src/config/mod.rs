@@ -1,6 +1,6 @@
 //! A run's configuration, as in its TOML file.
 
-mod check;
+pub(crate) mod check;
 mod data;
 pub(crate) mod diff;
 mod lenient;

@@ -41,6 +41,20 @@ const MAX_VOCAB_SIZE: usize = 1 << 24;
 /// the new or empty folder `out`, as transformers would.
 ///
 /// The text is streamed, and memory grows with the number of different words in it.
+///
+/// # Errors
+/// [`Error::Input`] if `vocab_size` has no room for the bytes and the special tokens, if `out` holds files, or if the
+/// data is no text.
+///
+/// # Example
+/// ```no_run
+/// # use ashloom_train::{RunConfig, data::train_tokenizer};
+/// let mut config = RunConfig::default();
+/// config.data.paths = vec!["corpus".into()];
+/// let tokenizer = train_tokenizer(&config.data, 4096, "tokenizer".as_ref())?;
+/// println!("{:?}", tokenizer.encode("Once upon a time")?);
+/// # Ok::<(), ashloom_train::Error>(())
+/// ```
 #[doc(alias = "train_new_from_iterator", alias = "bpe")]
 pub fn train_tokenizer(data: &DataSection, vocab_size: usize, out: &Path) -> Result<Tokenizer> {
     if !(MIN_VOCAB_SIZE..=MAX_VOCAB_SIZE).contains(&vocab_size) {

@@ -18,6 +18,14 @@ pub(crate) const IS_REJECTED: &str = "ashloom.is_rejected";
 ///
 /// The prompt with either answer is cut to `seq_len` tokens, and the sample has twice that many positions. Only
 /// the answers' tokens are targets. `None` if either answer is left with no target.
+///
+/// # Example
+/// ```
+/// # use ashloom_train::data::preference_pair;
+/// let pair = preference_pair(&[1, 2], &[3], &[4], 4).unwrap();
+/// assert_eq!(pair.inputs, [1, 2, 1, 2, 0, 0, 0, 0]);
+/// assert_eq!(pair.targets[..4], [None, Some(3), None, Some(4)]);
+/// ```
 pub fn preference_pair(
     prompt: &[u32],
     chosen: &[u32],

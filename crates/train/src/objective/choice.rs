@@ -53,11 +53,11 @@ impl Choice {
         let is_dpo = own.is_none() && holds_pairs;
         let objective: Option<Arc<dyn Objective>> = match own {
             Some(own) => Some(own),
-            None if holds_pairs => Some(Arc::new(Dpo::new(config.dpo.beta as f32))),
+            None if holds_pairs => Some(Arc::new(Dpo::new(config.dpo.beta as f32)?)),
             None if other_model.is_some() => Some(Arc::new(Distillation::new(
                 distill.temperature as f32,
                 distill.hard_weight as f32,
-            ))),
+            )?)),
             None => None,
         };
         let choice = Self {

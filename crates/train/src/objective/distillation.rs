@@ -2,6 +2,8 @@
 
 use ashloom_core::{Context, Logits, Loss, Objective, Per, Result};
 
+use crate::config::check::{at_most_one, positive};
+
 /// Teaches a model the frozen model's distribution over each next token.
 ///
 /// ```text
@@ -16,7 +18,7 @@ use ashloom_core::{Context, Logits, Loss, Objective, Per, Result};
 /// # use ashloom_train::{ModelSource, RunConfig, Trainer, objective::Distillation};
 /// # fn example(student: ModelSource, teacher: ModelSource, config: RunConfig) -> ashloom_train::Result<()> {
 /// Trainer::new(student, config)
-///     .objective(Distillation::new(2.0, 0.1))
+///     .objective(Distillation::new(2.0, 0.1)?)
 ///     .frozen_model(teacher)
 ///     .run()?;
 /// # Ok(()) }
@@ -28,12 +30,17 @@ pub struct Distillation {
 }
 
 impl Distillation {
-    /// `temperature` is positive, and `hard_weight` from 0 to 1.
-    pub fn new(temperature: f32, hard_weight: f32) -> Self {
-        Self {
+    /// The loss above, with `temperature` as `T`.
+    ///
+    /// # Errors
+    /// [`Error::Input`](crate::Error::Input) unless `temperature` is positive and `hard_weight` is from 0 to 1.
+    pub fn new(temperature: f32, hard_weight: f32) -> crate::Result<Self> {
+        positive("the temperature", temperature.into())?;
+        at_most_one("the weight of the hard loss", hard_weight.into())?;
+        Ok(Self {
             temperature,
             hard_weight,
-        }
+        })
     }
 }
 

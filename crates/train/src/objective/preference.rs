@@ -4,6 +4,7 @@ use ashloom_core::{Context, Error, Logits, Loss, Objective, Result};
 use burn::Tensor;
 use burn::tensor::activation::log_sigmoid;
 
+use crate::config::check::positive;
 use crate::data::IS_REJECTED;
 
 /// The names of DPO's metrics, which are TRL's.
@@ -94,7 +95,7 @@ impl Answers {
 /// # use ashloom_train::{ModelSource, RunConfig, Trainer, objective::Dpo};
 /// # fn example(source: ModelSource, mut config: RunConfig) -> ashloom_train::Result<()> {
 /// config.data.paths = vec!["pairs.jsonl".into()];
-/// Trainer::new(source, config).objective(Dpo::new(0.1)).run()?;
+/// Trainer::new(source, config).objective(Dpo::new(0.1)?).run()?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -104,9 +105,13 @@ pub struct Dpo {
 }
 
 impl Dpo {
-    /// `beta` is positive, and usually 0.1.
-    pub fn new(beta: f32) -> Self {
-        Self { beta }
+    /// A larger `beta` keeps the model closer to the reference. The usual value is 0.1.
+    ///
+    /// # Errors
+    /// [`Error::Input`](crate::Error::Input) unless `beta` is positive.
+    pub fn new(beta: f32) -> crate::Result<Self> {
+        positive("DPO's beta", beta.into())?;
+        Ok(Self { beta })
     }
 }
 

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use ashloom_core::{Optimizer, Param, Result, StateSpec, Update, Updated};
 use ashloom_parallel::AVERAGE;
 
+use crate::config::check::below_one;
+
 /// Another optimizer, and an average of the weights after each of its updates.
 ///
 /// At step `t` the average gives the weights of step `s` a share in proportion to `decay^(t - s)`, so
@@ -18,8 +20,9 @@ use ashloom_parallel::AVERAGE;
 /// # use std::sync::Arc;
 /// # use ashloom_parallel::Training;
 /// # use ashloom_train::optim::{AdamW, Ema};
-/// let optimizer = Ema::new(Arc::new(AdamW::default()), 0.999);
+/// let optimizer = Ema::new(Arc::new(AdamW::default()), 0.999)?;
 /// let training = Training::new(Arc::new(optimizer), 0.0);
+/// # Ok::<(), ashloom_train::Error>(())
 /// ```
 #[derive(Clone)]
 #[doc(alias = "AveragedModel", alias = "Polyak")]
@@ -29,9 +32,13 @@ pub struct Ema {
 }
 
 impl Ema {
-    /// `inner`, with an average over about the last `1 / (1 - decay)` steps. `decay` is from 0 to under 1.
-    pub fn new(inner: Arc<dyn Optimizer>, decay: f64) -> Self {
-        Self { inner, decay }
+    /// `inner`, with an average over about the last `1 / (1 - decay)` steps.
+    ///
+    /// # Errors
+    /// [`Error::Input`](crate::Error::Input) unless `decay` is from 0 to under 1.
+    pub fn new(inner: Arc<dyn Optimizer>, decay: f64) -> crate::Result<Self> {
+        below_one("the average's decay", decay)?;
+        Ok(Self { inner, decay })
     }
 }
 

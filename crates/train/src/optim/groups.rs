@@ -32,7 +32,7 @@ pub(crate) fn assign(
     optimizers.extend(custom.clone());
     if let Some(decay) = optim.ema_decay {
         for optimizer in optimizers.values_mut() {
-            *optimizer = Arc::new(Ema::new(optimizer.clone(), decay));
+            *optimizer = Arc::new(Ema::new(optimizer.clone(), decay)?);
         }
     }
     check_optimizer_names(optim, &optimizers)?;
