@@ -16,7 +16,8 @@ pub(super) struct Doctor {
     device: Option<DeviceChoice>,
 }
 
-const FEATURES: [(&str, bool); 8] = [
+const FEATURES: [(&str, bool); 9] = [
+    ("arrow", cfg!(feature = "arrow")),
     ("hub", cfg!(feature = "hub")),
     ("parquet", cfg!(feature = "parquet")),
     ("s3", cfg!(feature = "s3")),

@@ -13,7 +13,7 @@ use crate::data::Data;
 use crate::{Error, ModelSource, Result, RunConfig};
 
 /// The settings that may differ between machines: paths, threads and devices.
-const LOCAL_KEYS: [&str; 11] = [
+const LOCAL_KEYS: [&str; 12] = [
     "distill.teacher",
     "dpo.reference",
     "run.model",
@@ -24,6 +24,7 @@ const LOCAL_KEYS: [&str; 11] = [
     "data.source",
     "data.cache",
     "data.tokenizer",
+    "eval.paths",
     "eval.set",
 ];
 

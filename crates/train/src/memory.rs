@@ -1,5 +1,6 @@
 //! Refuses a run that cannot fit, which the system would otherwise kill without a word.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -226,9 +227,16 @@ fn weight_bytes_here<'a>(
     Ok((size_of::<f32>() as f64 * share_here * values) as u64)
 }
 
-/// Checks that the ranks on this machine can hold their weights, to run a model without training it.
-pub(crate) fn check_weights(model: &Model, config: &RunConfig) -> Result<()> {
-    let needed = weight_bytes_here(model.params().iter(), config)?;
+/// Checks that the ranks on this machine can hold their weights, to run a model without training it. The parameters
+/// with the indices `in_bf16` take half as much as the others.
+pub(crate) fn check_weights(
+    model: &Model,
+    in_bf16: &BTreeSet<usize>,
+    config: &RunConfig,
+) -> Result<()> {
+    let narrow = in_bf16.iter().map(|&index| &model.params()[index]);
+    let needed =
+        weight_bytes_here(model.params().iter(), config)? - weight_bytes_here(narrow, config)? / 2;
     match Limit::for_run(config) {
         Some(Limit { bytes, holder }) if needed > bytes => Err(Error::Input(format!(
             "the model's {} parameters need at least {} here, and {holder} has {}; use a smaller model, a lower dp or \

@@ -4,7 +4,7 @@
 //! `config.json` to the code that builds it, as `AutoModel` does in transformers.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ashloom_core::Architecture;
@@ -166,35 +166,38 @@ impl Registry {
     }
 
     /// [`Registry::resolve`] for a model whose weights are not needed. Of a model on the Hub, only
-    /// the configuration is downloaded.
+    /// the configuration is downloaded, unless it is an adapter, whose weights tell its layers.
     pub fn resolve_architecture(&self, model: &str) -> Result<ModelSource> {
-        if !self.presets.contains_key(model)
-            && let Some(name) = HubName::unless_local(model)
-        {
-            let snapshot = hub::fetch(&name, Wanted::Config)?;
-            return self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model);
+        match self.fetch_without_weights(model, Wanted::Config)? {
+            Some(folder) => self.open_config_file(&folder.join(CONFIG_FILE), model),
+            None => self.resolve(model),
         }
-        self.resolve(model)
     }
 
     /// [`Registry::resolve_architecture`], with the model's tokenizer.
     #[doc(hidden)]
     pub fn resolve_for_data(&self, model: &str) -> Result<ModelSource> {
-        if !self.presets.contains_key(model)
-            && let Some(name) = HubName::unless_local(model)
-        {
-            match hub::fetch(&name, Wanted::AllButWeights) {
-                Ok(snapshot) => {
-                    let source =
-                        self.open_config_file(&snapshot.folder.join(CONFIG_FILE), model)?;
-                    return source.with_files_of(&snapshot.folder.into());
-                }
-                // An adapter's repository has no `config.json`.
-                Err(Error::Input(_)) => {}
-                Err(error) => return Err(error),
+        match self.fetch_without_weights(model, Wanted::AllButWeights)? {
+            Some(folder) => {
+                let source = self.open_config_file(&folder.join(CONFIG_FILE), model)?;
+                source.with_files_of(&folder.into())
             }
+            None => self.resolve(model),
         }
-        self.resolve(model)
+    }
+
+    /// The folder with the `wanted` files, if `model` names a repository on the Hub that has a `config.json`.
+    fn fetch_without_weights(&self, model: &str, wanted: Wanted) -> Result<Option<PathBuf>> {
+        let name = HubName::unless_local(model).filter(|_| !self.presets.contains_key(model));
+        let Some(name) = name else {
+            return Ok(None);
+        };
+        match hub::fetch(&name, wanted) {
+            Ok(snapshot) => Ok(Some(snapshot.folder)),
+            // An adapter's repository has no `config.json`.
+            Err(Error::Input(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     /// The checkpoint that `model` names, itself or as a run's newest; `None` if `model` names

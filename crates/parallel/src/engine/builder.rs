@@ -259,8 +259,8 @@ impl EngineBuilder {
             plan.narrowed = narrowed(in_base, self.kernels.precision);
             plan.base = Some(base.clone());
         }
-        if self.is_for_generation && self.device.is_cpu() {
-            plan.narrowed = self.stored_in_bf16()?;
+        if self.keeps_bf16() {
+            plan.narrowed = self.kept_in_bf16()?;
             plan.keeps_narrow = true;
         }
         plan.is_exact = self.is_exact;
@@ -329,8 +329,17 @@ impl EngineBuilder {
         })
     }
 
-    /// The frozen matrices that lose nothing in bf16, and whose kernels read that type.
-    fn stored_in_bf16(&self) -> Result<BTreeSet<usize>> {
+    fn keeps_bf16(&self) -> bool {
+        self.is_for_generation && self.device.is_cpu()
+    }
+
+    /// The indices of the frozen matrices that [`Self::for_generation`] keeps in bf16: those that are stored so, and
+    /// whose kernels read that type.
+    #[doc(hidden)]
+    pub fn kept_in_bf16(&self) -> Result<BTreeSet<usize>> {
+        if !self.keeps_bf16() {
+            return Ok(BTreeSet::new());
+        }
         let reader = WeightReader::open(&self.model, &self.weights, &self.rules, self.seed)?;
         let mut found = BTreeSet::new();
         for param in self.model.params() {

@@ -101,7 +101,7 @@ fn evaluate_in(
         model.check_base(config.checkpoint.memory_budget, Some(job))?;
     }
     source.engine(&config).check()?;
-    memory::check_weights(source.model(), &config)?;
+    memory::check_weights(source.model(), &Default::default(), &config)?;
     let examples = ExampleFile::create(examples, &config, job)?;
 
     let scores = match read_questions(&config, &source)? {

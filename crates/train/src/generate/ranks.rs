@@ -23,7 +23,7 @@ pub(super) fn on_each_rank<T: Send>(
     let builder = source.engine(config).for_generation();
     source.check_base(config.checkpoint.memory_budget, None)?;
     builder.check()?;
-    memory::check_weights(source.model(), config)?;
+    memory::check_weights(source.model(), &builder.kept_in_bf16()?, config)?;
 
     let work_on_rank = |world| work(&builder.build(world)?);
     let mut results = match config.parallel.ranks() {
