@@ -110,7 +110,9 @@ impl Tile {
                     // SAFETY: this is one of `depth` columns of one of the rows.
                     let left = V::splat(unsafe { *value });
                     for j in 0..VECTORS {
-                        sums[i][j] = S::step(left, right[j], sums[i][j]);
+                        // A tile of AVX2 takes 15 of 16 registers. Unless each sum is pinned, some settings of the
+                        // compiler interleave the unrolled steps and spill, which halves the speed.
+                        sums[i][j] = S::step(left, right[j], sums[i][j]).pinned();
                     }
                 }
             }};

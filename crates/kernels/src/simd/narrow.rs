@@ -94,6 +94,17 @@ macro_rules! vector {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+#[inline]
+fn pin(mut register: __m256) -> __m256 {
+    // SAFETY: the assembly is a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) register, options(nostack, preserves_flags));
+    }
+    register
+}
+
+#[cfg(target_arch = "x86_64")]
 vector!(Avx2([__m256; 2]), |a, b, c| {
     operators: [
         Add add _mm256_add_ps(a, b), Sub sub _mm256_sub_ps(a, b),
@@ -105,6 +116,11 @@ vector!(Avx2([__m256; 2]), |a, b, c| {
     sqrt: _mm256_sqrt_ps(a),
     zero_if_less: _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(b, c), a),
     low_bits_to_exponent: _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a))),
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        each_register!(self; |a| pin(a))
+    }
 
     #[inline(always)]
     fn transpose(rows: [Self; LANES]) -> [Self; LANES] {

@@ -43,6 +43,12 @@ pub(crate) trait Vector:
     /// Moves the lowest bits of each lane into its exponent field.
     fn low_bits_to_exponent(self) -> Self;
 
+    /// The same values, which the compiler must have computed into registers by this point. It costs no instruction.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     /// Loads fewer than 16 values, with `fill` in the other lanes.
     #[inline(always)]
     fn load_short(values: &[f32], fill: f32) -> Self {
