@@ -4,6 +4,7 @@ pub(crate) mod check;
 mod data;
 pub(crate) mod diff;
 mod lenient;
+pub(crate) mod nesting;
 mod optim;
 mod post_training;
 mod read;

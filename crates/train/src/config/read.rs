@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::nesting::{MAX_NESTING, is_too_deep};
 use super::sections::RunConfig;
 use crate::error::{Error, Result, suggest};
 use crate::text;
@@ -67,6 +68,11 @@ impl RunConfig {
         let path = path.as_ref();
         let text = text::read_settings(path)?;
         let path = path.display();
+        if is_too_deep(&text) {
+            return Err(Error::Input(format!(
+                "{path} is nested more than {MAX_NESTING} levels deep; check that it is the right file"
+            )));
+        }
 
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let offset = error.span().map_or(0, |span| span.start);
@@ -115,12 +121,13 @@ impl RunConfig {
         }
 
         let as_text = || self.with(key, text.into());
-        let changed = match text.parse::<toml::Value>() {
+        let as_toml = (!is_too_deep(text)).then(|| text.parse::<toml::Value>());
+        let changed = match as_toml {
             // Text may happen to be valid TOML: a folder can be called `2025` or `true`.
-            Ok(value) => self
+            Some(Ok(value)) => self
                 .with(key, to_json(value))
                 .or_else(|problem| as_text().or(Err(problem))),
-            Err(_) => as_text(),
+            _ => as_text(),
         };
         let mut changed = changed.map_err(Error::Input)?;
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use ashloom_store::{Location, Manifest, Series};
 
 pub(crate) use super::paths::CHECKPOINTS;
+use crate::config::nesting::is_too_deep;
 use crate::{Error, Result, text};
 
 pub(crate) const CONFIG: &str = "config.toml";
@@ -22,7 +23,9 @@ pub(crate) const CONFIG_HEADER: &str = "# The resolved configuration.";
 /// The text of the `config.toml` in `folder`, if it has one that can be read.
 pub(crate) fn config_text(folder: &Location) -> Option<String> {
     let bytes = folder.join(CONFIG).read(text::LARGEST_SETTINGS).ok()?;
-    text::decode(bytes, CONFIG).ok()
+    text::decode(bytes, CONFIG)
+        .ok()
+        .filter(|text| !is_too_deep(text))
 }
 
 /// Whether `folder` has a `config.toml` that a run wrote.
