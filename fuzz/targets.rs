@@ -144,9 +144,11 @@ fn read_run_config(file: &Path) -> Result<()> {
     let all_paths = source_paths
         .chain(validation_paths)
         .chain([&mut config.data.paths, &mut config.eval.paths]);
-    for paths in all_paths {
+    // Two sources with the same text would be refused.
+    let texts = ["run-v1/text.txt", "release-1/flags.txt"].iter().cycle();
+    for (paths, text) in all_paths.zip(texts) {
         paths.truncate(1);
-        paths.fill(fixture("run-v1/text.txt"));
+        paths.fill(fixture(text));
     }
     data::preview(&REGISTRY.resolve("llama-tiny")?, &config, 1).map(drop)
 }
