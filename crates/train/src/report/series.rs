@@ -128,7 +128,7 @@ impl Series {
         Drawn {
             points,
             means: (self.bucket_len > 1).then_some(means),
-            last: self.buckets.last().map(|bucket| bucket.last.value),
+            last: self.buckets.last().map(|bucket| rounded(bucket.last.value)),
         }
     }
 }
@@ -137,13 +137,13 @@ impl Columns {
     fn push(&mut self, point: Point) {
         self.steps.push(point.step);
         self.tokens.push(point.tokens);
-        // Six digits are more than a chart shows, and take a third of the room.
-        self.values.push(
-            format!("{:.5e}", point.value)
-                .parse()
-                .unwrap_or(point.value),
-        );
+        self.values.push(rounded(point.value));
     }
+}
+
+/// Six digits are more than the page shows, and take a third of the room.
+fn rounded(value: f64) -> f64 {
+    format!("{value:.5e}").parse().unwrap_or(value)
 }
 
 #[test]
