@@ -201,9 +201,13 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
         ] {
             take_steps(&builder, 1, 1).unwrap();
         }
+        // An exact run has kernels of its own, one of which adds the gradients of other ranks.
+        let two_ranks = Layout::new(2, 1, 1);
+        let exact = on_stand_in(&llama(2048, 32, 0.0), &two_ranks, Precision::Bf16).exact();
+        take_steps(&exact, 2, 1).unwrap();
         return;
     }
-    let mut workspace = with_stand_ins(&[DRIVER, CUBLASLT]);
+    let mut workspace = with_stand_ins(&[DRIVER, CUBLASLT, NCCL]);
     let libraries = format!(
         "{}:{}",
         workspace.path("").display(),
@@ -261,8 +265,9 @@ fn every_kernel_compiles_for_sm_90a_without_spills() {
             "{report}"
         );
     }
-    // Attention's three kernels in four forms, and the grouped product with two types of result.
-    assert_eq!(uses_tensor_cores, 4 * 3 + 2);
+    // Attention's three kernels in four forms, and the grouped product with two types of result. The exact run's second
+    // device loads one form of attention for itself.
+    assert_eq!(uses_tensor_cores, 4 * 3 + 2 + 3);
 
     for call in &calls {
         let Call::Matmul(call) = call else { continue };
