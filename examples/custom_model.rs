@@ -198,7 +198,8 @@ impl Block for ShiftBlock {
         let previous = shifted * has_previous;
 
         let gate = sigmoid(self.gate.bind(ctx)?.forward(current.clone()));
-        ctx.add_metric("shift_gate", gate.clone().sum(), (batch * seq) as f64);
+        let gates = gate.clone().reshape([-1]);
+        ctx.add_metric("shift_gate", gates, (batch * seq) as f64);
         let blend = current.clone() + (previous - current) * gate;
 
         let hidden = gelu(self.up.expand(blend, ctx)?, ctx)?; // [batch, seq, mlp]
@@ -224,7 +225,7 @@ impl Head for Output {
     // ANCHOR: loss
     fn loss(&self, logits: Logits, ctx: &Context) -> Result<Tensor<2>> {
         let entropy = logits.cross_entropy(ctx)?;
-        let squares = entropy.log_sum_exp.square().sum();
+        let squares = entropy.log_sum_exp.square().reshape([-1]);
         ctx.add_loss("z_loss", squares, Per::Target, self.z_loss);
         Ok(entropy.loss)
     }

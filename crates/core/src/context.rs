@@ -206,7 +206,8 @@ impl Context<'_> {
     /// Adds `weight * sum / count` to the loss, and logs `sum / count` as `name`. `per` says what
     /// is counted.
     ///
-    /// `sum` covers the tokens of this call. Terms of one name from several parts add up.
+    /// `sum` covers the tokens of this call. It may hold many values, which are then added in a fixed order, unlike by
+    /// Burn's `sum()`. Terms of one name from several parts add up.
     #[doc(alias = "aux_loss")]
     pub fn add_loss(&self, name: &str, sum: Tensor<1>, per: Per, weight: f32) {
         let term = Term {
