@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::slice;
 
-use ashloom_core::Batch;
 use ashloom_core::engine::{Counts, Guess, KvCache, Term};
+use ashloom_core::{Batch, host};
 use burn::Tensor;
 
 use super::parts::Engine;
 use crate::bookkeeping::{Losses, Squares, count_global_batch};
 use crate::error::{Error, Result};
 use crate::hooks::phase;
+use crate::launch::KeepAwake;
 use crate::pipeline::{Goal, Outcome, Request, Run, Wanted};
 use crate::state::FixedPoint;
 use crate::update::{self, OptimizerStep};
@@ -44,6 +45,7 @@ impl Engine {
         micro_batches: &[Batch],
         run: Run,
     ) -> Result<Losses> {
+        let _awake = self.keep_threads_awake();
         let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
         let kernels = &self.compute.kernels;
         if self.plan.is_exact {
@@ -107,6 +109,7 @@ impl Engine {
         }
         self.saver.make_room()?;
 
+        let _awake = self.keep_threads_awake();
         let step = OptimizerStep {
             plan: &self.plan,
             mesh: &self.mesh,
@@ -126,6 +129,7 @@ impl Engine {
     /// The loss of a global batch, without dropout or gradients.
     pub fn evaluate(&self, step: u64, micro_batches: &[Batch]) -> Result<Losses> {
         self.check_intact()?;
+        let _awake = self.keep_threads_awake();
         phase!(self.hooks, "evaluate", {
             let micro_batches = &*self.as_run(micro_batches)?;
             let counts = count_global_batch(&self.plan, &self.mesh.data, micro_batches)?;
@@ -214,8 +218,18 @@ impl Engine {
             micro_batches: slice::from_ref(batch),
             counts: Counts::default(),
         };
+        let _awake = self.keep_threads_awake();
         let outcome = self.executor.forward(&self.mesh, request)?;
         Term::run_checks(&outcome.terms)?;
         Ok(outcome)
+    }
+
+    /// A GPU's kernels do not run on the rank's threads, so those may sleep.
+    fn keep_threads_awake(&self) -> Option<KeepAwake> {
+        if host::is_cpu(&self.device()) {
+            KeepAwake::start()
+        } else {
+            None
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! Either way a rank computes on a pool of threads of its own, and the transport is tested on known
 //! values before the rank's code sees it.
 
+mod awake;
 mod failure;
 mod pool;
 #[cfg(feature = "mpi")]
@@ -14,6 +15,7 @@ mod threads;
 
 use std::sync::Arc;
 
+pub(crate) use awake::KeepAwake;
 pub use failure::RankFailure;
 pub use pool::threads_per_rank;
 pub use threads::launch_threads;

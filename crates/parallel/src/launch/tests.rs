@@ -10,6 +10,7 @@ use ashloom_core::host::{self, Values};
 use ashloom_store::balanced;
 use burn::tensor::Device;
 
+use super::KeepAwake;
 use super::threads::{launch_threads, launch_watched};
 use crate::comm::{Collective, Communicator, Message, self_test};
 use crate::error::{Error, Result};
@@ -137,4 +138,23 @@ fn the_threads_of_ranks_have_ended_when_a_launch_returns() {
     };
     launch_threads(2, Some(2), rank_main).unwrap();
     assert_eq!(Arc::strong_count(&alive), 1);
+}
+
+#[test]
+fn threads_that_are_kept_awake_do_all_work_and_let_the_rank_end() {
+    use rayon::prelude::*;
+
+    assert!(KeepAwake::start().is_none(), "a test is in no pool");
+    launch_threads(2, Some(3), |_| {
+        for round in 1..200u64 {
+            let _awake = KeepAwake::start().unwrap();
+            let triangle = |n: u64| (0..=n).into_par_iter().sum::<u64>();
+            let sum: u64 = (0..round).into_par_iter().map(triangle).sum();
+            assert_eq!(sum, (round - 1) * round * (round + 1) / 6);
+        }
+        // Dropping the pool waits for its threads, which must give up by themselves.
+        std::mem::forget(KeepAwake::start());
+        Ok::<_, Error>(())
+    })
+    .unwrap();
 }
