@@ -4,16 +4,16 @@
 //! sequence length. Tensors are `[batch, token, head, head_dim]`, as a linear layer leaves them.
 
 mod one_query;
+mod softmax;
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use crate::elementwise::add_row;
-use crate::loss::row_max;
 use crate::matmul::{Packed, Target};
 use crate::rows::{Unwritten, for_rows, row, spans, written_by};
-use crate::simd::{LANES, Vector, offsets, vectorized};
+use crate::simd::{LANES, vectorized};
 use crate::{Cpu, DropoutMask, Key, Matrix};
 
 /// The queries whose scores exist at one time.
@@ -150,126 +150,6 @@ impl Head<'_> {
         (self.call.keys.div_ceil(LANES) | 1) * LANES
     }
 
-    /// Scales, caps and biases a strip of scores. `cap_slopes` gets the cap's derivative at each
-    /// score, unless it is empty. Returns the factor that the scores still lack.
-    #[inline(always)]
-    fn adjust_scores<V: Vector>(
-        &self,
-        scores: &mut [f32],
-        cap_slopes: &mut [f32],
-        strip: Range<usize>,
-        keys: Range<usize>,
-    ) -> f32 {
-        let Attention {
-            scale,
-            soft_cap,
-            bias,
-            sinks,
-            ..
-        } = self.call;
-        if soft_cap.is_none() && bias.is_none() && sinks.is_none() {
-            // The softmax then scales as it goes, which saves this pass.
-            return scale;
-        }
-
-        let one = V::splat(1.0);
-        let mut slope_rows = cap_slopes.chunks_exact_mut(self.stride());
-        for (query, row) in strip.zip(scores.chunks_exact_mut(self.stride())) {
-            let mut slopes = slope_rows.next();
-            let bias = bias
-                .map(|bias| &bias[self.head * self.bias_len()..][self.bias_range(query, &keys)]);
-            for at in offsets(keys.len()) {
-                let mut score = V::load(&row[at..]) * V::splat(scale);
-                if let Some(cap) = soft_cap {
-                    let tanh = (score * V::splat(2.0 / cap)).sigmoid() * V::splat(2.0) - one;
-                    score = tanh * V::splat(cap);
-                    if let Some(slopes) = &mut slopes {
-                        (one - tanh * tanh).store(&mut slopes[at..]);
-                    }
-                }
-                if let Some(bias) = bias {
-                    score = score + V::load(&bias[at..]);
-                }
-                score.store(&mut row[at..]);
-            }
-        }
-        1.0
-    }
-
-    /// Turns a strip of scores for `keys` into attention weights, before dropout. Returns the weight
-    /// that each query gives to the sink.
-    #[inline(always)]
-    fn softmax<V: Vector>(
-        &self,
-        scores: &mut [f32],
-        cap_slopes: &mut [f32],
-        strip: Range<usize>,
-        keys: Range<usize>,
-    ) -> [f32; STRIP] {
-        let scale =
-            V::splat(self.adjust_scores::<V>(scores, cap_slopes, strip.clone(), keys.clone()));
-        let sink = self.call.sinks.map(|sinks| sinks[self.head]);
-
-        let mut sink_weights = [0.0; STRIP];
-        let rows = scores
-            .chunks_exact_mut(self.stride())
-            .zip(&mut sink_weights);
-        for (query, (row, sink_weight)) in strip.zip(rows) {
-            let row = &mut row[..keys.len().next_multiple_of(LANES)];
-            let visible = self.visible(query);
-            row[..visible.start - keys.start].fill(f32::NEG_INFINITY);
-            row[visible.end - keys.start..].fill(f32::NEG_INFINITY);
-
-            let mut max = row_max::<V>(row);
-            if let Some(sink) = sink {
-                max = max.max(sink);
-                *sink_weight = (sink - max).exp();
-            }
-            let mut sum = V::zero();
-            for lanes in row.chunks_exact_mut(LANES) {
-                let weight = ((V::load(lanes) - V::splat(max)) * scale).exp();
-                weight.store(lanes);
-                sum = sum + weight;
-            }
-
-            let normalizer = 1.0 / (sum.sum() + *sink_weight);
-            *sink_weight *= normalizer;
-            for lanes in row.chunks_exact_mut(LANES) {
-                (V::load(lanes) * V::splat(normalizer)).store(lanes);
-            }
-        }
-        sink_weights
-    }
-
-    /// Turns the gradient of one query's `weights` into that of its products with the keys, and adds
-    /// to `grad_bias` unless that is empty. Returns the weighted mean of the weights' gradients.
-    #[inline(always)]
-    fn softmax_backward<V: Vector>(
-        &self,
-        weights: &[f32],
-        cap_slopes: &[f32],
-        grads: &mut [f32],
-        grad_bias: &mut [f32],
-    ) -> f32 {
-        let mut mean = V::zero();
-        for at in offsets(weights.len()) {
-            mean = V::load(&weights[at..]).mul_add(V::load(&grads[at..]), mean);
-        }
-        let mean = mean.sum();
-
-        for at in offsets(weights.len()) {
-            let mut grad_score = V::load(&weights[at..]) * (V::load(&grads[at..]) - V::splat(mean));
-            if !grad_bias.is_empty() {
-                (V::load(&grad_bias[at..]) + grad_score).store(&mut grad_bias[at..]);
-            }
-            if !cap_slopes.is_empty() {
-                grad_score = grad_score * V::load(&cap_slopes[at..]);
-            }
-            (grad_score * V::splat(self.call.scale)).store(&mut grads[at..]);
-        }
-        mean
-    }
-
     fn drop_out(&self, cpu: Cpu, values: &mut [f32], strip: Range<usize>, keys: Range<usize>) {
         let Some(dropout) = self.call.dropout else {
             return;
@@ -377,18 +257,17 @@ impl Head<'_> {
             let grad_probs = Target::new(&mut grad_scores, rows, keys.len(), stride);
             v_transposed.multiply(grad_out, dims(), keys.clone(), grad_probs, false);
             self.drop_out(cpu, &mut grad_scores, strip.clone(), keys.clone());
-            for (row, query) in strip.clone().enumerate() {
-                let span = row * stride..row * stride + keys.len();
-                let slopes = cap_slopes.get(span.clone()).unwrap_or_default();
-                let grad_bias = grad_bias
-                    .get_mut(self.bias_range(query, &keys))
-                    .unwrap_or_default();
-                let probs = &probs[span.clone()];
-                let grads = &mut grad_scores[span];
-                let mean = vectorized!(cpu, |V| self
-                    .softmax_backward::<V>(probs, slopes, grads, grad_bias));
-                // The sink is a key whose value is zero.
-                grad_sink -= sink_probs[row] * mean;
+            let means = vectorized!(cpu, |V| self.softmax_backward::<V>(
+                &probs,
+                &cap_slopes,
+                &mut grad_scores,
+                &mut grad_bias,
+                strip.clone(),
+                keys.clone()
+            ));
+            // The sink is a key whose value is zero.
+            for (sink_prob, mean) in sink_probs.iter().zip(&means[..rows]) {
+                grad_sink -= sink_prob * mean;
             }
             self.drop_out(cpu, &mut probs, strip.clone(), keys.clone());
             let probs = Matrix::strided(&probs, rows, keys.len(), stride);

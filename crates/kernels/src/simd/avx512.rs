@@ -34,6 +34,20 @@ fn first_lanes(count: usize) -> __mmask16 {
 }
 
 impl Avx512 {
+    /// Combines each lane with the one 8, 4, 2 and then 1 further on, which is the order of every instruction set.
+    #[inline(always)]
+    fn reduce(self, combine: impl Fn(Self, Self) -> Self) -> f32 {
+        let mut x = self;
+        x = combine(
+            x,
+            Self(intrinsics!(_mm512_shuffle_f32x4::<0b1110>(x.0, x.0))),
+        );
+        x = combine(x, Self(intrinsics!(_mm512_shuffle_f32x4::<0b01>(x.0, x.0))));
+        x = combine(x, Self(intrinsics!(_mm512_permute_ps::<0b1110>(x.0))));
+        x = combine(x, Self(intrinsics!(_mm512_permute_ps::<0b01>(x.0))));
+        intrinsics!(_mm512_cvtss_f32(x.0))
+    }
+
     /// `sum` plus the products of the two bf16 in each lane with those of `other`.
     ///
     /// # Safety
@@ -142,6 +156,16 @@ impl Vector for Avx512 {
     unsafe fn write_short(self, to: *mut f32, count: usize) {
         // SAFETY: the mask keeps the store within the `count` values that the caller vouches for.
         unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.reduce(Self::add)
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        self.reduce(Self::max)
     }
 
     #[inline(always)]
