@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::Cpu;
-use crate::rows::{TASK_VALUES, Unwritten, for_rows, map_vectors, new_rows};
+use crate::rows::{Unwritten, even_task_len, for_rows, map_vectors, new_rows};
 use crate::simd::{LANES, Vector, offsets, vectorized};
 
 /// `tanh`-GELU is `x * sigmoid(LINEAR * x + CUBIC * x³)`.
@@ -156,10 +156,11 @@ impl Cpu {
     /// Replaces `gate` and `up` by their gradients.
     pub fn swiglu_backward(self, gate: &mut [f32], up: &mut [f32], grad: &[f32]) {
         assert!(gate.len() == grad.len() && up.len() == grad.len());
+        let task_len = even_task_len(grad.len(), 1);
         let tasks = (
-            gate.par_chunks_mut(TASK_VALUES),
-            up.par_chunks_mut(TASK_VALUES),
-            grad.par_chunks(TASK_VALUES),
+            gate.par_chunks_mut(task_len),
+            up.par_chunks_mut(task_len),
+            grad.par_chunks(task_len),
         );
         tasks.into_par_iter().for_each(|(gate, up, grad)| {
             vectorized!(self, |V| for at in offsets(grad.len()) {

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::Cpu;
-use crate::rows::TASK_VALUES;
+use crate::rows::even_task_len;
 use crate::simd::{Vector, offsets, vectorized};
 
 /// A moment that only decays would stay subnormal for ever, which is very slow on x86; below this it becomes zero.
@@ -39,9 +39,10 @@ impl Cpu {
         assert!([weight.len(), first.len(), second.len()] == [grad.len(); 3]);
         let [keep_first, keep_second] = step.betas.map(|beta| beta as f32);
         let [add_first, add_second] = step.betas.map(|beta| (1.0 - beta) as f32);
+        let task_len = even_task_len(grad.len(), 1);
         let [weight, first, second] =
-            [weight, first, second].map(|values| values.par_chunks_mut(TASK_VALUES));
-        let tasks = (weight, grad.par_chunks(TASK_VALUES), first, second).into_par_iter();
+            [weight, first, second].map(|values| values.par_chunks_mut(task_len));
+        let tasks = (weight, grad.par_chunks(task_len), first, second).into_par_iter();
         tasks.for_each(|(weight, grad, first, second)| {
             vectorized!(self, |V| for at in offsets(grad.len()) {
                 let g = V::load(&grad[at..]) * V::splat(step.grad_scale);

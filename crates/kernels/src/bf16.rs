@@ -3,17 +3,18 @@
 use rayon::prelude::*;
 
 use crate::Cpu;
-use crate::rows::{TASK_VALUES, Unwritten, new_rows};
+use crate::rows::{Unwritten, even_task_len, new_rows};
 use crate::simd::{bf16_bits, vectorized};
 
 impl Cpu {
     /// Each value as the nearest bf16.
     pub fn narrow(self, values: &[f32]) -> Vec<u16> {
         let mut narrow = Vec::with_capacity(values.len());
+        let task_len = even_task_len(values.len(), 1);
         let tasks = narrow
             .spare_capacity_mut()
-            .par_chunks_mut(TASK_VALUES)
-            .zip(values.par_chunks(TASK_VALUES));
+            .par_chunks_mut(task_len)
+            .zip(values.par_chunks(task_len));
         tasks.for_each(|(out, values)| {
             vectorized!(self, |_V| for (out, value) in out.iter_mut().zip(values) {
                 out.write((bf16_bits(value.to_bits()) >> 16) as u16);

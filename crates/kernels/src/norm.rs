@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Cpu;
-use crate::rows::{Unwritten, new_rows, row};
+use crate::rows::{TASK_VALUES, Unwritten, for_fixed_rows, new_rows, row, written_by};
 use crate::simd::{Vector, offsets, vectorized};
 
 /// A norm over rows as long as its weight.
@@ -126,8 +126,10 @@ impl Cpu {
             );
             grad_weight
         };
-        // SAFETY: `backward_row` stores to every offset of its row.
-        let (input, partial_sums) = unsafe { new_rows(x.len(), width, task) };
+        let rows_per_sum = (TASK_VALUES / width).max(1);
+        let write = |out: &mut _| for_fixed_rows(out, width, rows_per_sum, task);
+        // SAFETY: the tasks cover the rows, and `backward_row` stores to every offset of its row.
+        let (input, partial_sums) = unsafe { written_by(x.len(), write) };
         NormGradients {
             input,
             weight: self.sum_in_order(partial_sums.iter().map(Vec::as_slice), width),

@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::simd::Slot;
+use crate::simd::{LANES, Slot};
 
-/// Values per task: enough to outweigh handing it to another thread. Fixed, so that sums ignore the thread count.
+/// Values per task. A kernel that sums over a task cuts at exactly this size, so that its sums ignore the thread count.
 pub(crate) const TASK_VALUES: usize = 32 * 1024;
+/// Fewer values than this do not outweigh handing them to another thread.
+const LEAST_TASK_VALUES: usize = 4 * 1024;
 
 pub(crate) type Unwritten = MaybeUninit<f32>;
 
@@ -17,6 +19,23 @@ pub(crate) fn spans(len: usize, step: usize) -> impl Iterator<Item = Range<usize
     (0..len)
         .step_by(step)
         .map(move |start| start..len.min(start + step))
+}
+
+/// The values per task that give every thread an equal share of `len` values, in whole rows of `width`.
+///
+/// This depends on the number of threads, so no result may depend on where a task ends.
+pub(crate) fn even_task_len(len: usize, width: usize) -> usize {
+    let even_tasks = len
+        .div_ceil(TASK_VALUES)
+        .next_multiple_of(rayon::current_num_threads());
+    let tasks = even_tasks.min(len / LEAST_TASK_VALUES).max(1);
+    let rows = (len / width).div_ceil(tasks).max(1);
+    if width < LANES {
+        // Tasks then consist of whole vectors, and share no cache line.
+        rows.next_multiple_of(LANES) * width
+    } else {
+        rows * width
+    }
 }
 
 /// A vector whose values `write` provides, without the pass over memory that zeroing would cost.
@@ -40,6 +59,8 @@ pub(crate) unsafe fn written_by<R>(
 }
 
 /// Runs `task` in parallel on runs of whole rows of `values`, given with their row numbers; results are in order.
+///
+/// The runs depend on the number of threads. To sum over rows, use [`for_fixed_rows`].
 pub(crate) fn for_rows<S: Slot, R: Send>(
     values: &mut [S],
     width: usize,
@@ -48,8 +69,18 @@ pub(crate) fn for_rows<S: Slot, R: Send>(
     if values.is_empty() {
         return Vec::new();
     }
+    let rows = even_task_len(values.len(), width) / width;
+    for_fixed_rows(values, width, rows, task)
+}
+
+/// [`for_rows`] in runs of `rows` rows.
+pub(crate) fn for_fixed_rows<S: Slot, R: Send>(
+    values: &mut [S],
+    width: usize,
+    rows: usize,
+    task: impl Fn(Range<usize>, &mut [S]) -> R + Sync,
+) -> Vec<R> {
     assert_eq!(values.len() % width, 0, "not a whole number of rows");
-    let rows = (TASK_VALUES / width).max(1);
     values
         .par_chunks_mut(rows * width)
         .enumerate()

@@ -95,6 +95,43 @@ fn kernels_on_rows_agree() {
 }
 
 #[test]
+fn kernels_on_rows_give_the_same_bits_on_any_number_of_threads() {
+    for number in 0..6 {
+        let case = Case(Key::new(number));
+        let width = 2 * (3 + case.size("width", 90));
+        let rows = (20_000 + case.size("values", 100_000)) / width;
+        let [x, y, grad] = ["x", "y", "grad"].map(|name| case.normal(name, rows * width));
+        let norm = Norm {
+            weight: &y[..width],
+            eps: 1e-5,
+            centered: number % 2 == 0,
+        };
+
+        let cpu = Cpu::best();
+        let results = || {
+            let norm_gradients = cpu.norm_backward(norm, &x, &grad);
+            let [mut grad_gate, mut grad_up] = [x.clone(), y.clone()];
+            cpu.swiglu_backward(&mut grad_gate, &mut grad_up, &grad);
+            [
+                cpu.norm(norm, &x),
+                norm_gradients.input,
+                norm_gradients.weight,
+                cpu.swiglu(&x, &y),
+                grad_gate,
+                grad_up,
+                cpu.sum_rows(&x, width),
+                cpu.widen(&cpu.narrow(&x)),
+            ]
+        };
+        let [expected, others @ ..] = [1, 2, 7].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+            pool.unwrap().install(results)
+        });
+        assert!(others.iter().all(|got| *got == expected), "case {number}");
+    }
+}
+
+#[test]
 fn attention_agrees() {
     assert_all_agree(|case, cpu| {
         let seq = 1 + case.size("seq", 110);
