@@ -1,6 +1,6 @@
 //! From files as people save them to tokens: `ashloom prepare`, the cache, and token files.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 
 use ashloom::prelude::*;
@@ -346,7 +346,7 @@ fn token_files_of_each_kind_join_into_samples() {
 #[test]
 fn a_trillion_tokens_start_at_once() {
     let workspace = Workspace::new();
-    File::create(workspace.path("sparse.bin"))
+    fs::File::create(workspace.path("sparse.bin"))
         .unwrap()
         .set_len(2_000_000_000_002)
         .unwrap();

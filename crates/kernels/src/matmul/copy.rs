@@ -1,5 +1,8 @@
 //! Copies an operand into a buffer, row-major and in the form in which it is multiplied.
 
+// Only x86-64 has an instruction for pairs of bf16, so elsewhere `paired!` leaves its body out.
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+
 use super::form::{Form, Pairs, paired};
 use super::view::Matrix;
 use crate::Cpu;

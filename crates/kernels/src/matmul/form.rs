@@ -29,6 +29,7 @@ impl<V: Vector> Step<V> for Single {
 }
 
 /// A step on words of two bf16, and how they are made.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(super) trait Pairs<V>: Step<V> {
     fn pair(low: V, high: V) -> V;
 }
