@@ -17,13 +17,29 @@ const COMMITS: [&str; 2] = [
 struct Hub {
     /// Which commit `main` is. The first holds the sharded fixture, and the second Qwen3's.
     main: usize,
-    fails_downloads: bool,
+    /// The status and the text that a download gets in place of its file.
+    wrong_download: Option<(u16, &'static str)>,
     /// The status of every answer, or 0 for no answer at all.
     outage: Option<u16>,
-    downloads: Vec<String>,
+    /// The address of another server, which weights are redirected to.
+    storage: Option<String>,
+    has_storage_seen_token: bool,
+    /// The most bytes of a file that one connection carries before it breaks.
+    bytes_per_connection: Option<usize>,
+    /// What every file's tag begins with.
+    etag_prefix: &'static str,
+    /// The method and the file of each request to the hub itself.
+    requests: Vec<(String, String)>,
 }
 
-fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
+impl Hub {
+    fn files_asked_by(&self, method: &str) -> Vec<&str> {
+        let matching = self.requests.iter().filter(|request| request.0 == method);
+        matching.map(|request| request.1.as_str()).collect()
+    }
+}
+
+fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>, is_storage: bool) {
     let request: Vec<_> = BufReader::new(&*stream)
         .lines()
         .map_while(Result::ok)
@@ -35,56 +51,99 @@ fn answer(stream: &mut TcpStream, hub: &Mutex<Hub>) {
     let [_, _, name, _, revision, file] = path.splitn(6, '/').collect::<Vec<_>>()[..] else {
         return;
     };
+    let has_token = request.iter().any(|line| line.ends_with("Bearer dummy"));
+    let range_start = request.iter().find_map(|line| {
+        let range = line.strip_prefix("range: bytes=")?;
+        range.trim_end_matches('-').parse::<usize>().ok()
+    });
+
     let mut hub = hub.lock().unwrap();
-    let commit = [
+    if is_storage {
+        hub.has_storage_seen_token |= has_token;
+    } else {
+        hub.requests.push((method.into(), file.into()));
+    }
+    let revisions = [
         ("main", hub.main),
         ("v2", 1),
+        ("refs%2Fpr%2F1", 1),
         (COMMITS[0], 0),
         (COMMITS[1], 1),
-    ]
-    .into_iter()
-    .find(|known| known.0 == revision);
-    let folder = commit.map(|(_, commit)| {
-        if name == "words" {
-            "text/byte-level"
-        } else {
-            ["llama-scaled", "qwen3"][commit]
-        }
+    ];
+    let commit = revisions.iter().find(|known| known.0 == revision);
+    let commit = commit.map(|known| known.1);
+    let folder = commit.map(|commit| match name {
+        "words" => "text/byte-level",
+        _ => ["llama-scaled", "qwen3"][commit],
     });
-    let (status, body) = match folder.and_then(|folder| fs::read(fixture(folder).join(file)).ok()) {
+    let contents = folder.and_then(|folder| fs::read(fixture(folder).join(file)).ok());
+    let hash = COMMITS[commit.unwrap_or(0)];
+    let etag = format!(
+        "{}{}-{}",
+        hub.etag_prefix,
+        &hash[..1],
+        file.replace('/', "-")
+    );
+
+    let (status, headers, body) = match contents {
         _ if name == "silent" || hub.outage == Some(0) => {
             return std::mem::forget(stream.try_clone());
         }
-        _ if let Some(status) = hub.outage => (status, Vec::new()),
-        _ if name == "gated" && !request.iter().any(|line| line.ends_with("Bearer dummy")) => {
-            (401, Vec::new())
+        _ if let Some(status) = hub.outage => (status, String::new(), Vec::new()),
+        _ if name == "gated" && !has_token && !is_storage => (401, String::new(), Vec::new()),
+        None if commit.is_some() => (404, "x-error-code: EntryNotFound\r\n".into(), Vec::new()),
+        None => (404, "x-error-code: RevisionNotFound\r\n".into(), Vec::new()),
+        // The real hub redirects the name of a renamed repository, and a large file.
+        Some(_) if name == "renamed" => {
+            let location = format!("location: {}\r\n", path.replace("renamed", "model"));
+            (307, location, b"moved".to_vec())
         }
-        Some(_) if method == "GET" && hub.fails_downloads => (403, b"expired".to_vec()),
-        Some(body) => (200, body),
-        None => (404, Vec::new()),
+        Some(body)
+            if let Some(storage) = &hub.storage
+                && file.ends_with(".safetensors")
+                && !is_storage =>
+        {
+            let headers = format!(
+                "location: {storage}{path}\r\nx-linked-size: {}\r\nx-linked-etag: \"large-{etag}\"\r\n",
+                body.len()
+            );
+            (302, headers, b"found".to_vec())
+        }
+        Some(_) if let (Some((status, text)), "GET") = (hub.wrong_download, method) => {
+            (status, String::new(), text.into())
+        }
+        Some(body) if let Some(start) = range_start => (206, String::new(), body[start..].into()),
+        Some(body) => (200, String::new(), body),
     };
-    let commit = COMMITS[commit.map_or(0, |(_, commit)| commit)];
     let len = body.len();
     let head = format!(
-        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len}\r\netag: \"{}-{}\"\r\nx-repo-commit: {commit}\r\n\r\n",
-        &commit[..1],
-        file.replace('/', "-")
+        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len}\r\netag: W/\"{etag}\"\r\nx-repo-commit: {hash}\r\n{headers}\r\n"
     );
-    hub.downloads
-        .extend((method == "GET").then(|| file.to_owned()));
-    let _ =
-        stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat());
+    let sent_len = match method {
+        "GET" => len.min(hub.bytes_per_connection.unwrap_or(len)),
+        _ => 0,
+    };
+    let _ = stream.write_all(&[head.as_bytes(), &body[..sent_len]].concat());
+}
+
+/// Answers on a new port of loopback, and returns its address.
+fn serve(hub: &Arc<Mutex<Hub>>, is_storage: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let hub = hub.clone();
+    thread::spawn(move || {
+        for mut stream in listener.incoming().map_while(Result::ok) {
+            answer(&mut stream, &hub, is_storage);
+        }
+    });
+    address
 }
 
 fn with_hub() -> (Workspace, Arc<Mutex<Hub>>) {
     let mut workspace = Workspace::new();
     let hub = Arc::<Mutex<Hub>>::default();
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     workspace.1 = vec![
-        (
-            "HF_ENDPOINT",
-            format!("http://{}", listener.local_addr().unwrap()),
-        ),
+        ("HF_ENDPOINT", serve(&hub, false)),
         ("HF_HOME", workspace.path(".home").display().to_string()),
         ("HF_HUB_OFFLINE", "0".into()),
         ("HF_TOKEN", String::new()),
@@ -96,13 +155,6 @@ fn with_hub() -> (Workspace, Arc<Mutex<Hub>>) {
             .flat_map(|at| (at * at % 37).to_le_bytes())
             .collect::<Vec<_>>(),
     );
-    let served = hub.clone();
-    thread::spawn(move || {
-        listener
-            .incoming()
-            .map_while(Result::ok)
-            .for_each(|mut stream| answer(&mut stream, &served))
-    });
     (workspace, hub)
 }
 
@@ -131,7 +183,7 @@ fn a_name_gives_the_published_model_downloaded_once_and_then_offline() {
         "model-00002-of-00002.safetensors",
     ];
     assert_eq!(
-        hub.lock().unwrap().downloads,
+        hub.lock().unwrap().files_asked_by("GET"),
         [
             &[
                 "config.json",
@@ -164,7 +216,7 @@ fn showing_data_downloads_no_weights() {
     let (shown, _) = workspace.expect(0, "data show --model lab/model --data ids.bin --seq-len 8");
     assert!(shown.contains("sample 1: 8 targets"), "{shown}");
     assert_eq!(
-        hub.lock().unwrap().downloads,
+        hub.lock().unwrap().files_asked_by("GET"),
         ["config.json", "generation_config.json"]
     );
 }
@@ -200,14 +252,24 @@ fn failures_name_their_remedy_and_spoil_no_cache() {
     workspace.write("runs/first/note", "");
     workspace.assert_refused("eval runs/frist --data ids.bin", "check the path");
 
-    hub.lock().unwrap().fails_downloads = true;
-    assert!(
-        workspace
-            .expect(1, "eval lab/model --data ids.bin")
-            .1
-            .contains("the server sent something else")
-    );
-    hub.lock().unwrap().fails_downloads = false;
+    for (wrong_download, cause) in [
+        ((403, "expired"), "the server answered 403"),
+        ((200, "please log in"), "the server sent something else"),
+    ] {
+        hub.lock().unwrap().wrong_download = Some(wrong_download);
+        let (_, message) = workspace.expect(1, "eval lab/model --data ids.bin");
+        assert!(message.contains(cause), "{message}");
+        let blobs = fs::read_dir(workspace.path(".hub/models--lab--model/blobs"));
+        assert_eq!(blobs.unwrap().count(), 0);
+    }
+    hub.lock().unwrap().wrong_download = None;
+
+    // A tag becomes a file's name, so it must not lead out of the cache.
+    hub.lock().unwrap().etag_prefix = "../";
+    let (_, message) = workspace.expect(1, "eval lab/model --data ids.bin");
+    assert!(message.contains("sent something else"), "{message}");
+    hub.lock().unwrap().etag_prefix = "";
+
     workspace.1.push(("HF_TOKEN", "dummy".into()));
     assert_eq!(
         score(&workspace, "lab/model"),
@@ -232,4 +294,62 @@ fn a_cached_model_is_used_whatever_keeps_the_hub_from_answering() {
         hub.lock().unwrap().outage = Some(status);
         assert_eq!(score(&workspace, "lab/tiny"), expected, "{status}");
     }
+}
+
+#[test]
+fn redirects_are_followed_and_the_token_stays_with_the_hub() {
+    let (mut workspace, hub) = with_hub();
+    let storage = serve(&hub, true);
+    hub.lock().unwrap().storage = Some(storage);
+    workspace.1.push(("HF_TOKEN", "dummy".into()));
+
+    let expected = score(&workspace, fixture("qwen3").display());
+    assert_eq!(score(&workspace, "lab/gated@refs/pr/1"), expected);
+    assert_eq!(score(&workspace, "lab/renamed@v2"), expected);
+    assert!(!hub.lock().unwrap().has_storage_seen_token);
+    let blob = workspace.path(".hub/models--lab--gated/blobs/large-b-model.safetensors");
+    assert!(blob.is_file());
+}
+
+#[test]
+fn a_download_goes_on_after_broken_connections_unless_they_bring_nothing() {
+    let (workspace, hub) = with_hub();
+    hub.lock().unwrap().bytes_per_connection = Some(0);
+    let (_, message) = workspace.expect(1, "eval lab/model@v2 --data ids.bin");
+    assert!(message.contains("cannot download config.json"), "{message}");
+
+    let weights = fixture("qwen3").join("model.safetensors");
+    let fifth = weights.metadata().unwrap().len().div_ceil(5);
+    hub.lock().unwrap().bytes_per_connection = Some(fifth as usize);
+    score(&workspace, "lab/model@v2");
+    let snapshot = workspace.path(&format!(".hub/models--lab--model/snapshots/{}", COMMITS[1]));
+    let downloaded = fs::read(snapshot.join("model.safetensors"));
+    assert!(downloaded.unwrap() == fs::read(weights).unwrap());
+
+    let hub = hub.lock().unwrap();
+    let mut downloads = hub.files_asked_by("GET");
+    downloads.retain(|&file| file == "model.safetensors");
+    assert_eq!(downloads.len(), 5);
+}
+
+#[test]
+fn commands_at_one_time_share_each_download_and_later_ones_ask_only_about_the_branch() {
+    let (workspace, hub) = with_hub();
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| score(&workspace, "lab/model@v2"));
+        }
+    });
+    assert_eq!(
+        hub.lock().unwrap().files_asked_by("GET"),
+        ["config.json", "generation_config.json", "model.safetensors"]
+    );
+
+    hub.lock().unwrap().requests.clear();
+    score(&workspace, format!("lab/model@{}", COMMITS[1]));
+    assert_eq!(hub.lock().unwrap().requests, []);
+    score(&workspace, "lab/model@v2");
+    let mut asked = hub.lock().unwrap().requests.clone();
+    asked.dedup();
+    assert_eq!(asked, [("HEAD".into(), "config.json".into())]);
 }

@@ -61,6 +61,10 @@ impl S3 {
     /// `settings` have the names of the `AWS_` variables, in lower case, and override them. Both
     /// override the profile in `~/.aws`.
     pub(crate) fn connect(bucket: &str, settings: &[(&str, &str)]) -> Result<Self> {
+        // This fails only if the program has chosen its cryptography already.
+        #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
         // Objects are deleted one at a time anyway, and some stores, such as Alibaba's, refuse the bulk request.
         builder = builder.with_config(AmazonS3ConfigKey::DisableBulkDelete, "true");

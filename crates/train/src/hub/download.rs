@@ -71,7 +71,7 @@ fn fetch_weights(repository: &mut Repository) -> Result<()> {
     Ok(())
 }
 
-fn fetch_shards(repository: &Repository, index_path: &Path) -> Result<()> {
+fn fetch_shards(repository: &mut Repository, index_path: &Path) -> Result<()> {
     let json = text::read(index_path, MAX_INDEX_BYTES, "check the repository")?;
     let index = parse_config(&json, &index_path.display().to_string())?;
     let Some(weight_map) = index["weight_map"].as_object() else {

@@ -7,10 +7,16 @@
 //! Names are parsed in every build. Downloading needs the `hub` feature.
 
 #[cfg(feature = "hub")]
+mod cache;
+#[cfg(feature = "hub")]
+mod client;
+#[cfg(feature = "hub")]
 mod download;
 mod name;
 #[cfg(feature = "hub")]
 mod repository;
+#[cfg(feature = "hub")]
+mod settings;
 mod snapshot;
 
 #[cfg(feature = "hub")]

@@ -64,14 +64,19 @@ impl HubName {
             return false;
         }
         match &other.revision {
-            Some(commit) if commit.len() == COMMIT_HASH_LEN => other.revision == self.revision,
+            Some(commit) if is_commit(commit) => other.revision == self.revision,
             // A branch or a tag may have pointed at this commit once.
             _ => true,
         }
     }
 }
 
-fn is_valid_part(part: &str) -> bool {
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == COMMIT_HASH_LEN && revision.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+/// Whether `part` can be an owner, a name or a piece of a revision. It is then a plain file name too.
+pub(super) fn is_valid_part(part: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     part.starts_with(|first: char| first.is_ascii_alphanumeric()) && part.chars().all(is_allowed)
 }
