@@ -55,11 +55,12 @@ struct Options {
     bench: bool,
 }
 
-const THREAD_LAYOUTS: [&str; 4] = [
+const THREAD_LAYOUTS: [&str; 5] = [
     "--dp 2",
     "--dp 2 --zero 3",
     "--tp 2",
     "--pp 2 --micro-batch 1",
+    "--pp 2 --micro-batch 1 --schedule zero-bubble",
 ];
 const DENSE_FAMILIES: [&str; 5] = ["gemma2", "gemma3", "olmo2", "gpt-neox", "qwen3.5"];
 const SPARSE_FAMILIES: [&str; 3] = ["deepseek-v3", "gpt-oss", "qwen3.5-moe"];

@@ -6,8 +6,12 @@
 use super::form::{Form, Pairs, paired};
 use super::view::Matrix;
 use crate::Cpu;
-use crate::rows::Unwritten;
+use crate::rows::{Unwritten, spans};
 use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
+
+/// The rows that are copied into each panel before the next panel has its turn. Memory is then read in a few runs from
+/// start to end, which the processor foresees.
+const BAND: usize = 8;
 
 /// A matrix of words. Only when paired does `high` count; it may be a row or a column shorter than `low`.
 #[derive(Clone, Copy)]
@@ -45,30 +49,27 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Writes each row at a multiple of `stride`, padded with zeros to whole vectors.
-    pub(super) fn copy_to(self, cpu: Cpu, to: &mut [Unwritten], stride: usize) {
+    /// Writes one row-major panel of `width` columns after the other, with rows padded with zeros to whole vectors.
+    pub(super) fn copy_to(self, cpu: Cpu, to: &mut [Unwritten], width: usize) {
         let Self { low, high, form } = self;
         match form {
-            Form::Exact => vectorized!(cpu, |V| copy(
-                low,
+            Form::Exact => vectorized!(cpu, |V| self.copy(
                 to,
-                stride,
+                width,
                 #[inline(always)]
                 |line, at| low.load::<V>(line, at)
             )),
             Form::Rounded => {
-                vectorized!(cpu, |V| copy(
-                    low,
+                vectorized!(cpu, |V| self.copy(
                     to,
-                    stride,
+                    width,
                     #[inline(always)]
                     |line, at| low.load::<V>(line, at).round_to_bf16()
                 ))
             }
-            Form::Paired => paired!(cpu, |V, P| copy(
-                low,
+            Form::Paired => paired!(cpu, |V, P| self.copy(
                 to,
-                stride,
+                width,
                 #[inline(always)]
                 |line, at| P::pair(
                     low.load(line, at),
@@ -79,6 +80,50 @@ impl<'a> Source<'a> {
                     }
                 )
             )),
+        }
+    }
+
+    /// [`Self::copy_to`], where `load` gives the words from a place in one of the contiguous runs.
+    #[inline(always)]
+    fn copy<V: Vector>(self, to: &mut [Unwritten], width: usize, load: impl Fn(usize, usize) -> V) {
+        let Matrix { rows, cols, .. } = self.low;
+        let panel_len = rows * width;
+        if self.low.is_row_major() {
+            for band in spans(rows, BAND) {
+                let mut panel_start = 0;
+                for panel in spans(cols, width) {
+                    let to = &mut to[panel_start + band.start * width..][..band.len() * width];
+                    let is_one_vector = width == LANES && panel.len() == LANES;
+                    if is_one_vector && self.form == Form::Exact {
+                        self.low.copy_vectors::<V>(band.start, panel.start, to);
+                    } else {
+                        for (row, to) in band.clone().zip(to.chunks_exact_mut(width)) {
+                            for at in offsets(panel.len()) {
+                                load(row, panel.start + at).store(&mut to[at..][..LANES]);
+                            }
+                        }
+                    }
+                    panel_start += panel_len;
+                }
+            }
+            return;
+        }
+
+        for col in offsets(cols) {
+            let column_start = col / width * panel_len + col % width;
+            for row in offsets(rows) {
+                let to = &mut to[column_start + row * width..];
+                let size = (LANES.min(rows - row), LANES.min(cols - col));
+                if size != (LANES, LANES) {
+                    transpose_block(&load, (row, col), size, to, width);
+                } else if self.form == Form::Exact {
+                    let stride = self.low.col_stride;
+                    V::copy_transposed(&self.low.values[col * stride + row..], stride, to, width);
+                } else {
+                    // With constant sizes the block stays in registers.
+                    transpose_block(&load, (row, col), (LANES, LANES), to, width);
+                }
+            }
         }
     }
 
@@ -110,6 +155,18 @@ impl Matrix<'_> {
         }
     }
 
+    /// Fills `to` with the vector at `col` of each row from `first_row` on. This is most of the copying for narrow tiles.
+    #[inline(always)]
+    fn copy_vectors<V: Vector>(self, first_row: usize, col: usize, to: &mut [Unwritten]) {
+        let mut start = first_row * self.row_stride + col;
+        for to in to.as_chunks_mut::<LANES>().0 {
+            let from = &self.values[start..start + LANES];
+            prefetch(from.as_ptr().wrapping_add(BAND * self.row_stride));
+            V::load(from).store(to);
+            start += self.row_stride;
+        }
+    }
+
     #[inline(always)]
     fn has(self, line: usize, at: usize) -> bool {
         line < self.lines().0 && at < self.lines().1
@@ -128,36 +185,7 @@ impl Matrix<'_> {
     }
 }
 
-/// `load` gives the words from a place in one of the contiguous runs of a matrix shaped like `shape`.
-#[inline(always)]
-fn copy<V: Vector>(
-    shape: Matrix,
-    to: &mut [Unwritten],
-    stride: usize,
-    load: impl Fn(usize, usize) -> V,
-) {
-    if shape.is_row_major() {
-        for row in 0..shape.rows {
-            for at in offsets(shape.cols) {
-                load(row, at).store(&mut to[row * stride + at..][..LANES]);
-            }
-        }
-        return;
-    }
-    for col in offsets(shape.cols) {
-        for row in offsets(shape.rows) {
-            let rows = LANES.min(shape.rows - row);
-            let cols = LANES.min(shape.cols - col);
-            if (rows, cols) == (LANES, LANES) {
-                // With constant sizes the block stays in registers.
-                transpose_block(&load, (row, col), (LANES, LANES), to, stride);
-            } else {
-                transpose_block(&load, (row, col), (rows, cols), to, stride);
-            }
-        }
-    }
-}
-
+/// Copies the block at `(row, col)` of a transposed matrix to the start of `to`, whose rows are `stride` apart.
 #[inline(always)]
 fn transpose_block<V: Vector>(
     load: &impl Fn(usize, usize) -> V,
@@ -172,6 +200,6 @@ fn transpose_block<V: Vector>(
     }
     let block = V::transpose(block);
     for (i, values) in block.iter().enumerate().take(rows) {
-        values.store(&mut to[(row + i) * stride + col..][..LANES]);
+        values.store(&mut to[i * stride..][..LANES]);
     }
 }

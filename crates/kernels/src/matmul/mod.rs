@@ -25,12 +25,15 @@ use crate::Cpu;
 use crate::rows::{spans, written_by};
 use crate::simd::LANES;
 
-/// Words in a packed block of the right operand, which should stay in the L2 cache.
+/// Words in a packed block of the right operand, which should about fit the L2 cache. One size serves all processors: with
+/// an L2 of 512 KiB, blocks of half this size were no faster, since each block copies the left operand again.
 const BLOCK_WORDS: usize = 144 * 1024;
 /// Rows of a transposed left operand that are straightened at a time.
 const STRIP: usize = 48;
 /// A transposed left operand whose columns are fewer values apart than this may be read without a copy.
 const NEAR_STRIDE: usize = 400;
+/// With more columns in the right operand, the left one is read so often that a copy pays even then.
+const FEW_COLUMNS: usize = 192;
 /// Multiply-adds below which a second thread does not pay.
 const TASK_WORK: usize = 1 << 20;
 /// Tasks and blocks are cut at multiples of the widest tile.
@@ -128,7 +131,8 @@ impl Products {
         let mut strip = Vec::new();
         // A narrow tile reads a transposed operand where it lies, if the columns are close enough not to collide in the cache.
         let is_close = a.col_stride < NEAR_STRIDE && packed.panel_width() == LANES;
-        let is_copied = !(a.is_row_major() || is_close) || self.form != Form::Exact;
+        let is_read_in_place = a.is_row_major() || (is_close && b.cols <= FEW_COLUMNS);
+        let is_copied = !is_read_in_place || self.form != Form::Exact;
         for inner in spans(a.cols, depth) {
             packed.fill(b.block(inner.clone(), 0..b.cols));
             for rows in spans(a.rows, if is_copied { STRIP } else { a.rows }) {

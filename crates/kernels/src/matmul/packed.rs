@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::copy::Source;
 use super::form::{Form, Single, Step, paired};
-use super::tile::{self, Tile};
+use super::tile::{self, Tiles};
 use super::view::{Matrix, Target};
 use crate::Cpu;
 use crate::rows::spans;
@@ -49,19 +49,16 @@ impl Packed {
     }
 
     pub(crate) fn fill(&mut self, matrix: Matrix) {
-        let cpu = self.cpu;
         let width = self.panel_width();
-        let rows = Source::of_right(matrix, self.form).low.rows;
+        let source = Source::of_right(matrix, self.form);
+        let rows = source.low.rows;
         self.buffer
             .reserve_exact(rows * matrix.cols.next_multiple_of(width) + LANES);
         self.start = self.buffer.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
         self.rows = rows;
         self.cols = matrix.cols;
-        let panels = self.buffer.spare_capacity_mut()[self.start..].chunks_mut(rows * width);
-        for (cols, panel) in spans(matrix.cols, width).zip(panels) {
-            Source::of_right(matrix.block(0..matrix.rows, cols), self.form)
-                .copy_to(cpu, panel, width);
-        }
+        let panels = &mut self.buffer.spare_capacity_mut()[self.start..];
+        source.copy_to(self.cpu, panels, width);
     }
 
     /// `out = a · self[rows, cols]`, or `out +=` that. `cols` must start at a panel.
@@ -97,21 +94,20 @@ impl Packed {
         assert!(a.cols == rows.len() && a.rows == out.rows && out.cols == cols.len());
         for group in spans(a.rows, tile::rows_per_turn(V::TILE_VECTORS)) {
             for col in (0..out.cols).step_by(width) {
-                for row in group.clone().step_by(tile::ROWS) {
-                    let panel = self.start + (cols.start + col) * self.rows + rows.start * width;
-                    let tile = Tile {
-                        depth: a.cols,
-                        a: a.values.as_ptr().wrapping_add(row * a.row_stride),
-                        a_strides: (a.row_stride, a.col_stride),
-                        b: self.buffer.as_ptr().wrapping_add(panel),
-                        out: out.start.wrapping_add(row * out.row_stride + col),
-                        out_stride: out.row_stride,
-                        cols: width.min(out.cols - col),
-                        accumulate,
-                    };
-                    // SAFETY: the assertions keep the tile within `a` and `out`, and within what `fill` wrote.
-                    unsafe { tile.run::<V, S>(tile::ROWS.min(a.rows - row)) };
-                }
+                let row = group.start;
+                let panel = self.start + (cols.start + col) * self.rows + rows.start * width;
+                let tiles = Tiles {
+                    depth: a.cols,
+                    a: a.values.as_ptr().wrapping_add(row * a.row_stride),
+                    a_strides: (a.row_stride, a.col_stride),
+                    b: self.buffer.as_ptr().wrapping_add(panel),
+                    out: out.start.wrapping_add(row * out.row_stride + col),
+                    out_stride: out.row_stride,
+                    cols: width.min(out.cols - col),
+                    accumulate,
+                };
+                // SAFETY: the assertions keep the tiles within `a` and `out`, and within what `fill` wrote.
+                unsafe { tiles.run::<V, S>(group.len()) };
             }
         }
     }

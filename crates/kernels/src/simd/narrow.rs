@@ -127,6 +127,14 @@ vector!(Avx2([__m256; 2]), |a, b, c| {
         transpose_avx2(rows)
     }
 
+    #[inline(always)]
+    fn copy_transposed<S: super::Slot>(from: &[f32], from_stride: usize, to: &mut [S], to_stride: usize) {
+        let extent = |stride: usize| stride.strict_mul(LANES - 1).strict_add(LANES);
+        assert!(from.len() >= extent(from_stride) && to.len() >= extent(to_stride));
+        // SAFETY: AVX2 was detected, both blocks lie within their slices, and a `Slot` is laid out as an `f32`.
+        unsafe { copy_transposed_avx2(from.as_ptr(), from_stride, to.as_mut_ptr().cast(), to_stride) }
+    }
+
     // Going through memory instead would keep whole vectors out of registers too.
     #[inline(always)]
     fn load_short(values: &[f32], fill: f32) -> Self {
@@ -191,6 +199,50 @@ fn transpose_avx2(rows: [Avx2; LANES]) -> [Avx2; LANES] {
         }
     }
     out
+}
+
+/// Goes through the block in pieces of 8 rows by 4 columns. The loads put two rows into each register, which saves the
+/// slowest round of interleaving, and a piece needs so few registers that none is spilled.
+///
+/// # Safety
+/// The processor must have AVX2, and both addresses must begin a block of 16 by 16 values.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn copy_transposed_avx2(
+    from: *const f32,
+    from_stride: usize,
+    to: *mut f32,
+    to_stride: usize,
+) {
+    for row in [0, 8] {
+        for col in [0, 4, 8, 12] {
+            // SAFETY: passed on from the caller, for a piece within the block.
+            unsafe {
+                let mut x = [_mm256_setzero_ps(); 4];
+                for (i, x) in x.iter_mut().enumerate() {
+                    let upper_row = from.add((row + i) * from_stride + col);
+                    *x = _mm256_loadu2_m128(upper_row.add(4 * from_stride), upper_row);
+                }
+                let low = [
+                    _mm256_unpacklo_ps(x[0], x[1]),
+                    _mm256_unpacklo_ps(x[2], x[3]),
+                ];
+                let high = [
+                    _mm256_unpackhi_ps(x[0], x[1]),
+                    _mm256_unpackhi_ps(x[2], x[3]),
+                ];
+                let columns = [
+                    _mm256_shuffle_ps::<0x44>(low[0], low[1]),
+                    _mm256_shuffle_ps::<0xee>(low[0], low[1]),
+                    _mm256_shuffle_ps::<0x44>(high[0], high[1]),
+                    _mm256_shuffle_ps::<0xee>(high[0], high[1]),
+                ];
+                for (i, column) in columns.into_iter().enumerate() {
+                    _mm256_storeu_ps(to.add((col + i) * to_stride + row), column);
+                }
+            }
+        }
+    }
 }
 
 #[cfg(target_arch = "aarch64")]

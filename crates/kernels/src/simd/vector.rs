@@ -82,6 +82,20 @@ pub(crate) trait Vector:
         out
     }
 
+    /// Copies a block of 16 by 16 values with rows and columns exchanged. The strides are those of rows.
+    #[inline(always)]
+    fn copy_transposed<S: Slot>(from: &[f32], from_stride: usize, to: &mut [S], to_stride: usize) {
+        let mut rows = [Self::zero(); LANES];
+        for (i, row) in rows.iter_mut().enumerate() {
+            // The block below comes soon, and its rows are far apart, which the processor does not foresee.
+            prefetch(from.as_ptr().wrapping_add((i + LANES) * from_stride));
+            *row = Self::load(&from[i * from_stride..][..LANES]);
+        }
+        for (i, column) in Self::transpose(rows).iter().enumerate() {
+            column.store(&mut to[i * to_stride..][..LANES]);
+        }
+    }
+
     /// The compiler makes integer vector instructions of this.
     #[inline(always)]
     fn map_bits(self, map: impl Fn(u32) -> u32) -> Self {
