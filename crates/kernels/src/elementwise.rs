@@ -58,6 +58,12 @@ impl Cpu {
         sum
     }
 
+    /// [`Cpu::sum_of_squares`] of each slice. Short slices are shared out among the threads too.
+    pub fn sums_of_squares(self, slices: &[&[f32]]) -> Vec<f64> {
+        let sums = slices.par_iter().map(|values| self.sum_of_squares(values));
+        sums.collect()
+    }
+
     /// The sum of squares, in a fixed order and mostly in double precision.
     pub fn sum_of_squares(self, values: &[f32]) -> f64 {
         let task = |values: &[f32]| {

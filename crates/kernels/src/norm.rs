@@ -55,6 +55,7 @@ impl Norm<'_> {
         &self,
         x: &[f32],
         grad: &[f32],
+        grad_residual: Option<&[f32]>,
         grad_x: &mut [Unwritten],
         grad_weight: &mut [f32],
     ) {
@@ -81,7 +82,11 @@ impl Norm<'_> {
         for at in offsets(x.len()) {
             let normed = (V::load(&x[at..]) - mean) * scale;
             let weighted = V::load(&grad[at..]) * V::load(&self.weight[at..]);
-            ((weighted - normed.mul_add(along_x, along_ones)) * scale).store(&mut grad_x[at..]);
+            let mut sum = (weighted - normed.mul_add(along_x, along_ones)) * scale;
+            if let Some(grad_residual) = grad_residual {
+                sum = sum + V::load(&grad_residual[at..]);
+            }
+            sum.store(&mut grad_x[at..]);
         }
     }
 }
@@ -107,8 +112,14 @@ impl Cpu {
         unsafe { new_rows(x.len(), width, task).0 }
     }
 
-    /// The gradients of [`Cpu::norm`].
-    pub fn norm_backward(self, norm: Norm, x: &[f32], grad: &[f32]) -> NormGradients {
+    /// The gradients of [`Cpu::norm`]. `grad_residual` is a gradient that `x` has from another use, and is added.
+    pub fn norm_backward(
+        self,
+        norm: Norm,
+        x: &[f32],
+        grad: &[f32],
+        grad_residual: Option<&[f32]>,
+    ) -> NormGradients {
         assert_eq!(x.len(), grad.len());
         let width = norm.weight.len();
         let task = |rows: Range<usize>, out: &mut [Unwritten]| {
@@ -119,6 +130,7 @@ impl Cpu {
                     norm.backward_row::<V>(
                         row(x, width, index),
                         row(grad, width, index),
+                        grad_residual.map(|grad| row(grad, width, index)),
                         out,
                         &mut grad_weight,
                     );

@@ -50,7 +50,7 @@ fn kernels_on_rows_agree() {
             eps: 1e-5,
             centered: rows % 2 == 0,
         };
-        let norm_gradients = cpu.norm_backward(norm, &x, &grad);
+        let norm_gradients = cpu.norm_backward(norm, &x, &grad, Some(&y));
         let rope = RopeLayout {
             head_dim: width,
             start: 0,
@@ -109,7 +109,7 @@ fn kernels_on_rows_give_the_same_bits_on_any_number_of_threads() {
 
         let cpu = Cpu::best();
         let results = || {
-            let norm_gradients = cpu.norm_backward(norm, &x, &grad);
+            let norm_gradients = cpu.norm_backward(norm, &x, &grad, Some(&y));
             let [mut grad_gate, mut grad_up] = [x.clone(), y.clone()];
             cpu.swiglu_backward(&mut grad_gate, &mut grad_up, &grad);
             [

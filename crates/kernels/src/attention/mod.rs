@@ -12,8 +12,8 @@ use rayon::prelude::*;
 
 use crate::elementwise::add_row;
 use crate::matmul::{Packed, Target};
-use crate::rows::{Unwritten, for_rows, row, spans, written_by};
-use crate::simd::{LANES, vectorized};
+use crate::rows::{Unwritten, new_rows, row, spans, written_by};
+use crate::simd::{LANES, Vector, offsets, vectorized};
 use crate::{Cpu, DropoutMask, Key, Matrix};
 
 /// The queries whose scores exist at one time.
@@ -361,30 +361,9 @@ impl Cpu {
         // SAFETY: the strips of `backward` cover its target.
         let (grad_q, shares) =
             unsafe { call.for_heads(qkv, |head, out| head.backward(self, qkv, grad, out)) };
-        let group = call.heads / call.kv_heads;
-        let width = call.kv_heads * call.head_dim;
-        // The query heads of a group add to one KV head, in their order.
         let [grad_k, grad_v] = [0, 1].map(|which| {
-            let mut sum = vec![0.0; call.batch * call.keys * width];
-            for_rows(&mut sum, width, |tokens, sum| {
-                vectorized!(self, |V| for (token, sum) in
-                    tokens.clone().zip(sum.chunks_exact_mut(width))
-                {
-                    let shares = &shares[token / call.keys * call.heads..][..call.heads];
-                    for (sum, shares) in sum
-                        .chunks_exact_mut(call.head_dim)
-                        .zip(shares.chunks_exact(group))
-                    {
-                        for share in shares {
-                            add_row::<V>(
-                                sum,
-                                row(&share.kv[which], call.head_dim, token % call.keys),
-                            );
-                        }
-                    }
-                })
-            });
-            sum
+            let of_heads: Vec<&[f32]> = shares.iter().map(|share| &*share.kv[which]).collect();
+            self.sum_over_groups(call, &of_heads)
         });
 
         // Each head's bias and sink add up over the sequences, in their order.
@@ -403,5 +382,32 @@ impl Cpu {
             bias,
             sinks,
         }
+    }
+
+    /// Adds the `[keys, head_dim]` of the query heads that share a KV head, in their order, into a tensor shaped like
+    /// the keys.
+    fn sum_over_groups(self, call: Attention, of_heads: &[&[f32]]) -> Vec<f32> {
+        let Attention { keys, head_dim, .. } = call;
+        let group = call.heads / call.kv_heads;
+        let width = call.kv_heads * head_dim;
+        let task = |tokens: Range<usize>, out: &mut [Unwritten]| {
+            vectorized!(self, |V| for (token, out) in
+                tokens.clone().zip(out.chunks_exact_mut(width))
+            {
+                let of_sequence = &of_heads[token / keys * call.heads..][..call.heads];
+                let key = token % keys;
+                for (out, of_group) in out.chunks_mut(head_dim).zip(of_sequence.chunks(group)) {
+                    for at in offsets(head_dim) {
+                        let mut sum = V::zero();
+                        for of_head in of_group {
+                            sum = sum + V::load(&row(of_head, head_dim, key)[at..]);
+                        }
+                        sum.store(&mut out[at..]);
+                    }
+                }
+            })
+        };
+        // SAFETY: the KV heads tile each row, and the loop stores to every offset of each.
+        unsafe { new_rows(call.batch * keys * width, width, task).0 }
     }
 }

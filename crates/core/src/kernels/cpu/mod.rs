@@ -259,13 +259,13 @@ impl Kernels for CpuKernels {
             eps: spec.eps,
             centered: spec.centered,
         };
-        let mut gradients =
-            self.cpu
-                .norm_backward(norm, &Values::of(input), &Values::of(grad_output));
-        if let Some(grad_residual) = grad_residual {
-            self.cpu
-                .add_assign(&mut gradients.input, &Values::of(grad_residual));
-        }
+        let grad_residual = grad_residual.map(Values::of);
+        let gradients = self.cpu.norm_backward(
+            norm,
+            &Values::of(input),
+            &Values::of(grad_output),
+            grad_residual.as_deref(),
+        );
         Ok(NormGradients {
             input: host::tensor(gradients.input, shape),
             weight_rows: host::tensor(gradients.weight, [1, width]),
@@ -583,10 +583,9 @@ impl Kernels for CpuKernels {
     }
 
     fn sums_of_squares(&self, tensors: Vec<Tensor<1>>) -> Result<SumsOfSquares> {
-        let sums = tensors
-            .into_iter()
-            .map(|tensor| self.cpu.sum_of_squares(&Values::of(tensor)));
-        Ok(SumsOfSquares::Known(sums.collect()))
+        let values: Vec<Values> = tensors.into_iter().map(Values::of).collect();
+        let slices: Vec<&[f32]> = values.iter().map(|values| &**values).collect();
+        Ok(SumsOfSquares::Known(self.cpu.sums_of_squares(&slices)))
     }
 
     fn adamw(&self, updates: Vec<AdamWUpdate>) -> Result<Vec<AdamWState>> {
