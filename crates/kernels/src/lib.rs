@@ -31,7 +31,7 @@ pub use adamw::AdamWStep;
 pub use attention::{Attention, AttentionDropout, AttentionGradients};
 pub use delta_rule::{DeltaRule, DeltaRuleOutput};
 pub use fixed_point::Quantization;
-pub use matmul::{Matrix, Products};
+pub use matmul::{Matrix, Operand, Products};
 pub use norm::{Norm, NormGradients};
 pub use random::{DropoutMask, Key};
 pub use rope::RopeLayout;

@@ -20,6 +20,14 @@ impl Case {
     }
 }
 
+/// The norm of the difference, over that of `expected`.
+fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(got.len(), expected.len());
+    let error: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let size: f32 = expected.iter().map(|x| x * x).sum();
+    (error / size.max(f32::MIN_POSITIVE)).sqrt()
+}
+
 /// `results` gives each of some kernels' results under its name.
 fn assert_all_agree(results: impl Fn(&Case, Cpu) -> Vec<(&'static str, Vec<f32>)>) {
     for number in 0..8 {
@@ -27,10 +35,8 @@ fn assert_all_agree(results: impl Fn(&Case, Cpu) -> Vec<(&'static str, Vec<f32>)
         let expected = results(&case, Cpu(Isa::Portable));
         for cpu in Cpu::available() {
             for ((name, got), (_, expected)) in results(&case, cpu).iter().zip(&expected) {
-                let error: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-                let size: f32 = expected.iter().map(|x| x * x).sum();
                 assert!(
-                    got.len() == expected.len() && error <= 1e-10 * size,
+                    relative_error(got, expected) <= 1e-5,
                     "{name} with {}, case {number}",
                     cpu.name()
                 );
@@ -153,6 +159,7 @@ fn attention_agrees() {
             bias: None,
             sinks: None,
             dropout: None,
+            is_bf16: false,
         };
         let [q, grad] = ["q", "grad"].map(|name| case.normal(name, seq * heads * head_dim));
         let [k, v] = ["k", "v"].map(|name| case.normal(name, seq * kv_heads * head_dim));
@@ -166,6 +173,62 @@ fn attention_agrees() {
             ),
         ]
     });
+}
+
+#[test]
+fn attention_in_bf16_differs_only_by_the_rounding_of_its_weights_and_their_gradients() {
+    for number in 0..12 {
+        let case = Case(Key::new(number));
+        let queries = 8 + case.size("queries", 110);
+        let keys = queries + (number % 2) as usize * case.size("earlier", 90);
+        let heads = case.size("heads", 2);
+        let head_dim = 3 + case.size("head_dim", 70);
+        let window = 4 + case.size("window", keys);
+        let first_keys: Vec<u32> = (keys - queries..keys)
+            .map(|token| (token + 1).saturating_sub(window) as u32)
+            .collect();
+        let exact = Attention {
+            batch: 1,
+            queries,
+            keys,
+            key_capacity: keys,
+            heads,
+            kv_heads: 1,
+            head_dim,
+            scale: 0.2,
+            first_key: Some(&first_keys),
+            last_key: None,
+            soft_cap: None,
+            bias: None,
+            sinks: None,
+            dropout: None,
+            is_bf16: false,
+        };
+
+        for cpu in Cpu::available() {
+            let rounded = |name, len| cpu.widen(&cpu.narrow(&case.normal(name, len)));
+            let [q, grad] = ["q", "grad"].map(|name| rounded(name, queries * heads * head_dim));
+            let [k, v] = ["k", "v"].map(|name| rounded(name, keys * head_dim));
+            let results = |call| {
+                let [grad_q, grad_k, grad_v] =
+                    cpu.attention_backward(call, [&q, &k, &v], &grad).qkv;
+                [cpu.attention(call, [&q, &k, &v]), grad_q, grad_k, grad_v]
+            };
+            let in_bf16 = results(Attention {
+                is_bf16: true,
+                ..exact
+            });
+            for (got, expected) in in_bf16.iter().zip(results(exact)) {
+                // Each product has one operand that is rounded, by at most 2⁻⁸ of each value.
+                let error = relative_error(got, &expected);
+                assert!(
+                    0.0 < error && error < 1.0 / 256.0,
+                    "{error} with {}, case {number}",
+                    cpu.name()
+                );
+            }
+        }
+    }
 }
 
 #[test]
@@ -201,6 +264,7 @@ fn one_query_in_a_cache_with_spare_room_attends_like_the_last_of_all() {
             bias: None,
             sinks: (number % 3 == 0).then_some(&sinks),
             dropout: None,
+            is_bf16: false,
         };
 
         let last_tokens = |x: &[f32]| -> Vec<f32> {

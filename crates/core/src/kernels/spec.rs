@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
 pub use ashloom_kernels::RopeLayout;
 use ashloom_kernels::{AdamWStep, Cpu, DropoutMask};
@@ -10,6 +9,7 @@ use burn::Tensor;
 use burn::tensor::{DType, Int};
 use serde::{Deserialize, Serialize};
 
+use super::cpu::with_bf16;
 use crate::host;
 
 /// The type of the values that are multiplied, and of those kept for the backward pass.
@@ -43,10 +43,6 @@ impl fmt::Display for Precision {
 
 /// An activation that is saved for the backward pass.
 #[derive(Clone)]
-#[expect(
-    clippy::large_enum_variant,
-    reason = "the large variant is the usual one"
-)]
 pub enum SavedTensor {
     /// The tensor itself.
     Tensor(Tensor<3>),
@@ -54,10 +50,8 @@ pub enum SavedTensor {
     Rounded {
         /// The kernels that widen it again.
         cpu: Cpu,
-        /// The bits of each value.
-        bits: Arc<Vec<u16>>,
-        /// Its shape.
-        shape: [usize; 3],
+        /// The values, in bf16.
+        tensor: Tensor<3>,
     },
 }
 
@@ -65,8 +59,18 @@ impl SavedTensor {
     pub(crate) fn restore(self) -> Tensor<3> {
         match self {
             Self::Tensor(tensor) => tensor,
-            Self::Rounded { cpu, bits, shape } => host::tensor(cpu.widen(&bits), shape),
+            Self::Rounded { cpu, tensor } => {
+                let shape = tensor.dims();
+                let widened = with_bf16(&host::flatten(tensor.clone()), |bits| cpu.widen(bits));
+                widened.map_or_else(|| host::widen(tensor), |values| host::tensor(values, shape))
+            }
         }
+    }
+
+    /// The tensor's rows as an operand of `Kernels::matmul`, which reads bf16 without a pass to widen it.
+    pub(crate) fn into_operand(self) -> Matrix {
+        let (Self::Tensor(tensor) | Self::Rounded { tensor, .. }) = self;
+        Matrix::rows_of(tensor)
     }
 }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::elementwise::add_row;
-use crate::matmul::{Packed, Target};
+use crate::matmul::{Form, Packed, Target};
 use crate::rows::{Unwritten, new_rows, row, spans, written_by};
 use crate::simd::{LANES, Vector, offsets, vectorized};
 use crate::{Cpu, DropoutMask, Key, Matrix};
@@ -51,6 +51,8 @@ pub struct Attention<'a> {
     pub sinks: Option<&'a [f32]>,
     /// Dropout on the attention weights.
     pub dropout: Option<AttentionDropout<'a>>,
+    /// Whether products may round their operands to bf16. They do where the processor has an instruction for that.
+    pub is_bf16: bool,
 }
 
 /// Dropout on attention weights: a row for each query of each head, and a column for each key.
@@ -83,6 +85,7 @@ struct HeadGradients {
 /// One query head of one sequence.
 struct Head<'a> {
     call: Attention<'a>,
+    form: Form,
     sequence: usize,
     head: usize,
 }
@@ -173,9 +176,10 @@ impl Head<'_> {
     fn forward(&self, cpu: Cpu, [q, k, v]: [&[f32]; 3], mut out: Target) {
         let dims = || 0..self.call.head_dim;
         let stride = self.stride();
+        let form = self.form;
         let q = self.query_matrix(q);
-        let k_transposed = Packed::of(cpu, self.key_matrix(k).transposed());
-        let v = Packed::of(cpu, self.key_matrix(v));
+        let mut k_transposed = Packed::of(cpu, form, self.key_matrix(k).transposed());
+        let mut v = Packed::of(cpu, form, self.key_matrix(v));
 
         let mut probs = self.strip_buffer();
         for strip in spans(self.call.queries, STRIP) {
@@ -215,11 +219,12 @@ impl Head<'_> {
         let head_dim = self.call.head_dim;
         let dims = || 0..head_dim;
         let stride = self.stride();
+        let form = self.form;
         let q = self.query_matrix(q);
         let grad_out = self.query_matrix(grad_out);
-        let k_transposed = Packed::of(cpu, self.key_matrix(k).transposed());
-        let v_transposed = Packed::of(cpu, self.key_matrix(v).transposed());
-        let k = Packed::of(cpu, self.key_matrix(k));
+        let mut k_transposed = Packed::of(cpu, form, self.key_matrix(k).transposed());
+        let mut v_transposed = Packed::of(cpu, form, self.key_matrix(v).transposed());
+        let mut k = Packed::of(cpu, form, self.key_matrix(k));
 
         let mut probs = self.strip_buffer();
         let mut grad_scores = self.strip_buffer();
@@ -236,7 +241,7 @@ impl Head<'_> {
             .map(|_| vec![0.0; self.bias_len()])
             .unwrap_or_default();
         let mut grad_sink = 0.0;
-        let mut packed_strip = Packed::new(cpu);
+        let mut packed_strip = Packed::new(cpu, form);
         for strip in spans(self.call.queries, STRIP) {
             let rows = strip.len();
             let keys = self.visible_to_strip(strip.clone(), k.panel_width());
@@ -305,12 +310,23 @@ impl Head<'_> {
 }
 
 impl Attention<'_> {
+    /// Without an instruction for bf16, rounding would cost time and accuracy, and gain nothing. This crate's tests emulate
+    /// the instruction.
+    fn form(self, cpu: Cpu) -> Form {
+        if self.is_bf16 && (cpu.has_bf16() || cfg!(test)) {
+            Form::Paired
+        } else {
+            Form::Exact
+        }
+    }
+
     /// Runs `task` for every head, with that head's part of a new tensor shaped like the queries.
     ///
     /// # Safety
     /// `task` must overwrite its whole target.
     unsafe fn for_heads<R: Send>(
         self,
+        form: Form,
         [q, k, v]: [&[f32]; 3],
         task: impl Fn(Head, Target) -> R + Sync,
     ) -> (Vec<f32>, Vec<R>) {
@@ -327,6 +343,7 @@ impl Attention<'_> {
                 task(
                     Head {
                         call: self,
+                        form,
                         sequence: token / self.queries,
                         head: col / self.head_dim,
                     },
@@ -348,7 +365,7 @@ impl Cpu {
             _ => head.forward(self, qkv, out),
         };
         // SAFETY: both ways write every value of the head's target.
-        unsafe { call.for_heads(qkv, forward).0 }
+        unsafe { call.for_heads(call.form(self), qkv, forward).0 }
     }
 
     /// The gradients of [`Cpu::attention`], given that of its result.
@@ -359,8 +376,11 @@ impl Cpu {
         grad: &[f32],
     ) -> AttentionGradients {
         // SAFETY: the strips of `backward` cover its target.
-        let (grad_q, shares) =
-            unsafe { call.for_heads(qkv, |head, out| head.backward(self, qkv, grad, out)) };
+        let (grad_q, shares) = unsafe {
+            call.for_heads(call.form(self), qkv, |head, out| {
+                head.backward(self, qkv, grad, out)
+            })
+        };
         let [grad_k, grad_v] = [0, 1].map(|which| {
             let of_heads: Vec<&[f32]> = shares.iter().map(|share| &*share.kv[which]).collect();
             self.sum_over_groups(call, &of_heads)

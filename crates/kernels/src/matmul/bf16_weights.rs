@@ -5,6 +5,7 @@
 
 use rayon::prelude::*;
 
+use super::form::Form;
 use super::packed::Packed;
 use super::tile;
 use super::view::{Matrix, Target};
@@ -16,7 +17,7 @@ use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
 const TASK_VALUES: usize = 32 << 10;
 
 impl Cpu {
-    /// Up to this many rows, [`Cpu::times_bf16_weights`] is faster than widening the weights and packing them.
+    /// Up to this many rows, [`Cpu::times_bf16_weights`] is faster than packing the weights.
     pub const FEW_ROWS: usize = 48;
 
     /// `x · weightsᵀ`, where both are row-major with rows of `inputs` values.
@@ -73,7 +74,11 @@ impl Block<'_> {
     fn compute_with_rows_in_lanes(&mut self, cpu: Cpu) {
         let inputs = self.inputs;
         let rows = self.out.rows;
-        let x_transposed = Packed::of(cpu, Matrix::new(self.x, rows, inputs).transposed());
+        let mut x_transposed = Packed::of(
+            cpu,
+            Form::Exact,
+            Matrix::new(self.x, rows, inputs).transposed(),
+        );
         let mut strip = vec![0.0; tile::ROWS * inputs];
         let mut sums = vec![0.0; tile::ROWS * rows];
 
@@ -132,7 +137,7 @@ impl Block<'_> {
                 let bits = weights[j].as_ptr().wrapping_add(at);
                 prefetch(bits.wrapping_add(2 * OUTPUTS * inputs).cast());
                 // SAFETY: a whole vector from `at` is within a row of `inputs` values.
-                widened[j] = widen(unsafe { *bits.cast() });
+                widened[j] = V::from_bf16(unsafe { *bits.cast() });
             }
             for i in 0..ROWS {
                 // SAFETY: as for the weights.
@@ -148,7 +153,8 @@ impl Block<'_> {
                 let mut rest = [0; LANES];
                 rest[..inputs - whole_vectors].copy_from_slice(&weights[j][whole_vectors..]);
                 for i in 0..ROWS {
-                    sums[i][j] = V::load(&x[i][whole_vectors..]).mul_add(widen(rest), sums[i][j]);
+                    sums[i][j] =
+                        V::load(&x[i][whole_vectors..]).mul_add(V::from_bf16(rest), sums[i][j]);
                 }
             }
         }
@@ -190,20 +196,11 @@ fn widen_strip<V: Vector>(bits: &[u16], strip: &mut [f32]) {
     let (whole, tail) = strip.split_at_mut(bits.len() - rest.len());
     for (to, from) in whole.chunks_exact_mut(LANES).zip(vectors) {
         prefetch(from.as_ptr().wrapping_add(bits.len()).cast());
-        widen::<V>(*from).store(to);
+        V::from_bf16(*from).store(to);
     }
     for (to, &from) in tail.iter_mut().zip(rest) {
         *to = f32::from_bits(u32::from(from) << 16);
     }
-}
-
-#[inline(always)]
-fn widen<V: Vector>(bits: [u16; LANES]) -> V {
-    let mut lanes = [0.0; LANES];
-    for (lane, bits) in lanes.iter_mut().zip(bits) {
-        *lane = f32::from_bits(u32::from(bits) << 16);
-    }
-    V::from_array(lanes)
 }
 
 #[test]

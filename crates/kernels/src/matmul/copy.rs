@@ -5,123 +5,118 @@
 
 use super::form::{Form, Pairs, paired};
 use super::view::Matrix;
+use super::words::{Element, Words};
 use crate::Cpu;
 use crate::rows::{Unwritten, spans};
-use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
+use crate::simd::{LANES, Vector, offsets, vectorized};
 
 /// The rows that are copied into each panel before the next panel has its turn. Memory is then read in a few runs from
 /// start to end, which the processor foresees.
 const BAND: usize = 8;
 
-/// A matrix of words. Only when paired does `high` count; it may be a row or a column shorter than `low`.
+/// An operand, seen as the matrix of words that it becomes.
 #[derive(Clone, Copy)]
-pub(super) struct Source<'a> {
-    pub low: Matrix<'a>,
-    high: Matrix<'a>,
+pub(super) struct Source<'a, T> {
+    matrix: Matrix<'a, T>,
     form: Form,
+    /// Whether the rows are the product's inner dimension, and not the columns.
+    is_right: bool,
 }
 
-impl<'a> Source<'a> {
-    /// A right operand, whose rows are the inner dimension.
-    pub(super) fn of_right(matrix: Matrix<'a>, form: Form) -> Self {
-        let Matrix { rows, cols, .. } = matrix;
-        let half = matrix.rows.div_ceil(2);
-        match form {
-            Form::Paired => Self {
-                low: matrix.block(0..half, 0..cols),
-                high: matrix.block(half..rows, 0..cols),
-                form,
-            },
-            _ => Self {
-                low: matrix,
-                high: matrix,
-                form,
-            },
+impl<'a, T: Element> Source<'a, T> {
+    pub(super) fn of_right(matrix: Matrix<'a, T>, form: Form) -> Self {
+        Self {
+            matrix,
+            form,
+            is_right: true,
         }
     }
 
-    pub(super) fn of_left(matrix: Matrix<'a>, form: Form) -> Self {
-        let Self { low, high, .. } = Self::of_right(matrix.transposed(), form);
+    pub(super) fn of_left(matrix: Matrix<'a, T>, form: Form) -> Self {
         Self {
-            low: low.transposed(),
-            high: high.transposed(),
+            matrix,
             form,
+            is_right: false,
+        }
+    }
+
+    /// The rows and columns of words.
+    pub(super) fn shape(self) -> [usize; 2] {
+        let Matrix { rows, cols, .. } = self.matrix;
+        match self.is_right {
+            true => [self.form.words(rows), cols],
+            false => [rows, self.form.words(cols)],
         }
     }
 
     /// Writes one row-major panel of `width` columns after the other, with rows padded with zeros to whole vectors.
     pub(super) fn copy_to(self, cpu: Cpu, to: &mut [Unwritten], width: usize) {
-        let Self { low, high, form } = self;
-        match form {
-            Form::Exact => vectorized!(cpu, |V| self.copy(
+        let matrix = self.matrix;
+        let pairs_lines = self.is_right == matrix.is_row_major();
+        match self.form {
+            Form::Rounded if !T::IS_BF16 => vectorized!(cpu, |V| self.copy::<V, 1, 1>(
                 to,
                 width,
                 #[inline(always)]
-                |line, at| low.load::<V>(line, at)
+                |values, _| values.round_to_bf16()
             )),
-            Form::Rounded => {
-                vectorized!(cpu, |V| self.copy(
-                    to,
-                    width,
-                    #[inline(always)]
-                    |line, at| low.load::<V>(line, at).round_to_bf16()
-                ))
-            }
-            Form::Paired => paired!(cpu, |V, P| self.copy(
+            Form::Exact | Form::Rounded => vectorized!(cpu, |V| self.copy::<V, 1, 1>(
                 to,
                 width,
                 #[inline(always)]
-                |line, at| P::pair(
-                    low.load(line, at),
-                    if high.has(line, at) {
-                        high.load(line, at)
-                    } else {
-                        V::zero()
-                    }
-                )
+                |values, _| values
+            )),
+            Form::Paired if pairs_lines => paired!(cpu, |V, P| self.copy::<V, 2, 1>(
+                to,
+                width,
+                #[inline(always)]
+                |low, high| P::pair_lanes(low, high)
+            )),
+            Form::Paired => paired!(cpu, |V, P| self.copy::<V, 1, 2>(
+                to,
+                width,
+                #[inline(always)]
+                |first, second| P::pair_neighbours(first, second)
             )),
         }
     }
 
-    /// [`Self::copy_to`], where `load` gives the words from a place in one of the contiguous runs.
+    /// [`Self::copy_to`], with the constants and the function that [`Words`] takes.
     #[inline(always)]
-    fn copy<V: Vector>(self, to: &mut [Unwritten], width: usize, load: impl Fn(usize, usize) -> V) {
-        let Matrix { rows, cols, .. } = self.low;
+    fn copy<V: Vector, const LINES: usize, const VALUES: usize>(
+        self,
+        to: &mut [Unwritten],
+        width: usize,
+        encode: impl Fn(V, V) -> V,
+    ) {
+        let words = Words::<T, V, _, LINES, VALUES>::new(self.matrix, encode);
+        let [rows, cols] = self.shape();
         let panel_len = rows * width;
-        if self.low.is_row_major() {
+        if self.matrix.is_row_major() {
             for band in spans(rows, BAND) {
                 let mut panel_start = 0;
                 for panel in spans(cols, width) {
                     let to = &mut to[panel_start + band.start * width..][..band.len() * width];
-                    let is_one_vector = width == LANES && panel.len() == LANES;
-                    if is_one_vector && self.form == Form::Exact {
-                        self.low.copy_vectors::<V>(band.start, panel.start, to);
-                    } else {
-                        for (row, to) in band.clone().zip(to.chunks_exact_mut(width)) {
-                            for at in offsets(panel.len()) {
-                                load(row, panel.start + at).store(&mut to[at..][..LANES]);
-                            }
-                        }
-                    }
+                    words.copy_lines(band.clone(), panel, to, width);
                     panel_start += panel_len;
                 }
             }
             return;
         }
 
+        let unchanged_values =
+            T::as_floats(self.matrix.values).filter(|_| self.form == Form::Exact);
         for col in offsets(cols) {
             let column_start = col / width * panel_len + col % width;
             for row in offsets(rows) {
                 let to = &mut to[column_start + row * width..];
-                let size = (LANES.min(rows - row), LANES.min(cols - col));
-                if size != (LANES, LANES) {
-                    transpose_block(&load, (row, col), size, to, width);
-                } else if self.form == Form::Exact {
-                    let stride = self.low.col_stride;
-                    V::copy_transposed(&self.low.values[col * stride + row..], stride, to, width);
-                } else {
-                    // With constant sizes the block stays in registers.
-                    transpose_block(&load, (row, col), (LANES, LANES), to, width);
+                let is_whole = row + LANES <= rows && col + LANES <= cols;
+                match unchanged_values {
+                    Some(values) if is_whole => {
+                        let stride = self.matrix.col_stride;
+                        V::copy_transposed(&values[col * stride + row..], stride, to, width);
+                    }
+                    _ => words.copy_transposed(col, row, to, width),
                 }
             }
         }
@@ -129,8 +124,8 @@ impl<'a> Source<'a> {
 
     /// A copy in `buffer`, whose rows a tile reads without cache conflicts.
     pub(super) fn straightened(self, cpu: Cpu, buffer: &mut Vec<f32>) -> Matrix<'_> {
-        let Matrix { rows, cols, .. } = self.low;
-        let stride = (self.low.cols.div_ceil(LANES) | 1) * LANES;
+        let [rows, cols] = self.shape();
+        let stride = (cols.div_ceil(LANES) | 1) * LANES;
         if buffer.len() < rows * stride {
             buffer.resize(rows * stride, 0.0);
         }
@@ -141,65 +136,5 @@ impl<'a> Source<'a> {
             stride,
         );
         Matrix::strided(buffer, rows, cols, stride)
-    }
-}
-
-impl Matrix<'_> {
-    /// The number of runs that are contiguous in memory, their length, and their stride.
-    #[inline(always)]
-    fn lines(self) -> (usize, usize, usize) {
-        if self.is_row_major() {
-            (self.rows, self.cols, self.row_stride)
-        } else {
-            (self.cols, self.rows, self.col_stride)
-        }
-    }
-
-    /// Fills `to` with the vector at `col` of each row from `first_row` on. This is most of the copying for narrow tiles.
-    #[inline(always)]
-    fn copy_vectors<V: Vector>(self, first_row: usize, col: usize, to: &mut [Unwritten]) {
-        let mut start = first_row * self.row_stride + col;
-        for to in to.as_chunks_mut::<LANES>().0 {
-            let from = &self.values[start..start + LANES];
-            prefetch(from.as_ptr().wrapping_add(BAND * self.row_stride));
-            V::load(from).store(to);
-            start += self.row_stride;
-        }
-    }
-
-    #[inline(always)]
-    fn has(self, line: usize, at: usize) -> bool {
-        line < self.lines().0 && at < self.lines().1
-    }
-
-    #[inline(always)]
-    fn load<V: Vector>(self, line: usize, at: usize) -> V {
-        let (_, len, stride) = self.lines();
-        // Lines are far apart, which the processor does not foresee.
-        prefetch(
-            self.values
-                .as_ptr()
-                .wrapping_add((line + LANES) * stride + at),
-        );
-        V::load(&self.values[line * stride + at..][..len - at])
-    }
-}
-
-/// Copies the block at `(row, col)` of a transposed matrix to the start of `to`, whose rows are `stride` apart.
-#[inline(always)]
-fn transpose_block<V: Vector>(
-    load: &impl Fn(usize, usize) -> V,
-    (row, col): (usize, usize),
-    (rows, cols): (usize, usize),
-    to: &mut [Unwritten],
-    stride: usize,
-) {
-    let mut block = [V::zero(); LANES];
-    for (j, column) in block.iter_mut().enumerate().take(cols) {
-        *column = load(col + j, row);
-    }
-    let block = V::transpose(block);
-    for (i, values) in block.iter().enumerate().take(rows) {
-        values.store(&mut to[i * stride..][..LANES]);
     }
 }

@@ -10,8 +10,19 @@ pub(crate) enum Form {
     Exact,
     /// Rounded to bf16, and multiplied as `f32`.
     Rounded,
-    /// Two bf16 in each word, from the same place in the two halves of the inner dimension.
+    /// Two bf16 in each word, which are neighbours along the inner dimension.
     Paired,
+}
+
+impl Form {
+    pub(super) fn values_per_word(self) -> usize {
+        if self == Self::Paired { 2 } else { 1 }
+    }
+
+    /// The words that hold this many values of the inner dimension.
+    pub(super) fn words(self, values: usize) -> usize {
+        values.div_ceil(self.values_per_word())
+    }
 }
 
 /// A step along the inner dimension: `sum + left · right`.
@@ -31,7 +42,10 @@ impl<V: Vector> Step<V> for Single {
 /// A step on words of two bf16, and how they are made.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(super) trait Pairs<V>: Step<V> {
-    fn pair(low: V, high: V) -> V;
+    /// Each lane of `low` with the same lane of `high`.
+    fn pair_lanes(low: V, high: V) -> V;
+    /// Each even one of 32 values with the next.
+    fn pair_neighbours(first: V, second: V) -> V;
 }
 
 /// What AVX-512 BF16's instructions do, so that tests cover the pairing on any machine.
@@ -51,11 +65,22 @@ impl<V: Vector> Step<V> for Emulated {
 #[cfg(test)]
 impl<V: Vector> Pairs<V> for Emulated {
     #[inline(always)]
-    fn pair(low: V, high: V) -> V {
+    fn pair_lanes(low: V, high: V) -> V {
         let [low, high] = [low, high].map(|x| x.round_to_bf16().to_array().map(f32::to_bits));
         V::from_array(std::array::from_fn(|lane| {
             f32::from_bits(low[lane] >> 16 | high[lane])
         }))
+    }
+
+    #[inline(always)]
+    fn pair_neighbours(first: V, second: V) -> V {
+        let values = [first.to_array(), second.to_array()];
+        let every_other = |start| {
+            V::from_array(std::array::from_fn(|lane| {
+                values.as_flattened()[start + 2 * lane]
+            }))
+        };
+        Self::pair_lanes(every_other(0), every_other(1))
     }
 }
 
@@ -74,9 +99,15 @@ impl Step<Avx512> for Native {
 #[cfg(target_arch = "x86_64")]
 impl Pairs<Avx512> for Native {
     #[inline(always)]
-    fn pair(low: Avx512, high: Avx512) -> Avx512 {
+    fn pair_lanes(low: Avx512, high: Avx512) -> Avx512 {
         // SAFETY: as for `step`.
-        unsafe { low.pair_with(high) }
+        unsafe { low.pair_lanes(high) }
+    }
+
+    #[inline(always)]
+    fn pair_neighbours(first: Avx512, second: Avx512) -> Avx512 {
+        // SAFETY: as for `step`.
+        unsafe { first.pair_neighbours(second) }
     }
 }
 

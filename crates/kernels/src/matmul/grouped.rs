@@ -16,7 +16,12 @@ impl Products {
                 if a.cols == 0 || a.rows == 1 {
                     out.write_copy_of_slice(&self.matmul(a, b));
                 } else {
-                    self.product(a, b, Target::unwritten(out, a.rows, b.cols), false);
+                    self.product(
+                        a.into(),
+                        b.into(),
+                        Target::unwritten(out, a.rows, b.cols),
+                        false,
+                    );
                 }
             });
         };

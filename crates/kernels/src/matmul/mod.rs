@@ -11,15 +11,16 @@ mod packed;
 mod tile;
 mod vector;
 mod view;
+mod words;
 
 use rayon::prelude::*;
 
 use copy::Source;
-use form::Form;
+pub(crate) use form::Form;
 pub(crate) use packed::Packed;
 pub(crate) use vector::add_row_product;
-pub use view::Matrix;
 pub(crate) use view::Target;
+pub use view::{Matrix, Operand};
 
 use crate::Cpu;
 use crate::rows::{spans, written_by};
@@ -63,40 +64,54 @@ impl Cpu {
 
 impl Products {
     /// `a · b`, row-major.
-    pub fn matmul(self, a: Matrix, b: Matrix) -> Vec<f32> {
-        if a.cols == 0 || a.rows == 1 {
-            let mut sum = vec![0.0; a.rows * b.cols];
-            self.matmul_add(a, b, &mut sum);
-            return sum;
-        }
-        let write = |out: &mut _| self.product(a, b, Target::unwritten(out, a.rows, b.cols), false);
-        // SAFETY: a product that does not accumulate stores to its whole target.
-        unsafe { written_by(a.rows * b.cols, write).0 }
+    pub fn matmul<'a>(self, a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Vec<f32> {
+        self.new_product(a.into(), b.into())
     }
 
     /// `sum += a · b`, with `sum` row-major.
-    pub fn matmul_add(self, a: Matrix, b: Matrix, sum: &mut [f32]) {
-        assert!(
-            a.cols == b.rows && sum.len() == a.rows * b.cols,
-            "the shapes do not fit"
-        );
-        let is_vector_product = a.rows == 1 && a.is_row_major() && b.rows * b.cols > 0;
-        if !is_vector_product {
-            let target = Target::new(sum, a.rows, b.cols, b.cols);
-            self.product(a, b, target, true);
-        } else if self.form == Form::Exact {
-            vector::add_product::<false>(self.cpu, &a.values[..a.cols], b, sum);
-        } else {
-            vector::add_product::<true>(self.cpu, &a.values[..a.cols], b, sum);
+    pub fn matmul_add<'a>(
+        self,
+        a: impl Into<Operand<'a>>,
+        b: impl Into<Operand<'a>>,
+        sum: &mut [f32],
+    ) {
+        self.add_product(a.into(), b.into(), sum);
+    }
+
+    fn new_product(self, a: Operand, b: Operand) -> Vec<f32> {
+        let [m, k] = a.shape();
+        let [_, n] = b.shape();
+        if k == 0 || m == 1 {
+            let mut sum = vec![0.0; m * n];
+            self.add_product(a, b, &mut sum);
+            return sum;
+        }
+        let write = |out: &mut _| self.product(a, b, Target::unwritten(out, m, n), false);
+        // SAFETY: a product that does not accumulate stores to its whole target.
+        unsafe { written_by(m * n, write).0 }
+    }
+
+    fn add_product(self, a: Operand, b: Operand, sum: &mut [f32]) {
+        let [m, k] = a.shape();
+        let [b_rows, n] = b.shape();
+        assert!(k == b_rows && sum.len() == m * n, "the shapes do not fit");
+        match (a, b) {
+            (Operand::F32(a), Operand::F32(b)) if m == 1 && a.is_row_major() && k * n > 0 => {
+                let row = &a.values[..k];
+                match self.form {
+                    Form::Exact => vector::add_product::<false>(self.cpu, row, b, sum),
+                    _ => vector::add_product::<true>(self.cpu, row, b, sum),
+                }
+            }
+            _ => self.product(a, b, Target::new(sum, m, n, n), true),
         }
     }
 
     /// `[m, k] · [k, n]`. Threads divide the result and never `k`, so each sum has one order.
-    fn product(self, a: Matrix, b: Matrix, out: Target, accumulate: bool) {
-        assert_eq!(a.cols, b.rows, "inner dimensions differ");
-        let m = a.rows;
-        let n = b.cols;
-        let k = a.cols;
+    fn product(self, a: Operand, b: Operand, out: Target, accumulate: bool) {
+        let [m, k] = a.shape();
+        let [b_rows, n] = b.shape();
+        assert_eq!(k, b_rows, "inner dimensions differ");
         if m * n * k == 0 {
             return;
         }
@@ -104,7 +119,7 @@ impl Products {
         let [task_rows, task_cols] = task_shape(m, n, tasks);
 
         // A task's columns are cut further, into blocks whose packed `[depth, width]` fits the cache.
-        let per_word = if self.form == Form::Paired { 2 } else { 1 };
+        let per_word = self.form.values_per_word();
         let depth = k.div_ceil(k.div_ceil(tile::DEPTH * per_word));
         let task_cols = task_cols.min(n);
         let blocks_across = (task_cols * depth).div_ceil(BLOCK_WORDS * per_word);
@@ -126,28 +141,48 @@ impl Products {
     }
 
     /// Packs `depth` rows of `b` at a time, and multiplies all of `a` by them.
-    fn block_product(self, a: Matrix, b: Matrix, depth: usize, mut out: Target, accumulate: bool) {
-        let mut packed = Packed::in_form(self.cpu, self.form);
+    fn block_product(
+        self,
+        a: Operand,
+        b: Operand,
+        depth: usize,
+        mut out: Target,
+        accumulate: bool,
+    ) {
+        let [m, k] = a.shape();
+        let [_, n] = b.shape();
+        let mut packed = Packed::new(self.cpu, self.form);
         let mut strip = Vec::new();
-        // A narrow tile reads a transposed operand where it lies, if the columns are close enough not to collide in the cache.
-        let is_close = a.col_stride < NEAR_STRIDE && packed.panel_width() == LANES;
-        let is_read_in_place = a.is_row_major() || (is_close && b.cols <= FEW_COLUMNS);
-        let is_copied = !is_read_in_place || self.form != Form::Exact;
-        for inner in spans(a.cols, depth) {
-            packed.fill(b.block(inner.clone(), 0..b.cols));
-            for rows in spans(a.rows, if is_copied { STRIP } else { a.rows }) {
-                let mut left = a.block(rows.clone(), inner.clone());
-                if is_copied {
-                    left = Source::of_left(left, self.form).straightened(self.cpu, &mut strip);
-                }
-                packed.multiply(
-                    left,
-                    0..left.cols,
-                    0..b.cols,
-                    out.block(rows, 0..b.cols),
-                    accumulate || inner.start > 0,
-                );
+        let in_place = match a {
+            Operand::F32(a) if self.form == Form::Exact => {
+                // A narrow tile reads a transposed operand where it lies, if the columns are close enough not to collide in the cache.
+                let is_close = a.col_stride < NEAR_STRIDE && packed.panel_width() == LANES;
+                (a.is_row_major() || (is_close && n <= FEW_COLUMNS)).then_some(a)
             }
+            _ => None,
+        };
+
+        for inner in spans(k, depth) {
+            match b.block(inner.clone(), 0..n) {
+                Operand::F32(right) => packed.fill(right),
+                Operand::Bf16(right) => packed.fill(right),
+            }
+            for rows in spans(m, if in_place.is_some() { m } else { STRIP }) {
+                let left = match in_place {
+                    Some(a) => a.block(rows.clone(), inner.clone()),
+                    None => self.straightened(a.block(rows.clone(), inner.clone()), &mut strip),
+                };
+                let out = out.block(rows, 0..n);
+                packed.multiply_words(left, 0..left.cols, 0..n, out, accumulate || inner.start > 0);
+            }
+        }
+    }
+
+    /// The words of a left operand, row-major in `buffer`.
+    fn straightened<'b>(self, left: Operand, buffer: &'b mut Vec<f32>) -> Matrix<'b> {
+        match left {
+            Operand::F32(left) => Source::of_left(left, self.form).straightened(self.cpu, buffer),
+            Operand::Bf16(left) => Source::of_left(left, self.form).straightened(self.cpu, buffer),
         }
     }
 }
@@ -172,11 +207,42 @@ mod tests {
     use super::*;
     use crate::Key;
 
-    fn operand(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matrix<'_> {
+    fn operand<T: Copy>(values: &[T], rows: usize, cols: usize, transposed: bool) -> Matrix<'_, T> {
         if transposed {
             Matrix::new(values, cols, rows).transposed()
         } else {
             Matrix::new(values, rows, cols)
+        }
+    }
+
+    #[test]
+    fn an_operand_in_bf16_gives_the_bits_that_its_widened_values_give() {
+        for case in 0..48 {
+            let key = Key::new(case);
+            let size = |name, most| 2 + (key.named(name).bits() % most) as usize;
+            let [m, n, k] = [size("m", 70), size("n", 140), size("k", 600)];
+            let cpu = Cpu::best();
+            let [left_bits, right_bits] = [("a", m * k), ("b", k * n)].map(|(name, len)| {
+                let values = (0..len as u64).map(|i| key.named(name).at(i).normal());
+                cpu.narrow(&Vec::from_iter(values))
+            });
+            let [left, right] = [&left_bits, &right_bits].map(|bits| cpu.widen(bits));
+            let a = operand(&left, m, k, case % 2 == 0);
+            let b = operand(&right, k, n, case % 4 < 2);
+            let a_bits = operand(&left_bits, m, k, case % 2 == 0);
+            let b_bits = operand(&right_bits, k, n, case % 4 < 2);
+
+            let form = [Form::Exact, Form::Rounded, Form::Paired][case as usize % 3];
+            for cpu in Cpu::available() {
+                let products = Products { cpu, form };
+                let expected = products.matmul(a, b);
+                assert!(
+                    products.matmul(a_bits, b) == expected
+                        && products.matmul(a, b_bits) == expected,
+                    "{} {form:?} on {m}x{n}x{k}",
+                    cpu.name()
+                );
+            }
         }
     }
 

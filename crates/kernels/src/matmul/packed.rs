@@ -6,6 +6,7 @@ use super::copy::Source;
 use super::form::{Form, Single, Step, paired};
 use super::tile::{self, Tiles};
 use super::view::{Matrix, Target};
+use super::words::Element;
 use crate::Cpu;
 use crate::rows::spans;
 use crate::simd::{LANES, Vector, vectorized};
@@ -19,14 +20,12 @@ pub(crate) struct Packed {
     start: usize,
     rows: usize,
     cols: usize,
+    /// Room for a left operand that has to change its form.
+    left_words: Vec<f32>,
 }
 
 impl Packed {
-    pub(crate) fn new(cpu: Cpu) -> Self {
-        Self::in_form(cpu, Form::Exact)
-    }
-
-    pub(super) fn in_form(cpu: Cpu, form: Form) -> Self {
+    pub(crate) fn new(cpu: Cpu, form: Form) -> Self {
         Self {
             cpu,
             form,
@@ -34,11 +33,12 @@ impl Packed {
             start: 0,
             rows: 0,
             cols: 0,
+            left_words: Vec::new(),
         }
     }
 
-    pub(crate) fn of(cpu: Cpu, matrix: Matrix) -> Self {
-        let mut packed = Self::new(cpu);
+    pub(crate) fn of(cpu: Cpu, form: Form, matrix: Matrix) -> Self {
+        let mut packed = Self::new(cpu, form);
         packed.fill(matrix);
         packed
     }
@@ -48,10 +48,10 @@ impl Packed {
         vectorized!(self.cpu, |V| V::TILE_VECTORS * LANES)
     }
 
-    pub(crate) fn fill(&mut self, matrix: Matrix) {
+    pub(crate) fn fill<T: Element>(&mut self, matrix: Matrix<T>) {
         let width = self.panel_width();
         let source = Source::of_right(matrix, self.form);
-        let rows = source.low.rows;
+        let [rows, _] = source.shape();
         self.buffer
             .reserve_exact(rows * matrix.cols.next_multiple_of(width) + LANES);
         self.start = self.buffer.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
@@ -62,7 +62,37 @@ impl Packed {
     }
 
     /// `out = a · self[rows, cols]`, or `out +=` that. `cols` must start at a panel.
+    ///
+    /// When values are paired, `rows` must start at a pair. If it ends within one, the row after it must be finite.
     pub(crate) fn multiply(
+        &mut self,
+        a: Matrix,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        out: Target,
+        accumulate: bool,
+    ) {
+        let form = self.form;
+        if form == Form::Exact {
+            return self.multiply_words(a, rows, cols, out, accumulate);
+        }
+
+        assert!(rows.start.is_multiple_of(form.values_per_word()) && a.cols == rows.len());
+        let mut buffer = std::mem::take(&mut self.left_words);
+        let left = if a.is_row_major() {
+            Source::of_left(a, form).straightened(self.cpu, &mut buffer)
+        } else {
+            // A tile can read the words in the order in which the values are stored, which saves transposing them.
+            let stored = Source::of_right(a.transposed(), form);
+            stored.straightened(self.cpu, &mut buffer).transposed()
+        };
+        let rows = form.words(rows.start)..form.words(rows.end);
+        self.multiply_words(left, rows, cols, out, accumulate);
+        self.left_words = buffer;
+    }
+
+    /// [`Self::multiply`], where `a` already has this form, and `rows` counts words.
+    pub(super) fn multiply_words(
         &self,
         a: Matrix,
         rows: Range<usize>,

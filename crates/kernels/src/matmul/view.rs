@@ -7,9 +7,9 @@ use crate::rows::{Unwritten, spans};
 
 /// A borrowed matrix, row-major or transposed.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrix<'a> {
+pub struct Matrix<'a, T = f32> {
     /// Starts at the first element and reaches at least the last.
-    pub(super) values: &'a [f32],
+    pub(super) values: &'a [T],
     pub(super) rows: usize,
     pub(super) cols: usize,
     pub(super) row_stride: usize,
@@ -24,14 +24,14 @@ fn extent(rows: usize, cols: usize, row_stride: usize) -> usize {
     }
 }
 
-impl<'a> Matrix<'a> {
+impl<'a, T: Copy> Matrix<'a, T> {
     /// A row-major matrix.
-    pub fn new(values: &'a [f32], rows: usize, cols: usize) -> Self {
+    pub fn new(values: &'a [T], rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows * cols, "not a {rows} by {cols} matrix");
         Self::strided(values, rows, cols, cols)
     }
 
-    pub(crate) fn strided(values: &'a [f32], rows: usize, cols: usize, row_stride: usize) -> Self {
+    pub(crate) fn strided(values: &'a [T], rows: usize, cols: usize, row_stride: usize) -> Self {
         assert!(extent(rows, cols, row_stride) <= values.len());
         Self {
             values,
@@ -74,6 +74,43 @@ impl<'a> Matrix<'a> {
 
     pub(super) fn is_row_major(self) -> bool {
         self.col_stride == 1
+    }
+}
+
+/// An operand of a product, in either type that it can be stored in.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand<'a> {
+    /// Floats.
+    F32(Matrix<'a>),
+    /// The bits of bf16 values, which are widened as they are packed.
+    Bf16(Matrix<'a, u16>),
+}
+
+impl<'a> From<Matrix<'a>> for Operand<'a> {
+    fn from(matrix: Matrix<'a>) -> Self {
+        Self::F32(matrix)
+    }
+}
+
+impl<'a> From<Matrix<'a, u16>> for Operand<'a> {
+    fn from(matrix: Matrix<'a, u16>) -> Self {
+        Self::Bf16(matrix)
+    }
+}
+
+impl Operand<'_> {
+    pub(super) fn shape(self) -> [usize; 2] {
+        match self {
+            Self::F32(matrix) => [matrix.rows, matrix.cols],
+            Self::Bf16(matrix) => [matrix.rows, matrix.cols],
+        }
+    }
+
+    pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        match self {
+            Self::F32(matrix) => Self::F32(matrix.block(rows, cols)),
+            Self::Bf16(matrix) => Self::Bf16(matrix.block(rows, cols)),
+        }
     }
 }
 

@@ -65,16 +65,27 @@ impl Avx512 {
         })
     }
 
+    /// These 16 values and those of `second` as 32 bf16, in their order.
+    ///
+    /// # Safety
+    /// The machine must have AVX-512 BF16.
+    #[inline(always)]
+    pub(crate) unsafe fn pair_neighbours(self, second: Self) -> Self {
+        // SAFETY: the caller vouches for the instruction, and both types are 64 plain bytes.
+        Self(unsafe {
+            std::mem::transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, self.0))
+        })
+    }
+
     /// Each lane and that of `high` as two bf16 in one word.
     ///
     /// # Safety
     /// The machine must have AVX-512 BF16 and BW.
     #[inline(always)]
-    pub(crate) unsafe fn pair_with(self, high: Self) -> Self {
+    pub(crate) unsafe fn pair_lanes(self, high: Self) -> Self {
         // SAFETY: the caller vouches for the instructions, and both types are 64 plain bytes.
         Self(unsafe {
-            let halves =
-                std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high.0, self.0));
+            let halves = _mm512_castps_si512(self.pair_neighbours(high).0);
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
             let partners = _mm512_slli_epi32::<16>(_mm512_add_epi32(lanes, _mm512_set1_epi32(16)));
             _mm512_castsi512_ps(_mm512_permutexvar_epi16(

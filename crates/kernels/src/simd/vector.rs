@@ -106,6 +106,16 @@ pub(crate) trait Vector:
         Self::from_array(lanes)
     }
 
+    /// The values of 16 bf16, given by their bits.
+    #[inline(always)]
+    fn from_bf16(bits: [u16; LANES]) -> Self {
+        let mut lanes = [0.0; LANES];
+        for (lane, bits) in lanes.iter_mut().zip(bits) {
+            *lane = f32::from_bits(u32::from(bits) << 16);
+        }
+        Self::from_array(lanes)
+    }
+
     #[inline(always)]
     fn round_to_bf16(self) -> Self {
         self.map_bits(bf16_bits)

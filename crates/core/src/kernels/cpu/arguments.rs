@@ -10,21 +10,34 @@ use burn::tensor::{DType, Int, bf16};
 
 use crate::host::{self, Values};
 use crate::kernels::recurrent_spec::{DeltaInputs, DeltaShape, ShortConvSpec};
-use crate::kernels::spec::{AttentionShape, AttentionSpec, DropoutSpec, Matrix, Qkv, TableRows};
+use crate::kernels::spec::{
+    AttentionShape, AttentionSpec, DropoutSpec, Matrix, Precision, Qkv, TableRows,
+};
 
 pub(super) fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
     tensor.to_data().iter().collect()
 }
 
 /// Calls `kernel` with the bits of `tensor`, if that is contiguous bf16.
-pub(super) fn with_bf16<R>(tensor: &Tensor<1>, kernel: impl FnOnce(&[u16]) -> R) -> Option<R> {
+pub(in crate::kernels) fn with_bf16<R>(
+    tensor: &Tensor<1>,
+    kernel: impl FnOnce(&[u16]) -> R,
+) -> Option<R> {
+    bf16_tensor(tensor).map(|flex| kernel(bits_of(&flex)))
+}
+
+/// The CPU tensor behind `tensor`, if that is contiguous bf16.
+fn bf16_tensor(tensor: &Tensor<1>) -> Option<FlexTensor> {
     if tensor.dtype() != DType::BF16 {
         return None;
     }
     let flex = tensor.clone().try_into_primitive::<Flex>().ok()?;
-    let values = &flex.storage::<bf16>()[flex.layout().start_offset()..];
-    flex.is_contiguous()
-        .then(|| kernel(bytemuck::cast_slice(&values[..tensor.dims()[0]])))
+    flex.is_contiguous().then_some(flex)
+}
+
+fn bits_of(flex: &FlexTensor) -> &[u16] {
+    let layout = flex.layout();
+    bytemuck::cast_slice(&flex.storage::<bf16>()[layout.start_offset()..][..layout.num_elements()])
 }
 
 pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
@@ -35,16 +48,21 @@ pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
     halves.chunks_exact(2).map(key).collect()
 }
 
-pub(super) fn view<'a>(matrix: &Matrix, values: &'a [f32]) -> simd::Matrix<'a> {
-    view_of_rows(matrix, values, 0..matrix.stored_shape()[0])
+/// Calls `kernel` with `matrix` in the type that it is stored in.
+pub(super) fn with_operand<R>(matrix: &Matrix, kernel: impl FnOnce(simd::Operand) -> R) -> R {
+    let rows = 0..matrix.stored_shape()[0];
+    match bf16_tensor(&matrix.values) {
+        Some(flex) => kernel(view_of_rows(matrix, bits_of(&flex), rows).into()),
+        None => kernel(view_of_rows(matrix, &Values::of(matrix.values.clone()), rows).into()),
+    }
 }
 
 /// Some of the stored rows of `matrix`, whose values are `values`.
-pub(super) fn view_of_rows<'a>(
+pub(super) fn view_of_rows<'a, T: Copy>(
     matrix: &Matrix,
-    values: &'a [f32],
+    values: &'a [T],
     rows: Range<usize>,
-) -> simd::Matrix<'a> {
+) -> simd::Matrix<'a, T> {
     let values = &values[rows.start * matrix.row_len..rows.end * matrix.row_len];
     let stored = simd::Matrix::new(values, rows.len(), matrix.row_len);
     if matrix.transposed {
@@ -66,6 +84,7 @@ pub(super) fn row_starts(rows: &TableRows, ids: &[i64]) -> impl Iterator<Item = 
 /// Calls `kernel` with the description of an attention call and with the values of its tensors.
 pub(super) fn with_attention<R>(
     spec: &AttentionSpec,
+    precision: Precision,
     qkv: Qkv,
     kernel: impl FnOnce(simd::Attention, [&[f32]; 3]) -> R,
 ) -> R {
@@ -106,6 +125,7 @@ pub(super) fn with_attention<R>(
         dropout: dropout
             .as_ref()
             .map(|(mask, keys)| simd::AttentionDropout { mask: *mask, keys }),
+        is_bf16: precision == Precision::Bf16,
     };
     kernel(call, [&Values::of(qkv.q), &k, &v])
 }

@@ -2,13 +2,16 @@
 
 mod arguments;
 
+pub(super) use arguments::with_bf16;
 use arguments::{
-    ints, row_keys, row_starts, view, view_of_rows, with_attention, with_bf16, with_delta_rule,
+    ints, row_keys, row_starts, view_of_rows, with_attention, with_delta_rule, with_operand,
     with_short_conv,
 };
 use ashloom_kernels::{self as simd, ClampedSwiglu, Cpu};
 use burn::Tensor;
-use burn::tensor::{DType, Int, TensorData};
+use burn::backend::Flex;
+use burn::backend::flex::FlexTensor;
+use burn::tensor::{DType, Int, TensorData, bf16};
 
 use super::expert_spec::{RowGroups, RowSources};
 use super::interface::Kernels;
@@ -20,7 +23,7 @@ use crate::Result;
 use crate::host::{self, Values};
 
 /// The CPU's kernels. Their tensors are always `f32`: in bf16 they round the operands of a product as they pack them,
-/// and round the activations that are saved. Only a weight that is multiplied or looked up may come in bf16.
+/// and round the activations that are saved. Only a table that is looked up, or an operand of `matmul`, may come in bf16.
 #[derive(Debug)]
 pub struct CpuKernels {
     /// The instruction set.
@@ -30,12 +33,6 @@ pub struct CpuKernels {
 }
 
 impl CpuKernels {
-    /// The values of a weight in `f32`.
-    fn widened(&self, weight: Tensor<1>) -> Values {
-        let widened = with_bf16(&weight, |bits| host::flat(self.cpu.widen(bits)));
-        Values::of(widened.unwrap_or(weight))
-    }
-
     /// `a · b` if `a` has only a few rows, and `b` is a weight in bf16 that is stored `[outputs, inputs]`.
     fn few_rows_times_bf16(&self, a: &Matrix, b: &Matrix) -> Option<Vec<f32>> {
         if a.transposed || !b.transposed || a.stored_shape()[0] > Cpu::FEW_ROWS {
@@ -79,10 +76,11 @@ impl Kernels for CpuKernels {
             return SavedTensor::Tensor(x);
         }
         let shape = x.dims();
+        let values: Vec<bf16> = bytemuck::cast_vec(self.cpu.narrow(&Values::of(x)));
+        let rounded = FlexTensor::from_data(TensorData::new(values, shape));
         SavedTensor::Rounded {
             cpu: self.cpu,
-            bits: self.cpu.narrow(&Values::of(x)).into(),
-            shape,
+            tensor: Tensor::from_primitive::<Flex>(rounded),
         }
     }
 
@@ -98,19 +96,16 @@ impl Kernels for CpuKernels {
         {
             return Ok(host::flat(product));
         }
-        let a_values = Values::of(a.values.clone());
-        let b_values = self.widened(b.values.clone());
         let products = self.cpu.products(self.precision == Precision::Bf16);
-        Ok(match destination {
-            Destination::New(_) => {
-                host::flat(products.matmul(view(&a, &a_values), view(&b, &b_values)))
-            }
+        let multiply = |a: simd::Operand, b: simd::Operand| match destination {
+            Destination::New(_) => host::flat(products.matmul(a, b)),
             Destination::AddTo(sum) => {
                 let mut sum = Values::of(sum);
-                products.matmul_add(view(&a, &a_values), view(&b, &b_values), sum.make_mut());
+                products.matmul_add(a, b, sum.make_mut());
                 sum.into_tensor()
             }
-        })
+        };
+        Ok(with_operand(&a, |a| with_operand(&b, |b| multiply(a, b))))
     }
 
     fn grouped_matmul(
@@ -436,7 +431,9 @@ impl Kernels for CpuKernels {
 
     fn attention(&self, spec: &AttentionSpec, qkv: Qkv) -> Result<Attended> {
         let shape = qkv.q.dims();
-        let output = with_attention(spec, qkv, |call, qkv| self.cpu.attention(call, qkv));
+        let output = with_attention(spec, self.precision, qkv, |call, qkv| {
+            self.cpu.attention(call, qkv)
+        });
         Ok(Attended {
             output: host::tensor(output, shape),
             log_sum_exp: None,
@@ -453,7 +450,7 @@ impl Kernels for CpuKernels {
         let q_shape = qkv.q.dims();
         let kv_shape = qkv.k.dims();
         let grad_output = Values::of(grad_output);
-        let grads = with_attention(spec, qkv, |call, qkv| {
+        let grads = with_attention(spec, self.precision, qkv, |call, qkv| {
             self.cpu.attention_backward(call, qkv, &grad_output)
         });
 
