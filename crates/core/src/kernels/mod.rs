@@ -7,6 +7,7 @@
 //!
 //! Every kernel is repeatable: the same inputs give the same bits. None uses float atomics or chooses by timing.
 
+mod bf16_bits;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

@@ -9,7 +9,7 @@ use burn::Tensor;
 use burn::tensor::{DType, Int};
 use serde::{Deserialize, Serialize};
 
-use super::cpu::with_bf16;
+use super::bf16_bits::Bf16Bits;
 use crate::host;
 
 /// The type of the values that are multiplied, and of those kept for the backward pass.
@@ -59,11 +59,10 @@ impl SavedTensor {
     pub(crate) fn restore(self) -> Tensor<3> {
         match self {
             Self::Tensor(tensor) => tensor,
-            Self::Rounded { cpu, tensor } => {
-                let shape = tensor.dims();
-                let widened = with_bf16(&host::flatten(tensor.clone()), |bits| cpu.widen(bits));
-                widened.map_or_else(|| host::widen(tensor), |values| host::tensor(values, shape))
-            }
+            Self::Rounded { cpu, tensor } => match Bf16Bits::of(&tensor) {
+                Some(bits) => host::tensor(cpu.widen(&bits), tensor.dims()),
+                None => host::widen(tensor),
+            },
         }
     }
 

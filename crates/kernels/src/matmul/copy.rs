@@ -50,6 +50,10 @@ impl<'a, T: Element> Source<'a, T> {
     }
 
     /// Writes one row-major panel of `width` columns after the other, with rows padded with zeros to whole vectors.
+    #[allow(
+        clippy::redundant_closure,
+        reason = "a function is called through a shim, which may be compiled without the instruction set"
+    )]
     pub(super) fn copy_to(self, cpu: Cpu, to: &mut [Unwritten], width: usize) {
         let matrix = self.matrix;
         let pairs_lines = self.is_right == matrix.is_row_major();

@@ -6,9 +6,10 @@ use ashloom_kernels::{self as simd, Key};
 use burn::Tensor;
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout};
-use burn::tensor::{DType, Int, bf16};
+use burn::tensor::{DType, Int};
 
 use crate::host::{self, Values};
+use crate::kernels::bf16_bits::Bf16Bits;
 use crate::kernels::recurrent_spec::{DeltaInputs, DeltaShape, ShortConvSpec};
 use crate::kernels::spec::{
     AttentionShape, AttentionSpec, DropoutSpec, Matrix, Precision, Qkv, TableRows,
@@ -16,28 +17,6 @@ use crate::kernels::spec::{
 
 pub(super) fn ints(tensor: &Tensor<1, Int>) -> Vec<i64> {
     tensor.to_data().iter().collect()
-}
-
-/// Calls `kernel` with the bits of `tensor`, if that is contiguous bf16.
-pub(in crate::kernels) fn with_bf16<R>(
-    tensor: &Tensor<1>,
-    kernel: impl FnOnce(&[u16]) -> R,
-) -> Option<R> {
-    bf16_tensor(tensor).map(|flex| kernel(bits_of(&flex)))
-}
-
-/// The CPU tensor behind `tensor`, if that is contiguous bf16.
-fn bf16_tensor(tensor: &Tensor<1>) -> Option<FlexTensor> {
-    if tensor.dtype() != DType::BF16 {
-        return None;
-    }
-    let flex = tensor.clone().try_into_primitive::<Flex>().ok()?;
-    flex.is_contiguous().then_some(flex)
-}
-
-fn bits_of(flex: &FlexTensor) -> &[u16] {
-    let layout = flex.layout();
-    bytemuck::cast_slice(&flex.storage::<bf16>()[layout.start_offset()..][..layout.num_elements()])
 }
 
 pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
@@ -51,8 +30,8 @@ pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
 /// Calls `kernel` with `matrix` in the type that it is stored in.
 pub(super) fn with_operand<R>(matrix: &Matrix, kernel: impl FnOnce(simd::Operand) -> R) -> R {
     let rows = 0..matrix.stored_shape()[0];
-    match bf16_tensor(&matrix.values) {
-        Some(flex) => kernel(view_of_rows(matrix, bits_of(&flex), rows).into()),
+    match Bf16Bits::of(&matrix.values) {
+        Some(bits) => kernel(view_of_rows(matrix, &bits, rows).into()),
         None => kernel(view_of_rows(matrix, &Values::of(matrix.values.clone()), rows).into()),
     }
 }

@@ -2,17 +2,15 @@
 
 mod arguments;
 
-pub(super) use arguments::with_bf16;
 use arguments::{
     ints, row_keys, row_starts, view_of_rows, with_attention, with_delta_rule, with_operand,
     with_short_conv,
 };
 use ashloom_kernels::{self as simd, ClampedSwiglu, Cpu};
 use burn::Tensor;
-use burn::backend::Flex;
-use burn::backend::flex::FlexTensor;
-use burn::tensor::{DType, Int, TensorData, bf16};
+use burn::tensor::{DType, Int, TensorData};
 
+use super::bf16_bits::{Bf16Bits, bf16_tensor};
 use super::expert_spec::{RowGroups, RowSources};
 use super::interface::Kernels;
 use super::recurrent_spec::{
@@ -38,13 +36,12 @@ impl CpuKernels {
         if a.transposed || !b.transposed || a.stored_shape()[0] > Cpu::FEW_ROWS {
             return None;
         }
-        with_bf16(&b.values, |weights| {
-            let mut x = Values::of(a.values.clone());
-            if self.precision == Precision::Bf16 {
-                x = Values::of(host::flat(self.cpu.widen(&self.cpu.narrow(&x))));
-            }
-            self.cpu.times_bf16_weights(&x, weights, a.row_len)
-        })
+        let weights = Bf16Bits::of(&b.values)?;
+        let mut x = Values::of(a.values.clone());
+        if self.precision == Precision::Bf16 {
+            x = Values::of(host::flat(self.cpu.widen(&self.cpu.narrow(&x))));
+        }
+        Some(self.cpu.times_bf16_weights(&x, &weights, a.row_len))
     }
 
     /// The product of each pair, one after the other, within `len` values.
@@ -76,11 +73,9 @@ impl Kernels for CpuKernels {
             return SavedTensor::Tensor(x);
         }
         let shape = x.dims();
-        let values: Vec<bf16> = bytemuck::cast_vec(self.cpu.narrow(&Values::of(x)));
-        let rounded = FlexTensor::from_data(TensorData::new(values, shape));
         SavedTensor::Rounded {
             cpu: self.cpu,
-            tensor: Tensor::from_primitive::<Flex>(rounded),
+            tensor: bf16_tensor(self.cpu.narrow(&Values::of(x)), shape),
         }
     }
 
@@ -389,10 +384,9 @@ impl Kernels for CpuKernels {
                 }
             }
         };
-        let from_bf16 = with_bf16(&table, |bits| {
+        if let Some(bits) = Bf16Bits::of(&table) {
             fill(&|start, row| row.copy_from_slice(&self.cpu.widen(&bits[start..][..rows.width])));
-        });
-        if from_bf16.is_none() {
+        } else {
             let table = Values::of(table);
             fill(&|start, row| row.copy_from_slice(&table[start..][..rows.width]));
         }
