@@ -155,6 +155,8 @@ fn generate_batch(program: &Path, batch: usize) -> Result<Measurement> {
             false => Err("generation failed, or stopped early".into()),
         }
     };
+    // The first start after another program can take a second longer, which the difference would count as decoding.
+    seconds_for(1)?;
     let seconds = seconds_for(tokens)? - seconds_for(1)?;
     Ok(Measurement {
         tokens_per_second: (batch * (tokens - 1)) as f64 / seconds,
