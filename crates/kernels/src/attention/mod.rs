@@ -85,7 +85,6 @@ struct HeadGradients {
 /// One query head of one sequence.
 struct Head<'a> {
     call: Attention<'a>,
-    form: Form,
     sequence: usize,
     head: usize,
 }
@@ -176,7 +175,7 @@ impl Head<'_> {
     fn forward(&self, cpu: Cpu, [q, k, v]: [&[f32]; 3], mut out: Target) {
         let dims = || 0..self.call.head_dim;
         let stride = self.stride();
-        let form = self.form;
+        let form = self.call.form(cpu);
         let q = self.query_matrix(q);
         let mut k_transposed = Packed::of(cpu, form, self.key_matrix(k).transposed());
         let mut v = Packed::of(cpu, form, self.key_matrix(v));
@@ -219,7 +218,7 @@ impl Head<'_> {
         let head_dim = self.call.head_dim;
         let dims = || 0..head_dim;
         let stride = self.stride();
-        let form = self.form;
+        let form = self.call.form(cpu);
         let q = self.query_matrix(q);
         let grad_out = self.query_matrix(grad_out);
         let mut k_transposed = Packed::of(cpu, form, self.key_matrix(k).transposed());
@@ -326,7 +325,6 @@ impl Attention<'_> {
     /// `task` must overwrite its whole target.
     unsafe fn for_heads<R: Send>(
         self,
-        form: Form,
         [q, k, v]: [&[f32]; 3],
         task: impl Fn(Head, Target) -> R + Sync,
     ) -> (Vec<f32>, Vec<R>) {
@@ -343,7 +341,6 @@ impl Attention<'_> {
                 task(
                     Head {
                         call: self,
-                        form,
                         sequence: token / self.queries,
                         head: col / self.head_dim,
                     },
@@ -365,7 +362,7 @@ impl Cpu {
             _ => head.forward(self, qkv, out),
         };
         // SAFETY: both ways write every value of the head's target.
-        unsafe { call.for_heads(call.form(self), qkv, forward).0 }
+        unsafe { call.for_heads(qkv, forward).0 }
     }
 
     /// The gradients of [`Cpu::attention`], given that of its result.
@@ -376,11 +373,8 @@ impl Cpu {
         grad: &[f32],
     ) -> AttentionGradients {
         // SAFETY: the strips of `backward` cover its target.
-        let (grad_q, shares) = unsafe {
-            call.for_heads(call.form(self), qkv, |head, out| {
-                head.backward(self, qkv, grad, out)
-            })
-        };
+        let (grad_q, shares) =
+            unsafe { call.for_heads(qkv, |head, out| head.backward(self, qkv, grad, out)) };
         let [grad_k, grad_v] = [0, 1].map(|which| {
             let of_heads: Vec<&[f32]> = shares.iter().map(|share| &*share.kv[which]).collect();
             self.sum_over_groups(call, &of_heads)
