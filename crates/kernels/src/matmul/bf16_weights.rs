@@ -18,7 +18,10 @@ const TASK_VALUES: usize = 32 << 10;
 
 impl Cpu {
     /// Up to this many rows, [`Cpu::times_bf16_weights`] is faster than packing the weights.
-    pub const FEW_ROWS: usize = 48;
+    pub fn few_rows(self) -> usize {
+        // A wide tile multiplies so much faster that packing pays sooner.
+        if self.has_few_registers() { 32 } else { 16 }
+    }
 
     /// `x · weightsᵀ`, where both are row-major with rows of `inputs` values.
     pub fn times_bf16_weights(self, x: &[f32], weights: &[u16], inputs: usize) -> Vec<f32> {
@@ -56,8 +59,11 @@ impl Cpu {
     /// With few registers, a tile of dot products has to widen each weight again for every two rows. A lane for each row
     /// is then faster, if three quarters of the lanes are in use.
     fn puts_rows_in_lanes(self, rows: usize) -> bool {
-        let has_few_registers = vectorized!(self, |V| V::TILE_VECTORS == 1);
-        has_few_registers && 4 * rows >= 3 * rows.next_multiple_of(LANES)
+        self.has_few_registers() && 4 * rows >= 3 * rows.next_multiple_of(LANES)
+    }
+
+    fn has_few_registers(self) -> bool {
+        vectorized!(self, |V| V::TILE_VECTORS == 1)
     }
 }
 

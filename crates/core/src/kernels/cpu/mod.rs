@@ -33,7 +33,7 @@ pub struct CpuKernels {
 impl CpuKernels {
     /// `a · b` if `a` has only a few rows, and `b` is a weight in bf16 that is stored `[outputs, inputs]`.
     fn few_rows_times_bf16(&self, a: &Matrix, b: &Matrix) -> Option<Vec<f32>> {
-        if a.transposed || !b.transposed || a.stored_shape()[0] > Cpu::FEW_ROWS {
+        if a.transposed || !b.transposed || a.stored_shape()[0] > self.cpu.few_rows() {
             return None;
         }
         let weights = Bf16Bits::of(&b.values)?;
