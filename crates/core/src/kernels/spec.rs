@@ -66,7 +66,7 @@ impl SavedTensor {
         }
     }
 
-    /// The tensor's rows as an operand of `Kernels::matmul`, which reads bf16 without a pass to widen it.
+    /// The tensor's rows as an operand of a product, which reads bf16 without a pass to widen it.
     pub(crate) fn into_operand(self) -> Matrix {
         let (Self::Tensor(tensor) | Self::Rounded { tensor, .. }) = self;
         Matrix::rows_of(tensor)

@@ -149,10 +149,7 @@ impl LinearInput {
             // dW += Xᵀ · dY in `f32`, or the transpose of that for a weight stored output first.
             if let Some(saved_x) = saved_x {
                 handle.accumulate(move |grad_weight| {
-                    let x = match groups {
-                        Some(_) => Matrix::rows_of(saved_x.restore()),
-                        None => saved_x.into_operand(),
-                    };
+                    let x = saved_x.into_operand();
                     let destination = Destination::accumulating(grad_weight, DType::F32);
                     let (left, right) = if input_first {
                         (x, grad_y)

@@ -9,6 +9,7 @@ use super::form::Form;
 use super::packed::Packed;
 use super::tile;
 use super::view::{Matrix, Target};
+use super::words::Element;
 use crate::Cpu;
 use crate::rows::spans;
 use crate::simd::{LANES, Vector, offsets, prefetch, vectorized};
@@ -156,11 +157,9 @@ impl Block<'_> {
 
         if whole_vectors < inputs {
             for j in 0..OUTPUTS {
-                let mut rest = [0; LANES];
-                rest[..inputs - whole_vectors].copy_from_slice(&weights[j][whole_vectors..]);
+                let widened: V = u16::load(&weights[j][whole_vectors..]);
                 for i in 0..ROWS {
-                    sums[i][j] =
-                        V::load(&x[i][whole_vectors..]).mul_add(V::from_bf16(rest), sums[i][j]);
+                    sums[i][j] = V::load(&x[i][whole_vectors..]).mul_add(widened, sums[i][j]);
                 }
             }
         }

@@ -2,26 +2,23 @@
 
 use rayon::prelude::*;
 
-use super::{Matrix, Products, Target};
+use super::{Operand, Products, Target};
 use crate::rows::{Unwritten, written_by};
 
 impl Products {
     /// `a · b` for each pair, row-major and one after the other, and then zeros up to `len` values.
-    pub fn matmul_each(self, pairs: &[(Matrix, Matrix)], len: usize) -> Vec<f32> {
+    pub fn matmul_each(self, pairs: &[(Operand, Operand)], len: usize) -> Vec<f32> {
         let write = |out: &mut [Unwritten]| {
             let (results, rest) = split_by_pair(out, pairs);
             rest.fill(Unwritten::new(0.0));
             let tasks = results.into_par_iter().zip(pairs).with_max_len(1);
             tasks.for_each(|(out, &(a, b))| {
-                if a.cols == 0 || a.rows == 1 {
+                let [rows, depth] = a.shape();
+                let [_, cols] = b.shape();
+                if depth == 0 || rows == 1 {
                     out.write_copy_of_slice(&self.matmul(a, b));
                 } else {
-                    self.product(
-                        a.into(),
-                        b.into(),
-                        Target::unwritten(out, a.rows, b.cols),
-                        false,
-                    );
+                    self.product(a, b, Target::unwritten(out, rows, cols), false);
                 }
             });
         };
@@ -30,7 +27,7 @@ impl Products {
     }
 
     /// Adds to `sum` what [`Products::matmul_each`] gives.
-    pub fn matmul_add_each(self, pairs: &[(Matrix, Matrix)], sum: &mut [f32]) {
+    pub fn matmul_add_each(self, pairs: &[(Operand, Operand)], sum: &mut [f32]) {
         let (sums, _) = split_by_pair(sum, pairs);
         let tasks = sums.into_par_iter().zip(pairs).with_max_len(1);
         tasks.for_each(|(sum, &(a, b))| self.matmul_add(a, b, sum));
@@ -40,11 +37,13 @@ impl Products {
 /// The place of each pair's result in `values`, and what is left.
 fn split_by_pair<'a, T>(
     mut values: &'a mut [T],
-    pairs: &[(Matrix, Matrix)],
+    pairs: &[(Operand, Operand)],
 ) -> (Vec<&'a mut [T]>, &'a mut [T]) {
     let mut results = Vec::with_capacity(pairs.len());
     for (a, b) in pairs {
-        let (result, rest) = values.split_at_mut(a.rows * b.cols);
+        let [rows, _] = a.shape();
+        let [_, cols] = b.shape();
+        let (result, rest) = values.split_at_mut(rows * cols);
         results.push(result);
         values = rest;
     }

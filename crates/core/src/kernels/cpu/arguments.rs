@@ -27,17 +27,40 @@ pub(super) fn row_keys(spec: &DropoutSpec) -> Vec<Key> {
     halves.chunks_exact(2).map(key).collect()
 }
 
-/// Calls `kernel` with `matrix` in the type that it is stored in.
-pub(super) fn with_operand<R>(matrix: &Matrix, kernel: impl FnOnce(simd::Operand) -> R) -> R {
-    let rows = 0..matrix.stored_shape()[0];
-    match Bf16Bits::of(&matrix.values) {
-        Some(bits) => kernel(view_of_rows(matrix, &bits, rows).into()),
-        None => kernel(view_of_rows(matrix, &Values::of(matrix.values.clone()), rows).into()),
+/// A matrix whose values can be borrowed, in the type that they are stored in.
+pub(super) struct StoredMatrix {
+    matrix: Matrix,
+    values: StoredValues,
+}
+
+enum StoredValues {
+    F32(Values),
+    Bf16(Bf16Bits),
+}
+
+impl StoredMatrix {
+    pub(super) fn of(matrix: Matrix) -> Self {
+        let values = match Bf16Bits::of(&matrix.values) {
+            Some(bits) => StoredValues::Bf16(bits),
+            None => StoredValues::F32(Values::of(matrix.values.clone())),
+        };
+        Self { matrix, values }
+    }
+
+    pub(super) fn whole(&self) -> simd::Operand<'_> {
+        self.rows(0..self.matrix.stored_shape()[0])
+    }
+
+    /// Some of the stored rows, which in a transposed matrix are the operand's columns.
+    pub(super) fn rows(&self, rows: Range<usize>) -> simd::Operand<'_> {
+        match &self.values {
+            StoredValues::F32(values) => view_of_rows(&self.matrix, values, rows).into(),
+            StoredValues::Bf16(bits) => view_of_rows(&self.matrix, bits, rows).into(),
+        }
     }
 }
 
-/// Some of the stored rows of `matrix`, whose values are `values`.
-pub(super) fn view_of_rows<'a, T: Copy>(
+fn view_of_rows<'a, T: Copy>(
     matrix: &Matrix,
     values: &'a [T],
     rows: Range<usize>,

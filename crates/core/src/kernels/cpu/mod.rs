@@ -3,8 +3,7 @@
 mod arguments;
 
 use arguments::{
-    ints, row_keys, row_starts, view_of_rows, with_attention, with_delta_rule, with_operand,
-    with_short_conv,
+    StoredMatrix, ints, row_keys, row_starts, with_attention, with_delta_rule, with_short_conv,
 };
 use ashloom_kernels::{self as simd, ClampedSwiglu, Cpu};
 use burn::Tensor;
@@ -21,7 +20,7 @@ use crate::Result;
 use crate::host::{self, Values};
 
 /// The CPU's kernels. Their tensors are always `f32`: in bf16 they round the operands of a product as they pack them,
-/// and round the activations that are saved. Only a table that is looked up, or an operand of `matmul`, may come in bf16.
+/// and round the activations that are saved. Only a table that is looked up, or an operand of a product, may come in bf16.
 #[derive(Debug)]
 pub struct CpuKernels {
     /// The instruction set.
@@ -47,7 +46,7 @@ impl CpuKernels {
     /// The product of each pair, one after the other, within `len` values.
     fn matmul_each(
         &self,
-        pairs: &[(simd::Matrix, simd::Matrix)],
+        pairs: &[(simd::Operand, simd::Operand)],
         len: usize,
         destination: Destination,
     ) -> Tensor<1> {
@@ -92,15 +91,15 @@ impl Kernels for CpuKernels {
             return Ok(host::flat(product));
         }
         let products = self.cpu.products(self.precision == Precision::Bf16);
-        let multiply = |a: simd::Operand, b: simd::Operand| match destination {
-            Destination::New(_) => host::flat(products.matmul(a, b)),
+        let [a, b] = [a, b].map(StoredMatrix::of);
+        Ok(match destination {
+            Destination::New(_) => host::flat(products.matmul(a.whole(), b.whole())),
             Destination::AddTo(sum) => {
                 let mut sum = Values::of(sum);
-                products.matmul_add(a, b, sum.make_mut());
+                products.matmul_add(a.whole(), b.whole(), sum.make_mut());
                 sum.into_tensor()
             }
-        };
-        Ok(with_operand(&a, |a| with_operand(&b, |b| multiply(a, b))))
+        })
     }
 
     fn grouped_matmul(
@@ -110,20 +109,17 @@ impl Kernels for CpuKernels {
         groups: &RowGroups,
         destination: Destination,
     ) -> Result<Tensor<1>> {
-        let x_values = Values::of(x.values.clone());
-        let weight_values = Values::of(weights.values.clone());
         let rows_per_weight = weights.stored_shape()[0] / groups.ranges().len();
+        let outputs = rows_per_weight * weights.row_len / x.row_len;
+        let len = x.stored_shape()[0] * outputs;
+        let [x, weights] = [x, weights].map(StoredMatrix::of);
 
         let mut pairs = Vec::new();
         for (group, rows) in groups.ranges().iter().enumerate() {
             let weight_rows = group * rows_per_weight..(group + 1) * rows_per_weight;
-            pairs.push((
-                view_of_rows(&x, &x_values, rows.clone()),
-                view_of_rows(&weights, &weight_values, weight_rows),
-            ));
+            pairs.push((x.rows(rows.clone()), weights.rows(weight_rows)));
         }
-        let outputs = rows_per_weight * weights.row_len / x.row_len;
-        Ok(self.matmul_each(&pairs, x.stored_shape()[0] * outputs, destination))
+        Ok(self.matmul_each(&pairs, len, destination))
     }
 
     fn grouped_weight_gradient(
@@ -133,17 +129,14 @@ impl Kernels for CpuKernels {
         groups: &RowGroups,
         destination: Destination,
     ) -> Result<Tensor<1>> {
-        let a_values = Values::of(a.values.clone());
-        let b_values = Values::of(b.values.clone());
+        let len = groups.ranges().len() * a.row_len * b.row_len;
+        let [a_transposed, b] = [a.transposed(), b].map(StoredMatrix::of);
 
         let mut pairs = Vec::new();
         for rows in groups.ranges() {
-            pairs.push((
-                view_of_rows(&a, &a_values, rows.clone()).transposed(),
-                view_of_rows(&b, &b_values, rows.clone()),
-            ));
+            pairs.push((a_transposed.rows(rows.clone()), b.rows(rows.clone())));
         }
-        Ok(self.matmul_each(&pairs, pairs.len() * a.row_len * b.row_len, destination))
+        Ok(self.matmul_each(&pairs, len, destination))
     }
 
     fn top_k(&self, scores: Tensor<2>, k: usize) -> Result<Tensor<1, Int>> {
