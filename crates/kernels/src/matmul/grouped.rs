@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Operand, Products, Target};
+use super::{Operand, Products};
 use crate::rows::{Unwritten, written_by};
 
 impl Products {
@@ -12,15 +12,7 @@ impl Products {
             let (results, rest) = split_by_pair(out, pairs);
             rest.fill(Unwritten::new(0.0));
             let tasks = results.into_par_iter().zip(pairs).with_max_len(1);
-            tasks.for_each(|(out, &(a, b))| {
-                let [rows, depth] = a.shape();
-                let [_, cols] = b.shape();
-                if depth == 0 || rows == 1 {
-                    out.write_copy_of_slice(&self.matmul(a, b));
-                } else {
-                    self.product(a, b, Target::unwritten(out, rows, cols), false);
-                }
-            });
+            tasks.for_each(|(out, &(a, b))| self.write_product(a, b, out));
         };
         // SAFETY: each product stores to its whole result, and the rest is filled.
         unsafe { written_by(len, write).0 }

@@ -25,7 +25,7 @@ pub(crate) use view::Target;
 pub use view::{Matrix, Operand};
 
 use crate::Cpu;
-use crate::rows::{spans, written_by};
+use crate::rows::{Unwritten, spans, written_by};
 use crate::simd::LANES;
 
 /// Words in a packed block of the right operand, which should about fit the L2 cache. One size serves all processors: with
@@ -81,16 +81,24 @@ impl Products {
     }
 
     fn new_product(self, a: Operand, b: Operand) -> Vec<f32> {
+        let [m, _] = a.shape();
+        let [_, n] = b.shape();
+        // SAFETY: `write_product` stores to all of `out`.
+        unsafe { written_by(m * n, |out| self.write_product(a, b, out)).0 }
+    }
+
+    /// Stores `a · b` to all of `out`, row-major.
+    fn write_product(self, a: Operand, b: Operand, out: &mut [Unwritten]) {
         let [m, k] = a.shape();
         let [_, n] = b.shape();
         if k == 0 || m == 1 {
-            let mut sum = vec![0.0; m * n];
-            self.add_product(a, b, &mut sum);
-            return sum;
+            out.fill(Unwritten::new(0.0));
+            // SAFETY: every value was just written.
+            let sum = unsafe { out.assume_init_mut() };
+            self.add_product(a, b, sum);
+        } else {
+            self.product(a, b, Target::unwritten(out, m, n), false);
         }
-        let write = |out: &mut _| self.product(a, b, Target::unwritten(out, m, n), false);
-        // SAFETY: a product that does not accumulate stores to its whole target.
-        unsafe { written_by(m * n, write).0 }
     }
 
     fn add_product(self, a: Operand, b: Operand, sum: &mut [f32]) {
